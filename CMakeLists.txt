@@ -1,0 +1,85 @@
+cmake_minimum_required(VERSION 3.21)
+project(latentops VERSION 0.1.0 LANGUAGES C CXX)
+
+option(LATENTOPS_TESTS "Build the C++ tests" OFF)
+option(LATENTOPS_PYTHON "Build the Python module" OFF)
+option(LATENTOPS_WERROR "Treat warnings as errors" OFF)
+
+if((CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+   OR (CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 14))
+  message(FATAL_ERROR "latentops needs GCC 11 or Clang 14, or later. ${CMAKE_CXX_COMPILER} is "
+                      "version ${CMAKE_CXX_COMPILER_VERSION}. Name another in the variable CXX.")
+endif()
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+
+# For all of the project's own code. Multiplies and adds are fused only where the source says so,
+# which keeps a result's bits the same in a loop's body and in its tail.
+add_library(latentops_options INTERFACE)
+target_include_directories(latentops_options INTERFACE include src)
+target_compile_options(latentops_options INTERFACE
+  -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow $<$<BOOL:${LATENTOPS_WERROR}>:-Werror>)
+
+# A source named *.simd.cc is compiled once for each instruction set; see src/cpu/simd/target.h.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc bindings/c/*.cc)
+file(GLOB_RECURSE vector_sources CONFIGURE_DEPENDS src/*.simd.cc)
+list(REMOVE_ITEM sources ${vector_sources})
+
+include(CheckSymbolExists)
+check_symbol_exists(__x86_64__ "" LATENTOPS_FOR_X86_64)
+check_symbol_exists(__aarch64__ "" LATENTOPS_FOR_AARCH64)
+set(isas PORTABLE)
+if(LATENTOPS_FOR_X86_64)
+  list(APPEND isas AVX2 AVX512 AVX512_BF16)
+elseif(LATENTOPS_FOR_AARCH64)
+  list(APPEND isas NEON)
+endif()
+
+foreach(isa IN LISTS isas)
+  add_library(latentops_${isa} OBJECT ${vector_sources})
+  target_compile_definitions(latentops_${isa} PRIVATE LATENTOPS_ISA_${isa})
+  target_compile_options(latentops_${isa} PRIVATE -O2)
+  # GCC 12 and 13 warn about the undefined values inside their own AVX-512 intrinsics.
+  target_compile_options(latentops_${isa} PRIVATE
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+  target_link_libraries(latentops_${isa} PRIVATE latentops_options)
+  list(APPEND objects $<TARGET_OBJECTS:latentops_${isa}>)
+endforeach()
+add_library(latentops_common OBJECT ${sources})
+target_compile_definitions(latentops_common PRIVATE LATENTOPS_VERSION="${PROJECT_VERSION}")
+target_link_libraries(latentops_common PRIVATE latentops_options)
+list(APPEND objects $<TARGET_OBJECTS:latentops_common>)
+
+add_library(latentops SHARED ${objects})
+add_library(latentops_static STATIC ${objects})
+foreach(library latentops latentops_static)
+  add_library(latentops::${library} ALIAS ${library})
+  set_target_properties(${library} PROPERTIES OUTPUT_NAME latentops LINKER_LANGUAGE CXX)
+  target_include_directories(${library} PUBLIC
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  target_link_libraries(${library} PRIVATE Threads::Threads)
+  target_compile_features(${library} INTERFACE $<BUILD_INTERFACE:cxx_std_20>)
+endforeach()
+# The pool's threads run the library's code for as long as the process lives.
+target_link_options(latentops PRIVATE LINKER:-z,nodelete)
+# A C program's link does not bring the C++ runtime by itself.
+target_link_libraries(latentops_static INTERFACE "$<$<LINK_LANGUAGE:C>:stdc++;m>")
+include(cmake/install.cmake)
+
+if(LATENTOPS_PYTHON)
+  add_subdirectory(bindings/python)
+endif()
+if(LATENTOPS_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

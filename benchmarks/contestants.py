@@ -1,0 +1,159 @@
+"""The ways of doing the write that are timed against each other."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+import latentops as lo
+from native import FLOOR_STRATEGIES, Native
+from workload import EPSILON, LATENT, ROTARY, Workload
+
+# Gets ready for calls [first, first + count), and returns the function that makes them.
+Prepare = Callable[[int, int], Callable[[], object]]
+
+
+@dataclass
+class Contestant:
+    """Of several with one name, the fastest counts."""
+
+    name: str
+    work: Workload
+    prepare: Prepare
+    variant: str = ""
+    computes: bool = True
+    seconds: list[float] = field(default_factory=list)
+
+    def time(self, calls: int) -> float:
+        run = self.prepare(self.work.calls_made, calls)
+        self.work.calls_made += calls
+        start = time.perf_counter()
+        run()
+        return (time.perf_counter() - start) / calls
+
+
+def race(contestants: list[Contestant], rounds: int) -> dict[str, tuple[float, str]]:
+    """Check each one's result, then time them in turns. Return median seconds, and the variant."""
+    seconds_per_turn = 0.02
+    calls = []
+    for contestant in contestants:
+        work = contestant.work
+        work.clear(work.calls_made)
+        contestant.time(1)
+        work.check(work.calls_made - 1, contestant.computes)
+        calls.append(max(2, int(seconds_per_turn / min(contestant.time(1), contestant.time(4)))))
+    for _ in range(rounds):
+        for contestant, count in zip(contestants, calls, strict=True):
+            contestant.time(max(1, count // 4))  # so that nobody inherits another's dirty lines
+            contestant.seconds.append(contestant.time(count))
+    best: dict[str, tuple[float, str]] = {}
+    for contestant in contestants:
+        result = (statistics.median(contestant.seconds), contestant.variant)
+        best[contestant.name] = min(result, best.get(contestant.name, result))
+    return best
+
+
+def floors(native: Native, name: str, work: Workload) -> list[Contestant]:
+    def contestant(strategy: int, threads: int) -> Contestant:
+        def prepare(first: int, count: int) -> Callable[[], None]:
+            return lambda: native.floor(strategy, threads, work, first, count)
+
+        variant = f"{FLOOR_STRATEGIES[strategy]}, threads: {threads}"
+        return Contestant(name, work, prepare, variant, computes=False)
+
+    # A short call may be faster on one thread.
+    counts = {torch.get_num_threads()} | ({1} if work.tokens < 1024 else set())
+    return [contestant(strategy, n) for strategy in range(len(FLOOR_STRATEGIES)) for n in counts]
+
+
+def from_cpp(
+    native: Native,
+    name: str,
+    work: Workload,
+    isa: str | None = None,
+    cached_stores: bool = False,
+    read_back: bool = False,
+) -> Contestant:
+    def run(first: int, count: int) -> None:
+        before = lo.info()
+        lo.set_max_isa(isa or before["isa"])
+        lo.set_streaming("never" if cached_stores else before["streaming"])
+        native.latentops(work, first, count, read_back)
+        lo.set_max_isa(before["isa"])
+        lo.set_streaming(before["streaming"])
+
+    return Contestant(name, work, lambda first, count: functools.partial(run, first, count))
+
+
+def from_python(name: str, work: Workload) -> Contestant:
+    kv, gamma, cos, sin = work.kv, work.gamma, work.cos, work.sin
+    k_cache, c_kv_cache = work.k_cache, work.c_kv_cache
+
+    def run(indices: list[torch.Tensor]) -> None:
+        for index in indices:
+            lo.kv_rmsnorm_rope_cache(
+                kv, gamma, cos, sin, index, k_cache, c_kv_cache, cache_mode="PA_BNSD"
+            )
+
+    return Contestant(name, work, _with_indices(work, run))
+
+
+def _with_indices(work: Workload, run: Callable[[list[torch.Tensor]], None]) -> Prepare:
+    return lambda first, count: functools.partial(
+        run, [work.slots_of(call) for call in range(first, first + count)]
+    )
+
+
+def _with_builtins(
+    kv: torch.Tensor,
+    gamma: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    index: torch.Tensor,
+    k_rows: torch.Tensor,
+    c_kv_rows: torch.Tensor,
+) -> None:
+    a, b = kv[:, LATENT::2], kv[:, LATENT + 1 :: 2]
+    k_rows.index_copy_(0, index, torch.cat([a, b], 1) * cos + torch.cat([-b, a], 1) * sin)
+    c_kv_rows.index_copy_(0, index, torch.rms_norm(kv[:, :LATENT], [LATENT], gamma, EPSILON))
+
+
+def _written_out(
+    kv: torch.Tensor,
+    gamma: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    index: torch.Tensor,
+    k_rows: torch.Tensor,
+    c_kv_rows: torch.Tensor,
+) -> None:
+    h = ROTARY // 2
+    x, a, b = kv[:, :LATENT].float(), kv[:, LATENT::2].float(), kv[:, LATENT + 1 :: 2].float()
+    key = torch.cat([a * cos[:, :h] - b * sin[:, :h], b * cos[:, h:] + a * sin[:, h:]], 1)
+    k_rows[index] = key.to(kv.dtype)
+    c_kv_rows[index] = (x * (x.square().mean(1, True) + EPSILON).rsqrt() * gamma).to(kv.dtype)
+
+
+def from_torch(work: Workload) -> list[Contestant]:
+    """Two formulations, each eager and compiled for this very shape and thread count."""
+    torch.compiler.reset()
+    kv, cos, sin, k_rows, c_kv_rows = (
+        t.flatten(0, 2).detach()
+        for t in (work.kv, work.cos, work.sin, work.k_cache, work.c_kv_cache)
+    )
+
+    def contestant(name: str, write: Callable[..., None], variant: str) -> Contestant:
+        def run(indices: list[torch.Tensor]) -> None:
+            for index in indices:
+                write(kv, work.gamma, cos, sin, index, k_rows, c_kv_rows)
+
+        return Contestant(name, work, _with_indices(work, run), variant)
+
+    found = []
+    for variant, write in (("built-ins", _with_builtins), ("written out", _written_out)):
+        compiled = torch.compile(write, fullgraph=True, dynamic=False)
+        found += [contestant("eager", write, variant), contestant("compiled", compiled, variant)]
+    return found

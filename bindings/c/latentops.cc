@@ -1,0 +1,202 @@
+#include "latentops/latentops.h"
+
+#include <algorithm>
+#include <array>
+#include <bitset>
+#include <exception>
+#include <new>
+
+#include "core/check.h"
+#include "latentops/registry.h"
+#include "latentops/runtime.h"
+
+namespace latentops {
+namespace {
+
+static_assert(LATENTOPS_MAX_RANK == kMaxRank);
+static_assert(DType{LATENTOPS_NONE} == DType::none && DType{LATENTOPS_FP32} == DType::fp32 &&
+              DType{LATENTOPS_FP16} == DType::fp16 && DType{LATENTOPS_BF16} == DType::bf16 &&
+              DType{LATENTOPS_FP8_E4M3FN} == DType::fp8_e4m3fn &&
+              DType{LATENTOPS_FP8_E5M2} == DType::fp8_e5m2 &&
+              DType{LATENTOPS_INT8} == DType::int8 && DType{LATENTOPS_INT32} == DType::int32 &&
+              DType{LATENTOPS_INT64} == DType::int64);
+static_assert(DeviceType{LATENTOPS_CPU} == DeviceType::cpu &&
+              DeviceType{LATENTOPS_CUDA} == DeviceType::cuda);
+static_assert(Role{LATENTOPS_ROLE_INPUT} == Role::input &&
+              Role{LATENTOPS_ROLE_UPDATED} == Role::updated &&
+              Role{LATENTOPS_ROLE_OUTPUT} == Role::output &&
+              Role{LATENTOPS_ROLE_REAL} == Role::real &&
+              Role{LATENTOPS_ROLE_INTEGER} == Role::integer &&
+              Role{LATENTOPS_ROLE_FLAG} == Role::flag &&
+              Role{LATENTOPS_ROLE_CHOICE} == Role::choice);
+
+// Of fixed size, so that reporting a lack of memory needs none.
+thread_local std::array<char, 2048> last_error{};
+
+latentops_status report(latentops_status status, std::string_view message) {
+  last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
+  return status;
+}
+
+template <class Body>
+latentops_status guarded(Body body) {
+  try {
+    body();
+    return LATENTOPS_OK;
+  } catch (const Error& error) {
+    return report(error.kind() == ErrorKind::type    ? LATENTOPS_TYPE_ERROR
+                  : error.kind() == ErrorKind::index ? LATENTOPS_INDEX_ERROR
+                                                     : LATENTOPS_VALUE_ERROR,
+                  error.what());
+  } catch (const std::bad_alloc&) {
+    return report(LATENTOPS_OUT_OF_MEMORY, "[latentops] out of memory");
+  } catch (const std::exception& error) {
+    return report(LATENTOPS_INTERNAL_ERROR, error.what());
+  } catch (...) {
+    return report(LATENTOPS_INTERNAL_ERROR, "[latentops] an unknown exception");
+  }
+}
+
+template <class T>
+T* not_null(T* pointer, std::string_view name) {
+  if (pointer == nullptr) refuse(ErrorKind::value, text("[latentops] ", name), "a pointer", "NULL");
+  return pointer;
+}
+
+Tensor view_of(const Operator& op, const Argument& argument, const latentops_tensor* given) {
+  if (given == nullptr) return {};
+  const auto refuse_it = [&](ErrorKind kind, std::string_view expected, std::string_view got) {
+    refuse(kind, text("[", op.name, "] ", argument.name), expected, got);
+  };
+  if (given->dtype == LATENTOPS_NONE) refuse_it(ErrorKind::type, "a dtype", "LATENTOPS_NONE");
+  if (given->rank < 0 || given->rank > kMaxRank) {
+    refuse_it(ErrorKind::value, text("0 to ", kMaxRank, " axes"), text(given->rank));
+  }
+  if (given->rank > 0 && given->shape == nullptr) refuse_it(ErrorKind::value, "a shape", "NULL");
+  const auto dims = [&](const int64_t* values) { return Dims(std::span(values, given->rank)); };
+  const Dims shape = dims(given->shape);
+  Tensor view(given->data, DType{given->dtype}, shape,
+              given->strides == nullptr ? dense_strides(shape) : dims(given->strides));
+  view.device = {.type = DeviceType{given->device}, .index = given->device_index};
+  view.read_only = (given->flags & LATENTOPS_READ_ONLY) != 0;
+  return view;
+}
+
+Call make_call(const char* name, const latentops_arg* args, size_t count) {
+  const Operator& op = find_operator(not_null(name, "op"));
+  Call call(op);
+  std::bitset<kMaxArguments> given;
+  for (size_t i = 0; i < count; ++i) {
+    const latentops_arg& arg = not_null(args, "args")[i];
+    const Argument& argument = op.argument(not_null(arg.name, "an argument's name"));
+    auto seen = given[&argument - op.arguments.data()];
+    if (seen) refuse(ErrorKind::value, text("[", op.name, "] ", arg.name), "one value", "two");
+    seen = true;
+    switch (arg.kind) {
+      case LATENTOPS_TENSOR:
+        call.set_tensor(argument, view_of(op, argument, arg.value.tensor));
+        break;
+      case LATENTOPS_REAL: call.set_real(argument, arg.value.real); break;
+      case LATENTOPS_INTEGER: call.set_integer(argument, arg.value.integer); break;
+      case LATENTOPS_TEXT: call.set_text(argument, not_null(arg.value.text, arg.name)); break;
+      default: call.refuse(ErrorKind::type, argument, text("a value of kind ", arg.kind));
+    }
+  }
+  return call;
+}
+
+Context context_of(const latentops_context* given) {
+  if (given == nullptr) return {};
+  if (given->size < sizeof(latentops_context)) {
+    refuse(ErrorKind::value, "[latentops] context.size", "sizeof(latentops_context)",
+           text(given->size));
+  }
+  auto* workspace = static_cast<std::byte*>(given->workspace);
+  return {.workspace = {workspace, workspace == nullptr ? 0 : given->workspace_size},
+          .threads = given->threads,
+          .parallel_for = given->parallel_for,
+          .pool = given->pool,
+          .reference = given->reference != 0};
+}
+
+// The library's names are string literals, so they end in a zero.
+const char* c_text(std::string_view name) { return name.begin(); }
+
+}  // namespace
+}  // namespace latentops
+
+using namespace latentops;
+
+latentops_status latentops_call(const char* op, const latentops_arg* args, size_t count,
+                                const latentops_context* context) {
+  return guarded([&] {
+    const Call call = make_call(op, args, count);
+    call.op().run(call.args(), context_of(context));
+  });
+}
+
+latentops_status latentops_output_spec(const char* op, const latentops_arg* args, size_t count,
+                                       const char* output, latentops_tensor_spec* spec) {
+  return guarded([&] {
+    const Call call = make_call(op, args, count);
+    const Argument& argument = call.op().argument(not_null(output, "output"));
+    if (argument.role != Role::output) {
+      refuse(ErrorKind::value, text("[", op, "] output"), "the name of an output", quoted(output));
+    }
+    const auto position =
+        std::ranges::count(call.op().arguments.data(), &argument, Role::output, &Argument::role);
+    const TensorSpec found = call.op().output_specs(call.args())[position];
+    *not_null(spec, "spec") = {static_cast<int32_t>(found.dtype), found.shape.rank(), {}};
+    std::ranges::copy(found.shape, spec->shape);
+  });
+}
+
+latentops_status latentops_workspace_size(const char* op, const latentops_arg* args, size_t count,
+                                          const latentops_context* context, size_t* bytes) {
+  return guarded([&] {
+    const Call call = make_call(op, args, count);
+    *not_null(bytes, "bytes") = call.op().workspace_size(call.args(), context_of(context));
+  });
+}
+
+const char* latentops_last_error(void) { return last_error.data(); }
+
+latentops_status latentops_operator_at(size_t position, const char** name) {
+  return guarded([&] {
+    const auto all = list_operators();
+    *not_null(name, "name") = position < all.size() ? c_text(all[position]->name) : nullptr;
+  });
+}
+
+latentops_status latentops_argument_at(const char* op, size_t position, const char** name,
+                                       int32_t* role) {
+  return guarded([&] {
+    const auto& arguments = find_operator(not_null(op, "op")).arguments;
+    *not_null(name, "name") = nullptr;
+    if (position >= arguments.size()) return;
+    *not_null(role, "role") = static_cast<int32_t>(arguments[position].role);
+    *name = c_text(arguments[position].name);
+  });
+}
+
+const char* latentops_version(void) { return c_text(version()); }
+
+latentops_status latentops_num_threads(int32_t* threads) {
+  return guarded([&] { *not_null(threads, "threads") = num_threads(); });
+}
+
+latentops_status latentops_set_num_threads(int32_t threads) {
+  return guarded([&] { set_num_threads(threads); });
+}
+
+latentops_status latentops_isa(const char** name) {
+  return guarded([&] { *not_null(name, "name") = c_text(isa()); });
+}
+
+latentops_status latentops_set_max_isa(const char* name) {
+  return guarded([&] { set_max_isa(not_null(name, "name")); });
+}
+
+latentops_status latentops_set_streaming(const char* policy) {
+  return guarded([&] { set_streaming(not_null(policy, "policy")); });
+}

@@ -1,0 +1,187 @@
+#include "call.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "tensors.h"
+#include "torch.h"
+
+namespace latentops::python {
+namespace {
+
+// Borrowed references to some of a call's tensors.
+class TensorList {
+ public:
+  void add(nb::handle tensor) { items_[count_++] = tensor.ptr(); }
+  std::span<PyObject* const> all() const { return std::span(items_).first(count_); }
+
+ private:
+  std::array<PyObject*, kMaxArguments> items_;
+  size_t count_ = 0;
+};
+
+nb::handle results_module() {
+  static PyObject* module = nullptr;  // Guarded by the GIL, and never freed.
+  if (module == nullptr) module = nb::module_::import_("latentops._results").release().ptr();
+  return module;
+}
+
+class PythonCall {
+ public:
+  PythonCall(const Operator& op, const nb::args& values) : call_(op), values_(values) {
+    for (size_t i = 0; i < op.arguments.size(); ++i) {
+      const Argument& argument = op.arguments[i];
+      const nb::handle value = PyTuple_GET_ITEM(values.ptr(), i);
+      if (!argument.is_tensor()) {
+        set_option(argument, value);
+      } else if (!value.is_none()) {
+        set_tensor(argument, value);
+      }
+      if (argument.role == Role::output) {
+        outputs_.at(output_count_++) = {.argument = &argument, .object = nb::borrow(value)};
+      }
+    }
+  }
+
+  nb::object run() {
+    allocate_outputs();
+    nb::object join_graph;
+    if (torch_ != nullptr && torch_->tracks_any(torch_floats_.all())) join_graph = check_autograd();
+    const Context context = torch_ != nullptr ? torch_->context() : Context{};
+    {
+      const nb::gil_scoped_release unlocked;
+      call_.op().run(call_.args(), context);
+    }
+    if (!torch_written_.all().empty()) torch_->bump_versions(torch_written_.all());
+    if (join_graph.is_valid()) join_graph();
+    return results();
+  }
+
+ private:
+  struct Output {
+    const Argument* argument = nullptr;
+    nb::object object{};
+    bool is_buffer = false;  // still to be turned into the first tensor's kind
+  };
+
+  void set_tensor(const Argument& argument, nb::handle value, bool is_new = false) {
+    auto& view = call_.field<Tensor>(argument);
+    try {
+      Viewed viewed = view_tensor(value, view);
+      if (viewed.keep_alive.is_valid()) kept_.at(kept_count_++) = std::move(viewed.keep_alive);
+      if (viewed.torch == nullptr || is_new) return;
+      torch_ = viewed.torch;
+    } catch (const Unusable& why) {
+      if (why.expected.empty()) call_.refuse(why.kind, argument, why.got);
+      throw Error(why.kind, "[" + std::string(call_.op().name) + "] " + std::string(argument.name) +
+                                ": expected " + why.expected + ", got " + why.got);
+    }
+    const bool is_integer =
+        view.dtype == DType::int64 || view.dtype == DType::int32 || view.dtype == DType::int8;
+    if (!is_integer) torch_floats_.add(value);
+    if (argument.is_written()) torch_written_.add(value);
+  }
+
+  void set_option(const Argument& argument, nb::handle value) {
+    PyObject* object = value.ptr();
+    if (PyFloat_Check(object)) {
+      call_.set_real(argument, PyFloat_AS_DOUBLE(object));
+    } else if (std::string_view name; PyUnicode_Check(object) && nb::try_cast(value, name)) {
+      call_.set_text(argument, name);
+    } else if (PyBool_Check(object)) {
+      if (argument.role != Role::flag) call_.refuse(ErrorKind::type, argument, "bool");
+      call_.set_integer(argument, object == Py_True ? 1 : 0);
+    } else if (PyLong_Check(object)) {
+      int overflow = 0;
+      const int64_t number = PyLong_AsLongLongAndOverflow(object, &overflow);
+      if (overflow != 0) call_.refuse(ErrorKind::value, argument, "an integer beyond 64 bits");
+      call_.set_integer(argument, number);
+    } else if (const nb::object plain = plain_scalar(value); plain.is_valid()) {
+      set_option(argument, plain);
+    } else {
+      call_.refuse(ErrorKind::type, argument, class_name(value));
+    }
+  }
+
+  // The Python number in a NumPy scalar or a tensor without axes; nothing for anything else.
+  static nb::object plain_scalar(nb::handle value) {
+    if (!nb::getattr(value, "ndim", nb::none()).equal(nb::int_(0)) || !nb::hasattr(value, "item")) {
+      return {};
+    }
+    nb::object item = value.attr("item")();
+    return PyFloat_Check(item.ptr()) || PyLong_Check(item.ptr()) ? item : nb::object();
+  }
+
+  std::span<Output> outputs() { return std::span(outputs_).first(output_count_); }
+
+  void allocate_outputs() {
+    const auto is_missing = [&](const Output& output) {
+      return output.object.is_none() && call_.wants(*output.argument);
+    };
+    if (std::ranges::none_of(outputs(), is_missing)) return;
+    const OutputSpecs specs = call_.op().output_specs(call_.args());
+    for (size_t i = 0; i < output_count_; ++i) {
+      Output& output = outputs_[i];
+      if (!is_missing(output)) continue;
+      nb::list shape;
+      for (const int64_t size : specs[i].shape) shape.append(size);
+      output.object = results_module().attr("allocate")(values_[0], shape, name_of(specs[i].dtype));
+      output.is_buffer = output.object.is_none();
+      if (output.is_buffer) output.object = new_dlpack_buffer(specs[i]);
+      set_tensor(*output.argument, output.object, true);
+    }
+  }
+
+  // Refuses what autograd would refuse too late. Returns the step that follows the write.
+  nb::object check_autograd() {
+    const nb::dict read;
+    const nb::dict written;
+    const auto& arguments = call_.op().arguments;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (!arguments[i].is_tensor()) continue;
+      (arguments[i].is_written() ? written : read)[nb::cast(arguments[i].name)] = values_[i];
+    }
+    for (const Output& output : outputs()) written[nb::cast(output.argument->name)] = output.object;
+    return nb::module_::import_("latentops._torch").attr("prepare")(call_.op().name, read, written);
+  }
+
+  nb::object results() {
+    for (Output& output : outputs()) {
+      if (output.is_buffer)
+        output.object = results_module().attr("adopt")(values_[0], output.object);
+    }
+    if (output_count_ <= 1) return output_count_ == 0 ? nb::none() : outputs_[0].object;
+    nb::object all = nb::steal(PyTuple_New(static_cast<Py_ssize_t>(output_count_)));
+    if (!all.is_valid()) throw nb::python_error();
+    for (size_t i = 0; i < output_count_; ++i) {
+      PyTuple_SET_ITEM(all.ptr(), i, outputs_[i].object.release().ptr());
+    }
+    return all;
+  }
+
+  Call call_;
+  const nb::args& values_;
+  std::array<Output, kMaxOutputs> outputs_;
+  size_t output_count_ = 0;
+  std::array<nb::object, kMaxArguments> kept_;
+  size_t kept_count_ = 0;
+  const Torch* torch_ = nullptr;
+  TensorList torch_floats_;
+  TensorList torch_written_;
+};
+
+}  // namespace
+
+nb::object call_operator(const Operator& op, const nb::args& values) {
+  if (values.size() != op.arguments.size()) {
+    throw Error(ErrorKind::type, "[" + std::string(op.name) + "] arguments: expected " +
+                                     std::to_string(op.arguments.size()) + ", got " +
+                                     std::to_string(values.size()));
+  }
+  return PythonCall(op, values).run();
+}
+
+}  // namespace latentops::python

@@ -1,0 +1,213 @@
+#include "tensors.h"
+
+#include <nanobind/ndarray.h>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <new>
+
+#include "dlpack.h"
+
+namespace latentops::python {
+namespace {
+
+struct KnownType {
+  DType type;
+  dlpack::TypeCode code;
+  std::string_view numpy_name;
+};
+
+constexpr std::array<KnownType, 8> kKnownTypes = {{
+    {DType::fp16, dlpack::kFloat, "float16"},
+    {DType::bf16, dlpack::kBfloat, "bfloat16"},
+    {DType::fp32, dlpack::kFloat, "float32"},
+    {DType::int64, dlpack::kInt, "int64"},
+    {DType::int32, dlpack::kInt, "int32"},
+    {DType::int8, dlpack::kInt, "int8"},
+    {DType::fp8_e4m3fn, dlpack::kFp8E4M3Fn, "float8_e4m3fn"},
+    {DType::fp8_e5m2, dlpack::kFp8E5M2, "float8_e5m2"},
+}};
+
+// Set as the module loads, and never freed.
+PyTypeObject* ndarray_type = nullptr;
+PyObject* array_struct_name = nullptr;
+PyObject* dtype_name = nullptr;
+PyObject* types_by_dtype = nullptr;  // saves reading a dtype's name, which is slow
+
+std::string dtype_text(nb::handle object) {
+  return nb::hasattr(object, "dtype") ? nb::str(nb::handle(object.attr("dtype"))).c_str()
+                                      : "another element type";
+}
+
+Dims dims_of(const int64_t* values, int rank) {
+  if (rank < 0 || rank > kMaxRank) {
+    throw Unusable{ErrorKind::value, "at most " + std::to_string(kMaxRank) + " axes",
+                   std::to_string(rank)};
+  }
+  return Dims(std::span(values, rank));
+}
+
+void view_dlpack(nb::handle object, const dlpack::Tensor& given, Tensor& view) {
+  const auto* known = std::ranges::find_if(kKnownTypes, [&](const KnownType& candidate) {
+    return candidate.code == given.code && 8 * size_of(candidate.type) == given.bits;
+  });
+  if (known == kKnownTypes.end() || given.lanes != 1) {
+    throw Unusable{ErrorKind::type, "", dtype_text(object)};
+  }
+  if (given.device_type == dlpack::kCuda) {
+    view.device = {.type = DeviceType::cuda, .index = given.device_id};
+  } else if (given.device_type != dlpack::kCpu && given.device_type != dlpack::kPinnedHost) {
+    throw Unusable{ErrorKind::type, "device cpu",
+                   "DLPack device type " + std::to_string(given.device_type)};
+  }
+  view.data = given.data == nullptr ? nullptr : static_cast<char*>(given.data) + given.byte_offset;
+  view.dtype = known->type;
+  view.shape = dims_of(given.shape, given.ndim);
+  view.strides =
+      given.strides == nullptr ? dense_strides(view.shape) : dims_of(given.strides, given.ndim);
+}
+
+// The capsule is never consumed, so it frees what it holds when it dies.
+void view_capsule(nb::handle object, nb::handle capsule, Tensor& view) {
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
+    void* held = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+    view_dlpack(object, *static_cast<const dlpack::Tensor*>(held), view);
+    return;
+  }
+  const auto* held = static_cast<const dlpack::VersionedTensor*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+  if (held == nullptr) throw nb::python_error();
+  if (held->version.major != dlpack::kMajorVersion) {
+    throw Unusable{ErrorKind::type, "DLPack 1", "DLPack " + std::to_string(held->version.major)};
+  }
+  view_dlpack(object, held->tensor, view);
+  // A write to a copy would be lost.
+  view.read_only = (held->flags & (dlpack::kReadOnly | dlpack::kIsCopy)) != 0;
+}
+
+nb::object export_capsule(nb::handle object) {
+  try {
+    const auto version = nb::make_tuple(dlpack::kMajorVersion, dlpack::kMinorVersion);
+    return object.attr("__dlpack__")(nb::arg("max_version") = version);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+  }
+  return object.attr("__dlpack__")();  // A producer from before DLPack 1.0.
+}
+
+nb::object view_torch(const Torch& torch, nb::handle object, Tensor& view) {
+  if (torch.is_negated(object)) {
+    throw Unusable{ErrorKind::value, "plain memory (call resolve_neg() first)", "a negated view"};
+  }
+  if (const dlpack::ExchangeTable* table = torch.exchange_table()) {
+    dlpack::Tensor borrowed{};
+    if (table->view(object.ptr(), &borrowed) != 0) throw nb::python_error();
+    view_dlpack(object, borrowed, view);
+    return {};
+  }
+  nb::object capsule = torch.to_capsule(object);
+  view_capsule(object, capsule, view);
+  return capsule;
+}
+
+nb::object attribute(nb::handle object, PyObject* name) {
+  nb::object value = nb::steal(PyObject_GetAttr(object.ptr(), name));
+  if (!value.is_valid()) throw nb::python_error();
+  return value;
+}
+
+DType numpy_type(nb::handle array) {
+  const nb::object dtype = attribute(array, dtype_name);
+  if (PyObject* seen = PyDict_GetItem(types_by_dtype, dtype.ptr())) {
+    return DType{nb::cast<int32_t>(nb::handle(seen))};
+  }
+  // Another byte order is spelt otherwise, as in ">f4".
+  const std::string name = dtype_text(array);
+  const auto* known = std::ranges::find(kKnownTypes, name, &KnownType::numpy_name);
+  if (known == kKnownTypes.end()) throw Unusable{ErrorKind::type, "", name};
+  nb::handle{types_by_dtype}[dtype] = static_cast<int32_t>(known->type);
+  return known->type;
+}
+
+// NumPy will not export ml_dtypes' bf16 and fp8 through DLPack, so read its array interface.
+void view_numpy(nb::handle array, Tensor& view) {
+  struct ArrayInterface {
+    int two;
+    int rank;
+    char kind;
+    int element_size;
+    int flags;
+    int64_t* shape;
+    int64_t* byte_strides;
+    void* data;
+  };
+  static_assert(sizeof(Py_intptr_t) == sizeof(int64_t));
+  constexpr int kWritable = 0x400;
+
+  view.dtype = numpy_type(array);
+  const nb::object capsule = attribute(array, array_struct_name);
+  const auto* given = static_cast<ArrayInterface*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
+  if (given == nullptr) throw nb::python_error();
+  view.data = given->data;
+  view.read_only = (given->flags & kWritable) == 0;
+  view.shape = dims_of(given->shape, given->rank);
+  view.strides = dims_of(given->byte_strides, given->rank);
+  for (int axis = 0; axis < given->rank; ++axis) {
+    if (view.strides[axis] % given->element_size != 0 && view.shape[axis] > 1) {
+      throw Unusable{ErrorKind::value, "strides of whole elements",
+                     "a stride of " + std::to_string(view.strides[axis]) + " bytes"};
+    }
+    view.strides[axis] /= given->element_size;
+  }
+}
+
+}  // namespace
+
+std::string class_name(nb::handle object) { return nb::inst_name(object).c_str(); }
+
+void import_numpy() {
+  nb::object ndarray = nb::module_::import_("numpy").attr("ndarray");
+  ndarray_type = reinterpret_cast<PyTypeObject*>(ndarray.release().ptr());
+  array_struct_name = PyUnicode_InternFromString("__array_struct__");
+  dtype_name = PyUnicode_InternFromString("dtype");
+  types_by_dtype = nb::dict().release().ptr();
+}
+
+Viewed view_tensor(nb::handle object, Tensor& view) {
+  if (PyObject_TypeCheck(object.ptr(), ndarray_type)) {
+    view_numpy(object, view);
+    return {};
+  }
+  try {
+    if (const Torch* torch = Torch::of(object)) {
+      return {.torch = torch, .keep_alive = view_torch(*torch, object, view)};
+    }
+    if (!nb::hasattr(object, "__dlpack__")) throw Unusable{ErrorKind::type, "", class_name(object)};
+    Viewed viewed{.keep_alive = export_capsule(object)};
+    view_capsule(object, viewed.keep_alive, view);
+    return viewed;
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
+    const std::string reason = nb::str(error.value()).c_str();
+    throw Unusable{ErrorKind::type, "a strided tensor in CPU memory",
+                   "one that cannot be exported (" + reason.substr(0, reason.find('\n')) + ")"};
+  }
+}
+
+nb::object new_dlpack_buffer(const TensorSpec& spec) {
+  constexpr std::align_val_t kAlignment{256};  // as DLPack asks
+  const int64_t element = size_of(spec.dtype);
+  const int64_t bytes = Tensor(nullptr, spec.dtype, spec.shape).elements() * element;
+  void* data = operator new(bytes, kAlignment);
+  const nb::capsule owner(data, [](void* held) noexcept { operator delete(held, kAlignment); });
+  std::array<size_t, kMaxRank> shape{};
+  std::ranges::copy(spec.shape, shape.begin());
+  const nb::dlpack::dtype dtype{std::ranges::find(kKnownTypes, spec.dtype, &KnownType::type)->code,
+                                static_cast<uint8_t>(8 * element), 1};
+  return nb::ndarray<nb::array_api>(data, spec.shape.rank(), shape.data(), owner, nullptr, dtype,
+                                    nb::device::cpu::value)
+      .cast();
+}
+
+}  // namespace latentops::python

@@ -1,0 +1,38 @@
+// Python objects as tensor views, with no copy.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <string>
+
+#include "latentops/error.h"
+#include "latentops/tensor.h"
+#include "torch.h"
+
+namespace latentops::python {
+
+// An object that cannot be viewed. An empty `expected` means whatever the schema says.
+struct Unusable {
+  ErrorKind kind;
+  std::string expected;
+  std::string got;
+};
+
+struct Viewed {
+  const Torch* torch = nullptr;  // for a torch tensor
+  nb::object keep_alive{};       // while the view is in use
+};
+
+// Fills in `view`, or throws Unusable.
+Viewed view_tensor(nb::handle object, Tensor& view);
+
+// Uninitialised memory, as an object that any framework can adopt through DLPack.
+nb::object new_dlpack_buffer(const TensorSpec& spec);
+
+std::string class_name(nb::handle object);
+
+// Call once, as the module loads.
+void import_numpy();
+
+}  // namespace latentops::python

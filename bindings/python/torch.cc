@@ -1,0 +1,132 @@
+#include "torch.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <fstream>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace latentops::python {
+namespace {
+
+// OpenMP's threads do not survive a fork, and torch's parallel_for then waits for them for ever.
+std::atomic<bool> forked = false;
+
+// For a child that loads us only after the fork. Linux flags a process that forked without exec.
+bool born_of_fork() {
+  constexpr uint64_t kForkedNoExec = 0x40;
+  std::string stat;
+  std::getline(std::ifstream("/proc/self/stat"), stat, '\0');
+  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+  std::string skipped;
+  for (int field = 3; field < 9; ++field) fields >> skipped;
+  uint64_t flags = 0;
+  return fields >> flags && (flags & kForkedNoExec) != 0;
+}
+
+using TorchParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
+                                     void (*body)(int64_t, int64_t, void*), void* state);
+
+void run_on_torch(void* parallel_for, int workers, void (*work)(void*, int), void* job) {
+  auto each = [&](int64_t begin, int64_t end) {
+    for (int64_t worker = begin; worker < end; ++worker) work(job, static_cast<int>(worker));
+  };
+  const auto body = [](int64_t begin, int64_t end, void* state) {
+    (*static_cast<decltype(each)*>(state))(begin, end);
+  };
+  if (reinterpret_cast<TorchParallelFor>(parallel_for)(0, workers, 1, body, &each) != 0) {
+    throw std::runtime_error("[latentops] torch_parallel_for failed");
+  }
+}
+
+bool is_true(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result).is(nb::handle(Py_True));
+}
+
+nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+
+}  // namespace
+
+void watch_for_forks() {
+  forked = born_of_fork();
+  pthread_atfork(nullptr, nullptr, [] { forked = true; });
+}
+
+Torch::Torch(nb::handle module)
+    : tensor_type_(module.attr("Tensor")),
+      is_neg_(tensor_type_.attr("is_neg")),
+      requires_grad_name_(interned("requires_grad")),
+      is_grad_enabled_(module.attr("is_grad_enabled")),
+      forward_ad_globals_(nb::module_::import_("torch.autograd.forward_ad").attr("__dict__")),
+      forward_level_name_(interned("_current_level")),
+      increment_version_(nb::module_::import_("latentops._torch").attr("increment_versions")),
+      get_num_threads_(module.attr("get_num_threads")),
+      to_dlpack_(nb::module_::import_("torch.utils.dlpack").attr("to_dlpack")) {
+  const nb::object capsule = nb::getattr(tensor_type_, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
+    const auto* table = static_cast<const dlpack::ExchangeTable*>(
+        PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    while (table != nullptr && table->version.major != dlpack::kMajorVersion) table = table->older;
+    if (table != nullptr && table->view != nullptr) exchange_table_ = table;
+  }
+  // Part of torch's stable C ABI from 2.10.
+  if (void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)) {
+    parallel_for_ = dlsym(library, "torch_parallel_for");
+    thread_count_ =
+        reinterpret_cast<decltype(thread_count_)>(dlsym(library, "torch_get_num_threads"));
+  }
+}
+
+const Torch* Torch::of(nb::handle object) {
+  // Guarded by the GIL, and never freed. Two threads may both make one, which does no harm.
+  static const Torch* torch = nullptr;
+  if (torch == nullptr) {
+    const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+    if (!module.is_valid() || !nb::hasattr(module, "Tensor") ||
+        !nb::isinstance(object, module.attr("Tensor"))) {
+      return nullptr;
+    }
+    torch = new Torch(module);
+  }
+  auto* type = reinterpret_cast<PyTypeObject*>(torch->tensor_type_.ptr());
+  return PyObject_TypeCheck(object.ptr(), type) ? torch : nullptr;
+}
+
+bool Torch::is_negated(nb::handle tensor) const {
+  return is_true(PyObject_CallOneArg(is_neg_.ptr(), tensor.ptr()));
+}
+
+bool Torch::tracks_any(std::span<PyObject* const> tensors) const {
+  PyObject* forward_level = PyDict_GetItem(forward_ad_globals_.ptr(), forward_level_name_.ptr());
+  if (forward_level != nullptr && PyLong_AsLong(forward_level) >= 0) return true;
+  return is_true(PyObject_CallNoArgs(is_grad_enabled_.ptr())) &&
+         std::ranges::any_of(tensors, [&](PyObject* tensor) {
+           return is_true(PyObject_GetAttr(tensor, requires_grad_name_.ptr()));
+         });
+}
+
+void Torch::bump_versions(std::span<PyObject* const> tensors) const {
+  const nb::object all = nb::steal(PyTuple_New(std::ssize(tensors)));
+  if (!all.is_valid()) throw nb::python_error();
+  for (int i = 0; i < std::ssize(tensors); ++i)
+    PyTuple_SET_ITEM(all.ptr(), i, Py_NewRef(tensors[i]));
+  increment_version_(all);
+}
+
+Context Torch::context() const {
+  uint32_t threads = 0;
+  if (thread_count_ == nullptr || thread_count_(&threads) != 0) {
+    threads = nb::cast<uint32_t>(get_num_threads_());
+  }
+  const bool usable = parallel_for_ != nullptr && !forked;
+  return {.threads = static_cast<int>(std::clamp<uint32_t>(threads, 1, kMaxThreads)),
+          .parallel_for = usable ? run_on_torch : nullptr,
+          .pool = parallel_for_};
+}
+
+}  // namespace latentops::python

@@ -1,0 +1,56 @@
+// What we need of torch, found at run time so that one build serves every version, or none.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <span>
+
+#include "dlpack.h"
+#include "latentops/runtime.h"
+
+namespace latentops::python {
+
+namespace nb = nanobind;
+
+class Torch {
+ public:
+  // Null unless `object` is a torch tensor. Never imports torch.
+  static const Torch* of(nb::handle object);
+
+  // Null for a torch too old to have the table.
+  const dlpack::ExchangeTable* exchange_table() const { return exchange_table_; }
+  nb::object to_capsule(nb::handle tensor) const { return to_dlpack_(tensor); }
+
+  // DLPack leaves out the sign of a lazily negated view.
+  bool is_negated(nb::handle tensor) const;
+
+  // Whether autograd, in either direction, follows any of these tensors.
+  bool tracks_any(std::span<PyObject* const> tensors) const;
+
+  // Lets autograd notice that tensors it has saved were overwritten.
+  void bump_versions(std::span<PyObject* const> tensors) const;
+
+  // torch's own threads, so that two pools do not fight for the cores.
+  Context context() const;
+
+ private:
+  explicit Torch(nb::handle module);
+
+  nb::object tensor_type_;
+  nb::object is_neg_;
+  nb::object requires_grad_name_;
+  nb::object is_grad_enabled_;
+  nb::object forward_ad_globals_;
+  nb::object forward_level_name_;
+  nb::object increment_version_;
+  nb::object get_num_threads_;
+  nb::object to_dlpack_;
+  const dlpack::ExchangeTable* exchange_table_ = nullptr;
+  void* parallel_for_ = nullptr;
+  int32_t (*thread_count_)(uint32_t*) = nullptr;
+};
+
+// Call once, as the module loads.
+void watch_for_forks();
+
+}  // namespace latentops::python

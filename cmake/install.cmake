@@ -1,0 +1,18 @@
+# Installs both libraries, the headers, and the files that find_package(latentops) reads.
+include(CMakePackageConfigHelpers)
+
+# A wheel cannot hold the symbolic links of a versioned library, so there the file has the soname.
+if(SKBUILD)
+  set_target_properties(latentops PROPERTIES SUFFIX .so.${PROJECT_VERSION_MAJOR})
+else()
+  set_target_properties(latentops PROPERTIES
+    VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+endif()
+
+set(config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/latentops)
+install(TARGETS latentops latentops_static EXPORT latentops-targets)
+install(DIRECTORY include/latentops TYPE INCLUDE)
+install(EXPORT latentops-targets NAMESPACE latentops:: DESTINATION ${config_dir})
+write_basic_package_version_file(latentops-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES cmake/latentops-config.cmake ${PROJECT_BINARY_DIR}/latentops-config-version.cmake
+  DESTINATION ${config_dir})

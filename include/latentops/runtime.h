@@ -1,0 +1,49 @@
+// How calls run: threads, workspace, instruction set.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "latentops/export.h"
+
+namespace latentops {
+
+// Runs work(job, i) once for each i in [0, workers), on any threads, and returns when all are done.
+using ParallelFor = void (*)(void* pool, int workers, void (*work)(void* job, int worker),
+                             void* job);
+
+struct Context {
+  // Scratch memory of at least workspace_size() bytes. Without it, the call allocates its own.
+  std::span<std::byte> workspace{};
+  // The most threads to use; 0 means num_threads().
+  int threads = 0;
+  // The caller's thread pool, in place of the library's.
+  ParallelFor parallel_for = nullptr;
+  void* pool = nullptr;
+  // Runs the operator's plain scalar definition instead of its fast kernel.
+  bool reference = false;
+};
+
+inline constexpr int kMaxThreads = 4096;
+
+LATENTOPS_API std::string_view version();
+
+// The settings below hold for the whole process. Each starts from an environment variable.
+
+// LATENTOPS_NUM_THREADS, or else the CPUs that this process may use.
+LATENTOPS_API int num_threads();
+LATENTOPS_API void set_num_threads(int threads);
+
+// The instruction set in use: the best that the CPU has, up to the cap in LATENTOPS_ISA.
+LATENTOPS_API std::string_view isa();
+LATENTOPS_API void set_max_isa(std::string_view name);
+// The instruction sets that this build can run on this CPU, the best last.
+LATENTOPS_API std::vector<std::string_view> available_isas();
+
+// When stores bypass the CPU's caches: "auto", "always" or "never" (LATENTOPS_STREAMING).
+LATENTOPS_API std::string_view streaming();
+LATENTOPS_API void set_streaming(std::string_view policy);
+
+}  // namespace latentops

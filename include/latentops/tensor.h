@@ -1,0 +1,117 @@
+// Views of memory that the caller owns.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <string_view>
+
+#include "latentops/export.h"
+
+namespace latentops {
+
+// The numbers are part of the C ABI.
+enum class DType : int32_t { none, fp32, fp16, bf16, fp8_e4m3fn, fp8_e5m2, int8, int32, int64 };
+enum class DeviceType : int32_t { cpu, cuda };
+
+LATENTOPS_API std::string_view name_of(DType type);
+LATENTOPS_API std::string_view name_of(DeviceType type);
+
+// Bytes in one element.
+constexpr int64_t size_of(DType type) {
+  switch (type) {
+    case DType::int64: return 8;
+    case DType::fp32:
+    case DType::int32: return 4;
+    case DType::fp16:
+    case DType::bf16: return 2;
+    default: return 1;
+  }
+}
+
+struct Device {
+  DeviceType type = DeviceType::cpu;
+  int32_t index = 0;
+
+  bool operator==(const Device&) const = default;
+};
+
+inline constexpr int kMaxRank = 8;
+
+// A shape or its strides. Negative axes count from the end.
+class LATENTOPS_API Dims {
+ public:
+  Dims() = default;
+  Dims(std::initializer_list<int64_t> values) : Dims(std::span(values.begin(), values.size())) {}
+  explicit Dims(std::span<const int64_t> values) : rank_(static_cast<int>(values.size())) {
+    if (values.size() > kMaxRank) refuse_rank(values.size());
+    for (int axis = 0; axis < rank_; ++axis) values_[axis] = values[axis];
+  }
+
+  int rank() const { return rank_; }
+  int64_t& operator[](int axis) { return values_[axis < 0 ? axis + rank_ : axis]; }
+  int64_t operator[](int axis) const { return values_[axis < 0 ? axis + rank_ : axis]; }
+  const int64_t* begin() const { return values_.data(); }
+  const int64_t* end() const { return values_.data() + rank_; }
+  bool operator==(const Dims& other) const {
+    bool equal = rank_ == other.rank_;
+    for (int axis = 0; equal && axis < rank_; ++axis) equal = values_[axis] == other.values_[axis];
+    return equal;
+  }
+
+ private:
+  [[noreturn]] static void refuse_rank(size_t rank);
+
+  int rank_ = 0;
+  std::array<int64_t, kMaxRank> values_{};
+};
+
+// Row-major strides, in elements.
+LATENTOPS_API Dims dense_strides(const Dims& shape);
+
+// A strided view. It owns nothing. A default-constructed one stands for an absent argument.
+struct LATENTOPS_API Tensor {
+  // A pointer to const makes a read-only view, which no operator will write.
+  struct Pointer {
+    Pointer(std::nullptr_t) {}
+    Pointer(void* pointer) : address(pointer) {}
+    Pointer(const void* pointer) : address(const_cast<void*>(pointer)), is_const(true) {}
+
+    void* address = nullptr;
+    bool is_const = false;
+  };
+
+  Tensor() = default;
+  Tensor(Pointer first, DType type, const Dims& sizes)
+      : Tensor(first, type, sizes, dense_strides(sizes)) {}
+  Tensor(Pointer first, DType type, const Dims& sizes, const Dims& steps)
+      : data(first.address), dtype(type), read_only(first.is_const), shape(sizes), strides(steps) {}
+
+  explicit operator bool() const { return dtype != DType::none; }
+  int rank() const { return shape.rank(); }
+  int64_t elements() const {
+    uint64_t count = 1;
+    for (const int64_t size : shape) count *= static_cast<uint64_t>(size);
+    return static_cast<int64_t>(count);
+  }
+
+  // Positions [begin, end) of one axis.
+  Tensor slice(int axis, int64_t begin, int64_t end) const;
+
+  void* data = nullptr;
+  DType dtype = DType::none;
+  Device device;
+  bool read_only = false;
+  Dims shape;
+  Dims strides;  // in elements; zero and negative strides are allowed
+};
+
+// What an output must look like.
+struct TensorSpec {
+  DType dtype = DType::none;
+  Dims shape;
+};
+
+}  // namespace latentops

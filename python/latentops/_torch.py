@@ -1,0 +1,89 @@
+"""Keeps autograd truthful about operators that have no backward pass.
+
+Imported only once a torch tensor has been seen.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd import forward_ad
+
+
+def _increment_each(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+
+def _fastest_increment() -> Callable[[Iterable[torch.Tensor]], None]:
+    """From torch 2.5, one native call takes all the tensors."""
+    return torch._C._increment_version if torch.__version__ >= (2, 5) else _increment_each
+
+
+increment_versions = _fastest_increment()
+
+
+class _NoBackward(torch.autograd.Function):
+    """Records that `written` now depends on `sources`, in a way that cannot be differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, written: torch.Tensor, op: str, *sources: torch.Tensor) -> torch.Tensor:
+        ctx.op = op
+        ctx.mark_dirty(written)
+        return written
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise RuntimeError(
+            f"[{ctx.op}] has no backward pass; call it under torch.no_grad(), or detach its results"
+        )
+
+
+def _why_untrackable(tensor: torch.Tensor) -> str | None:
+    """Say why autograd would refuse to record a write to `tensor`."""
+    base = tensor if tensor._base is None else tensor._base
+    if base.is_leaf and base.requires_grad:
+        return "a leaf that requires grad, or a view of one"
+    if tensor.is_inference():
+        return "an inference tensor"
+    views = torch._C._autograd
+    if base is not tensor and views._get_creation_meta(tensor) != views.CreationMeta.DEFAULT:
+        return "a view made by split or unbind, or under no_grad"
+    return None
+
+
+def _float_tensors(values: Mapping[str, object]) -> dict[str, torch.Tensor]:
+    return {
+        name: value
+        for name, value in values.items()
+        if isinstance(value, torch.Tensor) and value.is_floating_point()
+    }
+
+
+def prepare(
+    op: str, read: Mapping[str, object], written: Mapping[str, object]
+) -> Callable[[], None]:
+    """Refuse, before the write, what autograd cannot follow. Return what to call after it."""
+    inputs, targets = _float_tensors(read), _float_tensors(written)
+    for name, tensor in (inputs | targets).items():
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise ValueError(f"[{op}] {name}: expected no forward-mode tangent, got a dual tensor")
+    sources = [tensor for tensor in inputs.values() if tensor.requires_grad]
+    tracked = {
+        name: tensor
+        for name, tensor in targets.items()
+        if torch.is_grad_enabled() and (sources or tensor.requires_grad)
+    }
+    for name, tensor in tracked.items():
+        if reason := _why_untrackable(tensor):
+            raise ValueError(
+                f"[{op}] {name}: expected a tensor that autograd lets us write"
+                f" (or a call under torch.no_grad()), got {reason}"
+            )
+
+    def join_graph() -> None:
+        for tensor in tracked.values():
+            _NoBackward.apply(tensor, op, *sources)
+
+    return join_graph

@@ -1,0 +1,254 @@
+#include "cache/fused_write.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "cache/cpu/part_writer.h"
+#include "cache/cpu/slots.h"
+#include "core/arena.h"
+#include "cpu/parallel.h"
+#include "cpu/rows.h"
+
+namespace latentops::cpu {
+namespace {
+
+// Streaming pays for rows that are not in the CPU's caches, and costs one wait for memory at the
+// end of the call. Rows of a smaller cache probably are there, and a shorter call is not worth it.
+constexpr int64_t kStreamFromCacheBytes = int64_t{8} << 20;
+constexpr int64_t kStreamFromTokens = 4;
+
+int64_t row_bytes(const FusedWrite& write) {
+  return (write.key_part.width + write.latent_part.width) * size_of(write.normed.type);
+}
+
+bool is_empty(const FusedWrite& write) {
+  return write.tokens() == 0 || write.heads == 0 || row_bytes(write) == 0;
+}
+
+// Whether all tokens lie evenly spaced, across sequences too. They do in a decode step.
+bool sequences_join_up(const FusedWrite& write) {
+  if (write.length == 1) return true;
+  return std::ranges::all_of(std::array{&write.normed, &write.rotary, &write.value, &write.cos,
+                                        &write.sin, &write.key_out, &write.latent_out},
+                             [&](const TokenRows* rows) {
+                               return rows->batch_stride == rows->token_stride * write.length;
+                             });
+}
+
+// What all workers share. Construction only lays out the workspace.
+struct Plan {
+  Plan(const FusedWrite& fused, int threads, Arena& arena)
+      : write(fused),
+        other(write.value ? write.value : write.rotary),
+        chunked(!write.key_part.layout.rows_are_contiguous()),
+        one_run(sequences_join_up(write)),
+        workers(workers_for(write.tokens(), write.heads * row_bytes(write), threads)),
+        batch(batch_size(write.tokens(), write.key_part.width + write.latent_part.width)),
+        gamma(arena.take<float>(write.normed.width)),
+        key(write.key_part, write.heads, arena),
+        latent(write.latent_part, write.heads, arena),
+        slots(write, workers > 1, arena) {}
+
+  void prepare() {
+    const DType type = write.normed.type;
+    const bool stream = write.tokens() >= kStreamFromTokens &&
+                        write.key_part.layout.capacity() >=
+                            kStreamFromCacheBytes / (write.heads * row_bytes(write));
+    kernels = &row_kernels();
+    rotate = kernels->rotate(write.value ? DType::fp32 : type, write.cos.type, write.sin.type,
+                             write.style);
+    if (write.value) {
+      normalise = kernels->store({.from = type, .normalises = true});
+      copy = kernels->store({});
+    }
+    if (write.key_out) {
+      key_out = kernels->store({.to = type});
+      latent_out = kernels->store({.from = type, .to = type, .normalises = !write.value});
+    }
+    key.prepare(*kernels, DType::fp32, false, stream);
+    latent.prepare(*kernels, type, !write.value, stream);
+    fill_table(*write.gamma, write.normed.width, gamma);
+    slots.fill();
+  }
+
+  const FusedWrite& write;
+  const TokenRows& other;  // the input that is not normalised
+  bool chunked;
+  bool one_run;
+  int workers;
+  int batch;
+  float* gamma;
+  PartWriter key;
+  PartWriter latent;
+  SlotPlan slots;
+  const RowKernels* kernels = nullptr;
+  RotateRows rotate = nullptr;
+  StoreRows normalise = nullptr;
+  StoreRows copy = nullptr;
+  StoreRows key_out = nullptr;
+  StoreRows latent_out = nullptr;
+};
+
+// One thread's buffers, and its loop over batches of tokens.
+class Worker {
+ public:
+  Worker(const Plan& plan, Arena& arena)
+      : plan_(plan),
+        write_(plan.write),
+        normed_(reader(write_.normed, arena)),
+        other_(reader(plan.other, arena)),
+        cos_(reader(write_.cos, arena)),
+        sin_(reader(write_.sin, arena)),
+        key_(arena.take<float>(plan.batch * write_.key_part.width)),
+        unrotated_(write_.value ? arena.take<float>(plan.batch * write_.cos.width) : nullptr) {
+    latent_.gamma = plan.gamma;
+    latent_.epsilon = write_.epsilon;
+    latent_.spare = arena.take(write_.normed.width * size_of(write_.normed.type));
+  }
+
+  void write_tokens(int64_t begin, int64_t end, bool with_outputs) {
+    const int64_t run = plan_.one_run ? write_.tokens() : write_.length;
+    Batch batch{.sequence = begin / run, .position = begin % run};
+    for (int64_t token = begin; token < end; token += batch.count) {
+      batch.slots = plan_.slots.from(token);
+      batch.available = std::min(end - token, run - batch.position);
+      batch.count = batch_length(batch.slots, batch.available);
+      if (with_outputs || std::any_of(batch.slots, batch.slots + batch.count,
+                                      [](int64_t slot) { return slot >= 0; })) {
+        for (batch.head = 0; batch.head < write_.heads; ++batch.head)
+          write_batch(batch, with_outputs);
+      }
+      batch.position += batch.count;
+      if (batch.position == run) batch.position = 0, ++batch.sequence;
+    }
+    if (plan_.key.streams() || plan_.latent.streams()) plan_.kernels->fence();
+  }
+
+ private:
+  struct Batch {
+    int64_t sequence = 0;
+    int64_t position = 0;
+    int64_t head = 0;
+    int count = 0;
+    int64_t available = 0;  // evenly spaced tokens, from this batch on
+    const int64_t* slots = nullptr;
+  };
+
+  int64_t stride_of(const TokenRows& rows) const {
+    return write_.length == 1 ? rows.batch_stride : rows.token_stride;
+  }
+
+  std::byte* first_row(const TokenRows& rows, const Batch& batch) const {
+    if (rows.width == 0) return rows.data;
+    return rows.row(batch.sequence, batch.head, 0) + batch.position * stride_of(rows);
+  }
+
+  Rows read(const RowReader& reader, const TokenRows& rows, const Batch& batch) const {
+    return reader.read(first_row(rows, batch), batch.count, batch.available);
+  }
+
+  RowReader reader(const TokenRows& rows, Arena& arena) const {
+    return {rows.type,   rows.width, stride_of(rows), rows.value_stride, write_.tokens(),
+            plan_.batch, arena};
+  }
+
+  // In NZ an odd row shares its cache lines with the one before. Taking it alone lets the groups
+  // that follow write whole lines.
+  int batch_length(const int64_t* slots, int64_t available) const {
+    if (plan_.chunked && available > kGroup && slots[0] % 2 == 1 && slots[1] == slots[0] + 1)
+      return 1;
+    return static_cast<int>(std::min<int64_t>(available, plan_.batch));
+  }
+
+  void write_batch(const Batch& batch, bool with_outputs) {
+    const int rows = batch.count;
+    const int64_t key_width = write_.key_part.width;
+    RotateJob rotation{.x = read(other_, plan_.other, batch),
+                       .cos = read(cos_, write_.cos, batch),
+                       .sin = read(sin_, write_.sin, batch),
+                       .width = write_.cos.width,
+                       .part = write_.rotary_group,
+                       .out = key_,
+                       .out_pitch = key_width};
+    StoreJob& latent = latent_;
+    latent.x = read(normed_, write_.normed, batch);
+    if (write_.value) {
+      normalise_keys(latent, rows);
+      latent.x = std::exchange(rotation.x, fp32_rows(unrotated_, write_.cos.width));
+    }
+    StoreJob key;
+    key.x = fp32_rows(key_, key_width);
+    plan_.key.locate(rows, batch.slots, batch.head, key);
+    plan_.latent.locate(rows, batch.slots, batch.head, latent);
+
+    for_each_group(rows, [&](int first, int count) {
+      plan_.rotate(rotation, first, count);
+      plan_.latent.store(latent, first, count);
+      plan_.key.store(key, first, count);
+    });
+    if (!with_outputs) return;
+    copy_out(plan_.key_out, key, write_.key_out, batch);
+    copy_out(plan_.latent_out, latent, write_.latent_out, batch);
+  }
+
+  // The form with `value`: whole rows go to the key buffer, and their starts to be rotated.
+  void normalise_keys(StoreJob job, int rows) const {
+    const auto store = [&](StoreRows kernel, float* buffer, int64_t width) {
+      job.width = width;
+      job.store_at(buffer, width * int64_t{sizeof(float)}, rows);
+      for_each_group(rows, [&](int first, int count) { kernel(job, first, count); });
+    };
+    store(plan_.normalise, key_, write_.key_part.width);
+    job.x = fp32_rows(key_, write_.key_part.width);
+    store(plan_.copy, unrotated_, write_.cos.width);
+  }
+
+  void copy_out(StoreRows kernel, StoreJob job, const TokenRows& out, const Batch& batch) const {
+    if (out.width == 0) return;
+    job.chunk_stride = kChunkBytes;
+    job.store_at(first_row(out, batch), stride_of(out), batch.count);
+    for_each_group(batch.count, [&](int first, int count) { kernel(job, first, count); });
+  }
+
+  const Plan& plan_;
+  const FusedWrite& write_;
+  RowReader normed_;
+  RowReader other_;
+  RowReader cos_;
+  RowReader sin_;
+  float* key_;
+  float* unrotated_;
+  StoreJob latent_;  // outlives a batch, since its kernel measures ahead
+};
+
+size_t worker_bytes(const Plan& plan) {
+  Arena arena;
+  const Worker worker(plan, arena);
+  return arena.size();
+}
+
+}  // namespace
+
+size_t fused_write_workspace(const FusedWrite& write, int threads) {
+  if (is_empty(write)) return 0;
+  Arena arena;
+  const Plan plan(write, threads, arena);
+  return arena.size() + plan.workers * worker_bytes(plan);
+}
+
+void fused_write(const FusedWrite& write, const Context& context) {
+  if (is_empty(write)) return;
+  Arena arena(context.workspace);
+  Plan plan(write, context.threads, arena);
+  plan.prepare();
+  const size_t share = plan.workers > 1 ? worker_bytes(plan) : 0;
+  parallel_for(context, plan.workers, write.tokens(), [&](int worker, int64_t begin, int64_t end) {
+    Arena own = arena;
+    own.take(worker * share);
+    Worker(plan, own).write_tokens(begin, end, static_cast<bool>(write.key_out));
+  });
+  if (plan.slots.turn_to_held_back()) Worker(plan, arena).write_tokens(0, write.tokens(), false);
+}
+
+}  // namespace latentops::cpu

@@ -1,0 +1,104 @@
+// The fused write: normalise, rotate, encode and store. Every operator that writes a cache is a
+// spelling of this one, and fills in a FusedWrite from arguments that it has checked.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cache/layout.h"
+#include "core/schema.h"
+#include "latentops/ops.h"
+
+namespace latentops {
+
+// A row for each (batch, head, token). Strides are in bytes, and 0 where the rows broadcast.
+struct TokenRows {
+  std::byte* data = nullptr;
+  DType type = DType::none;  // none for an absent operand
+  int64_t width = 0;
+  int64_t batch_stride = 0;
+  int64_t head_stride = 0;
+  int64_t token_stride = 0;
+  int64_t value_stride = 0;
+
+  // From [B, N, S, width].
+  static TokenRows by_batch(const Tensor& tensor);
+  // From [T, width] or [T, 1, width], as one batch of one head.
+  static TokenRows by_token(const Tensor& tensor);
+
+  constexpr explicit operator bool() const { return type != DType::none; }
+
+  constexpr TokenRows columns(int64_t first, int64_t count) const {
+    TokenRows part = *this;
+    if (data != nullptr && count > 0) part.data += first * value_stride;
+    part.width = count;
+    return part;
+  }
+
+  constexpr std::byte* row(int64_t batch, int64_t head, int64_t token) const {
+    return data + batch * batch_stride + head * head_stride + token * token_stride;
+  }
+};
+
+// What an index's entries mean. A negative one always means "do not write".
+enum class Indexing {
+  slot,           // one a token: its slot
+  row_of_batch,   // one a token: a row of the page that has its batch's number
+  page_of_block,  // one for each page_size tokens of a sequence: any slot of their page
+};
+
+struct FusedWrite {
+  int64_t batches = 0;
+  int64_t heads = 0;
+  int64_t length = 0;  // tokens in each batch
+
+  // Without `value`:  key_part = rotate(rotary),  latent_part = norm(normed).
+  // With it:          key_part = norm(normed), its start rotated,  latent_part = value.
+  TokenRows normed{};
+  TokenRows rotary{};
+  TokenRows value{};
+
+  const Tensor* gamma = nullptr;
+  double epsilon = 0;
+  TokenRows cos{};
+  TokenRows sin{};
+  RopeStyle style = RopeStyle::pairs_to_halves;
+  int64_t rotary_group = 0;  // each run of this many values is rotated as a row of its own
+
+  const Tensor* index = nullptr;
+  Indexing indexing = Indexing::slot;
+  CachePart key_part{};
+  CachePart latent_part{};
+
+  // Optional copies of every token's two rows, never quantised.
+  TokenRows key_out{};
+  TokenRows latent_out{};
+
+  constexpr int64_t tokens() const { return batches * length; }
+};
+
+namespace cpu {
+
+size_t fused_write_workspace(const FusedWrite& write, int threads);
+void fused_write(const FusedWrite& write, const Context& context);
+
+template <auto kAsFusedWrite, class Args>
+size_t workspace_as_fused_write(const Args& args, int threads) {
+  return fused_write_workspace(kAsFusedWrite(args), threads);
+}
+
+template <auto kAsFusedWrite, class Args>
+void run_as_fused_write(const Args& args, const Context& context) {
+  fused_write(kAsFusedWrite(args), context);
+}
+
+}  // namespace cpu
+
+// Gives an operator the fused write as its kernel on every back end.
+template <auto kAsFusedWrite, class Args>
+void add_fused_write_kernels(Schema<Args>& schema) {
+  schema.template kernel<cpu::run_as_fused_write<kAsFusedWrite, Args>,
+                         cpu::workspace_as_fused_write<kAsFusedWrite, Args>>(DeviceType::cpu);
+}
+
+}  // namespace latentops

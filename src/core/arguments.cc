@@ -1,0 +1,149 @@
+#include "core/arguments.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+
+#include "core/check.h"
+
+namespace latentops {
+namespace {
+
+void check_choice(const void* args, const Argument& argument) {
+  int32_t value = 0;  // The field is an enum, which may not be read as an integer.
+  std::memcpy(&value, &field_of<std::byte>(args, argument), sizeof value);
+  if (std::ranges::find(argument.choices, value, &Choice::value) != argument.choices.end()) return;
+  refuse(ErrorKind::value, argument.name, expectation(argument), text(value));
+}
+
+std::string layout_of(const Tensor& tensor) {
+  return text("shape ", tensor.shape, " with strides ", tensor.strides);
+}
+
+void check_address(std::string_view name, const Tensor& tensor) {
+  const auto address = reinterpret_cast<uintptr_t>(tensor.data);
+  const int64_t element = size_of(tensor.dtype);
+  if (address == 0) refuse(ErrorKind::value, name, "a tensor with data", "a null pointer");
+  if ((address & (element - 1)) != 0) {
+    refuse(ErrorKind::value, name, text("an address that is a multiple of ", element),
+           text("one with remainder ", address % element));
+  }
+}
+
+}  // namespace
+
+std::string expectation(const Argument& argument) {
+  switch (argument.role) {
+    case Role::real: return "a number";
+    case Role::integer: return "an integer";
+    case Role::flag: return "true or false";
+    case Role::choice:
+      return one_of(argument.choices, [&](const Choice& choice) {
+        return quoted(choice.name) + (argument.numbered ? text(" (", choice.value, ")") : "");
+      });
+    default: return "a tensor of " + one_of(argument.types, std::identity{});
+  }
+}
+
+CheckedArguments::CheckedArguments(const Operator& op, const void* args) : op_(op), args_(args) {
+  for (const Argument& argument : op.arguments) {
+    if (argument.role == Role::choice) check_choice(args, argument);
+    if (argument.role != Role::input && argument.role != Role::updated) continue;
+    if (!argument.optional || field_of<Tensor>(args, argument)) add_tensor(argument);
+  }
+  op.check(args, outputs_);
+}
+
+void CheckedArguments::add_tensor(const Argument& argument) {
+  const auto& tensor = field_of<Tensor>(args_, argument);
+  if (std::ranges::find(argument.types, tensor.dtype) == argument.types.end()) {
+    refuse(ErrorKind::type, argument.name, expectation(argument), text(tensor.dtype));
+  }
+  if (count_ > 0 && tensor.device != tensors_[0].tensor->device) {
+    refuse(ErrorKind::type, argument.name,
+           text("device ", tensors_[0].tensor->device, ", as ", tensors_[0].argument->name),
+           text(tensor.device));
+  }
+  if (tensor.strides.rank() != tensor.rank()) {
+    refuse(ErrorKind::value, argument.name, "one stride for each axis", layout_of(tensor));
+  }
+  const auto extent = extent_of(tensor);
+  if (!extent) {
+    refuse(ErrorKind::value, argument.name,
+           "sizes that are not negative, and at most 2^56 elements and bytes", layout_of(tensor));
+  }
+  tensors_.at(count_++) = {.argument = &argument, .tensor = &tensor, .extent = *extent};
+}
+
+void CheckedArguments::check_memory() {
+  const TensorSpec* spec = outputs_.data();
+  for (const Argument& argument : op_.arguments) {
+    if (argument.role != Role::output) continue;
+    const auto& tensor = field_of<Tensor>(args_, argument);
+    if (spec->dtype != DType::none) {
+      check_type(argument.name, tensor, spec->dtype);
+      check_shape(argument.name, tensor, spec->shape);
+      add_tensor(argument);
+    } else if (tensor) {
+      refuse(ErrorKind::value, argument.name,
+             text("no output unless ", argument.only_if, " is set"), "a tensor");
+    }
+    ++spec;
+  }
+  for (const Present& present : std::span(tensors_).first(count_)) {
+    if (present.extent.empty()) continue;
+    check_address(present.argument->name, *present.tensor);
+    if (present.argument->is_written()) check_written(present);
+  }
+}
+
+void CheckedArguments::check_written(const Present& written) const {
+  const Tensor& tensor = *written.tensor;
+  const auto refuse_it = [&](std::string_view expected, std::string_view got) {
+    refuse(ErrorKind::value, written.argument->name, expected, got);
+  };
+  constexpr std::string_view kUndecided = "strides too irregular to show that";
+
+  if (tensor.read_only) refuse_it("a writable tensor", "a read-only one");
+  if (tensor.rank() > 0 && tensor.shape[-1] > 1 && tensor.strides[-1] != 1) {
+    refuse_it("a dense last axis, as it is written in place", layout_of(tensor));
+  }
+  if (const Overlap found = self_overlap(tensor); found != Overlap::no) {
+    refuse_it("elements that do not overlap each other",
+              found == Overlap::yes ? layout_of(tensor) : kUndecided);
+  }
+  for (const Present& other : std::span(tensors_).first(count_)) {
+    const bool checked_already = other.argument->is_written() && &other >= &written;
+    if (checked_already || !written.extent.meets(other.extent)) continue;
+    if (const Overlap found = overlap(tensor, *other.tensor); found != Overlap::no) {
+      refuse_it(text("no byte shared with ", other.argument->name),
+                found == Overlap::yes ? "an overlap" : kUndecided);
+    }
+  }
+}
+
+void CheckedArguments::check_workspace(std::span<std::byte> workspace, size_t needed) const {
+  if (workspace.size() < needed) {
+    refuse(ErrorKind::value, "workspace", text("at least ", needed, " bytes"),
+           text(workspace.size()));
+  }
+  const Tensor used(workspace.data(), DType::int8, {static_cast<int64_t>(needed)});
+  for (const Present& other : std::span(tensors_).first(count_)) {
+    if (overlap(used, *other.tensor) == Overlap::no) continue;
+    refuse(ErrorKind::value, "workspace", text("no byte shared with ", other.argument->name),
+           "an overlap");
+  }
+}
+
+const Kernel& CheckedArguments::kernel(bool reference) const {
+  const Device& device = tensors_[0].tensor->device;
+  if (reference && on_cpu()) return op_.reference;
+  for (const Operator::Backend& backend : op_.backends) {
+    if (!reference && backend.device == device.type) return backend.kernel;
+  }
+  const auto name = [](const Operator::Backend& backend) { return name_of(backend.device); };
+  refuse(ErrorKind::type, tensors_[0].argument->name,
+         text("device ", reference ? "cpu" : one_of(op_.backends, name)), text(device));
+}
+
+}  // namespace latentops

@@ -1,0 +1,51 @@
+// The rules that hold for the arguments of every operator. They need only its schema.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <string>
+
+#include "core/overlap.h"
+#include "latentops/registry.h"
+
+namespace latentops {
+
+template <class T>
+const T& field_of(const void* args, const Argument& argument) {
+  return *reinterpret_cast<const T*>(static_cast<const std::byte*>(args) + argument.offset);
+}
+
+// What an argument takes, in words.
+std::string expectation(const Argument& argument);
+
+// Construction checks everything but the outputs and the tensors' addresses.
+class CheckedArguments {
+ public:
+  CheckedArguments(const Operator& op, const void* args);
+
+  // Checks the outputs, and that memory may be read and written as the schema says.
+  void check_memory();
+  void check_workspace(std::span<std::byte> workspace, size_t needed) const;
+
+  const OutputSpecs& outputs() const { return outputs_; }
+  const Kernel& kernel(bool reference) const;
+  bool on_cpu() const { return tensors_[0].tensor->device.type == DeviceType::cpu; }
+
+ private:
+  struct Present {
+    const Argument* argument;
+    const Tensor* tensor;
+    Extent extent;
+  };
+
+  void add_tensor(const Argument& argument);
+  void check_written(const Present& written) const;
+
+  const Operator& op_;
+  const void* args_;
+  OutputSpecs outputs_;
+  std::array<Present, kMaxArguments> tensors_;
+  int count_ = 0;
+};
+
+}  // namespace latentops

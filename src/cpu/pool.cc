@@ -1,0 +1,123 @@
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "cpu/parallel.h"
+
+namespace latentops::cpu {
+namespace {
+
+// Waking a sleeping thread takes about 60 us, so a thread polls for about that long first.
+template <class Done>
+bool spin_until(Done done) {
+  using Clock = std::chrono::steady_clock;
+  const auto deadline = Clock::now() + std::chrono::microseconds(100);
+  while (!done()) {
+    if (Clock::now() > deadline) return false;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+  return true;
+}
+
+// One job at a time, as numbered tickets. The caller takes tickets too, so a job ends even if no
+// helper ever turns up. A pool and its helpers last as long as the process.
+class Pool {
+ public:
+  void run(int workers, void (*work)(void*, int), void* job) {
+    const std::unique_lock turn(one_job_, std::try_to_lock);
+    if (!turn) {  // The helpers are busy for another caller.
+      for (int worker = 0; worker < workers; ++worker) work(job, worker);
+      return;
+    }
+    hire(workers - 1);
+    work_ = work;
+    job_ = job;
+    unfinished_ = workers - 1;
+    tickets_ = workers - 1;
+    if (sleepers_ > 0) {
+      const std::scoped_lock lock(sleep_);
+      for (int helper = 1; helper < workers; ++helper) wake_.notify_one();
+    }
+    work(job, 0);
+    take_tickets();
+    while (!spin_until([&] { return unfinished_ == 0; })) std::this_thread::yield();
+  }
+
+ private:
+  void hire(int helpers) {
+    for (; helpers_ < helpers; ++helpers_) {
+      try {
+        std::thread([this] { help(); }).detach();
+      } catch (const std::exception&) {
+        return;  // The system has no more threads to give; the job needs none.
+      }
+    }
+  }
+
+  // work_ and job_ cannot change while a ticket that was taken is unfinished.
+  void take_tickets() {
+    for (int ticket = tickets_; ticket > 0;) {
+      if (!tickets_.compare_exchange_weak(ticket, ticket - 1)) continue;
+      work_(job_, ticket);
+      --unfinished_;
+      ticket = tickets_;
+    }
+  }
+
+  [[noreturn]] void help() {
+    pthread_setname_np(pthread_self(), "latentops");
+    const auto has_work = [&] { return tickets_ > 0; };
+    for (;;) {
+      if (!spin_until(has_work)) {
+        std::unique_lock lock(sleep_);
+        ++sleepers_;
+        // One wait only: a helper that wakes too late for this job should poll for the next.
+        if (!has_work()) wake_.wait(lock);  // NOLINT(bugprone-spuriously-wake-up-functions)
+        --sleepers_;
+      }
+      take_tickets();
+    }
+  }
+
+  std::mutex one_job_;
+  int helpers_ = 0;
+  void (*work_)(void*, int) = nullptr;
+  void* job_ = nullptr;
+  std::atomic<int> tickets_ = 0;
+  std::atomic<int> unfinished_ = 0;
+  std::atomic<int> sleepers_ = 0;
+  std::mutex sleep_;
+  std::condition_variable wake_;
+};
+
+std::atomic<Pool*> current_pool = nullptr;
+
+// A forked child has none of the helpers, and may have their locks held. It starts afresh.
+[[gnu::constructor]] void forget_pool_on_fork() {
+  pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
+}
+
+Pool& own_pool() {
+  Pool* pool = current_pool;
+  if (pool != nullptr) return *pool;
+  auto fresh = std::make_unique<Pool>();
+  return current_pool.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
+}
+
+}  // namespace
+
+void run_on_own_pool(void* /*unused*/, int workers, void (*work)(void*, int), void* job) {
+  own_pool().run(workers, work, job);
+}
+
+}  // namespace latentops::cpu

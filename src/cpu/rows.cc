@@ -1,0 +1,51 @@
+#include "cpu/rows.h"
+
+#include <cstring>
+
+#include "core/numbers.h"
+#include "core/walk.h"
+#include "cpu/streaming.h"
+
+namespace latentops::cpu {
+
+const RowKernels& row_kernels() {
+  return visit_isa([](auto isa) -> const RowKernels& { return row_kernels_for<isa.value>(); });
+}
+
+StoreMode store_mode(bool would_pay, uint64_t address_bits, int64_t alignment) {
+  if (!should_stream(would_pay) || address_bits % 16 != 0) return StoreMode::cached;
+  return address_bits % alignment == 0 ? StoreMode::stream : StoreMode::stream_16;
+}
+
+void fill_table(const Tensor& tensor, int64_t length, float* table) {
+  const int64_t given = tensor.elements();
+  if (length == 0) return;
+  if (is_dense(tensor)) {
+    StoreJob job;
+    job.x.data = static_cast<const std::byte*>(tensor.data);
+    job.width = given;
+    job.store_at(table, 0, 1);
+    row_kernels().store({.from = tensor.dtype})(job, 0, 1);
+  } else {
+    visit_float(tensor.dtype, [&]<class T>(T) {
+      for_each_element<T>(tensor, [next = table](T value) mutable { *next++ = to_float(value); });
+    });
+  }
+  for (int64_t filled = given; filled < length; filled *= 2) {
+    std::copy_n(table, std::min(filled, length - filled), table + filled);
+  }
+}
+
+Rows RowReader::gather(const std::byte* first, int count) const {
+  visit_float(type_, [&]<class T>(T) {
+    T* dense = reinterpret_cast<T*>(dense_);
+    for (int r = 0; r < count; ++r) {
+      for (int64_t d = 0; d < width_; ++d) {
+        *dense++ = *reinterpret_cast<const T*>(first + r * row_stride_ + d * value_stride_);
+      }
+    }
+  });
+  return {.data = dense_, .stride = width_ * size_of(type_), .count = count};
+}
+
+}  // namespace latentops::cpu

@@ -1,0 +1,233 @@
+// The store kernel: normalise, scale, round, and put the bytes in place.
+#pragma once
+
+#include <utility>
+
+#include "cpu/rows.h"
+#include "cpu/rows/measure.h"
+#include "cpu/simd/simd.h"
+
+LATENTOPS_ISA_BEGIN
+
+// Makes one vector of stored values, from the same columns of any row.
+template <class From, class To, bool kNormalises, class End>
+class Encoder {
+ public:
+  // The values in one vector of To.
+  static constexpr int64_t kStep = kVectorBytes / sizeof(To);
+
+  LATENTOPS_INLINE Encoder(const float* gamma, const float* scale, const float* offset, int64_t at,
+                           End end)
+      : at_(at), end_(end) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kVectors; ++i) {
+      if constexpr (kNormalises) gamma_[i] = load(gamma, at + i * kLanes, end);
+      if constexpr (sizeof(To) == 1) {
+        scale_[i] = load(scale, at + i * kLanes, end);
+        offset_[i] = load(offset, at + i * kLanes, end);
+      }
+    }
+  }
+
+  LATENTOPS_INLINE Packed operator()(const From* x, Vec factor) const {
+    if constexpr (std::is_same_v<From, To> && !kNormalises) {
+      return load_bits(x, at_, end_);
+    } else if constexpr (kVectors == 1) {
+      return Packed(finish(load(x, at_, end_), factor, 0));
+    } else if constexpr (kVectors == 2) {
+      return pack<To>(two(x, factor, 0));
+    } else {
+      return pack<To>(two(x, factor, 0), two(x, factor, 2));
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kStep / kLanes;
+
+  LATENTOPS_INLINE Two two(const From* x, Vec factor, int i) const {
+    const Two values = load_two(x, at_ + i * kLanes, end_);
+    return {finish(values.a, factor, i), finish(values.b, factor, i + 1)};
+  }
+
+  LATENTOPS_INLINE Vec finish(Vec value, Vec factor, int i) const {
+    if constexpr (kNormalises) value = value * factor * gamma_[i];
+    if constexpr (sizeof(To) == 1) value = fma(value, scale_[i], offset_[i]);
+    return value;
+  }
+
+  int64_t at_;
+  End end_;
+  Vec gamma_[kVectors];
+  Vec scale_[kVectors];
+  Vec offset_[kVectors];
+};
+
+// Prefetches the rows to come one after another, since memory is fastest read in order.
+template <class T>
+class ReadAhead {
+ public:
+  LATENTOPS_INLINE ReadAhead(const T* x, const Rows& rows, int64_t width)
+      : next_(rows.lookahead == 0 ? nullptr : bytes_after(x, rows.lookahead)),
+        stride_(rows.stride),
+        width_(width) {}
+
+  template <int64_t kCount>
+  LATENTOPS_INLINE void ask_for() {
+    if (next_ == nullptr) return;
+    prefetch<kCount>(next_, at_ * int64_t{sizeof(T)});
+    at_ += kCount;
+    if (at_ < width_) return;
+    at_ = 0;
+    next_ = bytes_after(next_, stride_);
+  }
+
+ private:
+  const T* next_;
+  int64_t stride_;
+  int64_t width_;
+  int64_t at_ = 0;
+};
+
+struct Nothing {
+  LATENTOPS_INLINE void operator()(int /*r*/, int64_t /*at*/) const {}
+};
+
+// Sums a group's squares, kStep values at a time, in the same order as sum_squares().
+template <class T, int64_t kStep>
+struct SquareSums {
+  const T* x;
+  int64_t stride;
+  Vec sum[kGroup] = {};
+
+  LATENTOPS_INLINE void operator()(int r, int64_t at) {
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < kStep; i += 2 * kLanes)
+      sum[r] = add_squares(bytes_after(x, r * stride), at + i, Whole{}, sum[r]);
+  }
+};
+
+template <class From, class To, bool kNormalises>
+struct Store {
+  template <class End>
+  using Encode = Encoder<From, To, kNormalises, End>;
+  static constexpr int64_t kStep = Encode<Whole>::kStep;
+
+  // Where value `at` lies in a stored row.
+  LATENTOPS_INLINE static int64_t place(uint64_t at, int64_t chunk_stride) {
+    return static_cast<int64_t>(at * sizeof(To) / kChunkBytes * chunk_stride +
+                                at * sizeof(To) % kChunkBytes);
+  }
+
+  // The full vectors of kRows rows, column by column. Where neighbouring rows' chunks share a cache
+  // line, that order fills the line at once. Calls also(r, at) before each vector.
+  template <int kRows, StoreMode kMode, bool kChunked, class Also>
+  LATENTOPS_INLINE static void vectors(const StoreJob& job, const From* x, Four factors, int first,
+                                       Also& also) {
+    const int64_t stride = job.x.stride;
+    const int64_t chunk_stride = job.chunk_stride;
+    const int64_t end = job.width & -kStep;
+    const float* const gamma = job.gamma;
+    const float* const scale = job.scale;
+    const float* const offset = job.offset;
+    ReadAhead<From> ahead(x, job.x, end);
+    std::byte* to[kRows];
+    Vec factor[kRows];
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r) {
+      to[r] = job.to[first + r];
+      factor[r] = splat(factors[r]);
+    }
+    for (int64_t at = 0; at < end; at += kStep) {
+      ahead.template ask_for<kRows * kStep>();
+      const Encode<Whole> encode(gamma, scale, offset, at, {});
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) {
+        also(r, at);
+        const Packed stored = encode(bytes_after(x, r * stride), factor[r]);
+        if constexpr (kChunked) {
+          put_chunks<kMode>(to[r] + place(at, chunk_stride), chunk_stride, stored);
+        } else {
+          put<kMode>(to[r] + at * sizeof(To), stored);
+        }
+      }
+    }
+  }
+
+  // What is left after the full vectors. Chunked rows are whole chunks long, so this is in one.
+  [[gnu::noinline]] static void tail(const StoreJob& job, Measured<From> row, std::byte* to) {
+    const int64_t at = job.width & -kStep;
+    const Encode<int64_t> encode(job.gamma, job.scale, job.offset, at, job.width);
+    store_first(to + place(at, job.chunk_stride), encode(row.x, splat(row.factor)),
+                (job.width - at) * int64_t{sizeof(To)});
+  }
+
+  template <StoreMode kMode, bool kChunked>
+  [[gnu::noinline]] static void one_by_one(const StoreJob& job, int first, int count) {
+    for (int r = first; r < first + count; ++r) {
+      if (job.to[r] == nullptr) continue;
+      const auto row =
+          kNormalises ? measure_row<From>(job, r) : Measured<From>{job.x.row<From>(r), 1};
+      const Nothing nothing;
+      vectors<1, kMode, kChunked>(job, row.x, Four{row.factor}, r, nothing);
+      if (job.width % kStep != 0) tail(job, row, job.to[r]);
+    }
+  }
+
+  // While one group is stored, the next is measured. That work fills the time that the stores
+  // wait for memory, and its square root is ready before it is needed.
+  template <StoreMode kMode, bool kChunked>
+  static void group(StoreJob& job, int first, int count) {
+    const From* x = job.x.row<From>(first);
+    const bool measured = std::exchange(job.measured_rows, nullptr) == x;
+    std::byte* const* to = &job.to[first];
+    if (count < kGroup || job.width % kStep != 0 || to[0] == nullptr || to[1] == nullptr ||
+        to[2] == nullptr || to[3] == nullptr) {
+      return one_by_one<kMode, kChunked>(job, first, count);
+    }
+    Four factors{};
+    if constexpr (kNormalises) {
+      factors = measured ? load_as<Four>(job.factors.data()) : measure_group<From>(job, first);
+      if (factors[0] == 0) return one_by_one<kMode, kChunked>(job, first, count);
+    }
+    if constexpr (kNormalises && kStep >= 2 * kLanes) {
+      const bool has_next = first + 2 * kGroup <= job.x.count;
+      SquareSums<From, kStep> next{has_next ? job.x.row<From>(first + kGroup) : x, job.x.stride};
+      vectors<kGroup, kMode, kChunked>(job, x, factors, first, next);
+      if (!has_next) return;
+      store(job.factors.data(),
+            factors_of(sums(next.sum[0], next.sum[1], next.sum[2], next.sum[3]), job));
+      job.measured_rows = next.x;
+    } else {
+      const Nothing nothing;
+      vectors<kGroup, kMode, kChunked>(job, x, factors, first, nothing);
+    }
+  }
+
+  template <StoreMode kMode>
+  static StoreRows pick_layout(const StoreKind& kind) {
+    return kind.chunked ? group<kMode, true> : group<kMode, false>;
+  }
+
+  static StoreRows pick(const StoreKind& kind) {
+    if constexpr (kCanStream) {
+      if (kind.mode == StoreMode::stream) return pick_layout<StoreMode::stream>(kind);
+      if (kind.mode == StoreMode::stream_16) return pick_layout<StoreMode::stream_16>(kind);
+    }
+    return pick_layout<StoreMode::cached>(kind);
+  }
+};
+
+inline StoreRows pick_store(const StoreKind& kind) {
+  return visit_float(kind.from, [&]<class From>(From) {
+    return visit_stored(kind.to, [&]<class To>(To) -> StoreRows {
+      if constexpr (kMixesHalves<From, To>) {
+        return nullptr;
+      } else {
+        return kind.normalises ? Store<From, To, true>::pick(kind)
+                               : Store<From, To, false>::pick(kind);
+      }
+    });
+  });
+}
+
+LATENTOPS_ISA_END

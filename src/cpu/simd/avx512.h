@@ -1,0 +1,84 @@
+// The primitives in AVX-512 (F, BW, DQ and VL), with or without its BF16 extension.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/simd/rounding.h"
+#include "cpu/simd/target.h"
+
+LATENTOPS_ISA_BEGIN
+
+inline constexpr Words kLaneNumbers = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+LATENTOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+LATENTOPS_INLINE Vec at_most(Vec value, Vec limit) { return _mm512_min_ps(limit, value); }
+
+LATENTOPS_INLINE Four fold(Vec v) {
+  const __m256 eight = _mm512_castps512_ps256(v) + _mm512_extractf32x8_ps(v, 1);
+  return _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
+}
+
+LATENTOPS_INLINE __m256i load_half_vector(const void* from) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(from));
+}
+
+LATENTOPS_INLINE Vec load(const Fp16* from) { return _mm512_cvtph_ps(load_half_vector(from)); }
+
+// One permutation moves 16 values to the high halves of the lanes, and zeroes the low halves.
+LATENTOPS_INLINE Vec widen_bf16(Packed values, uint32_t first) {
+  return Vec(
+      _mm512_maskz_permutexvar_epi16(0xaaaaaaaa, Packed((kLaneNumbers + first) << 16), values));
+}
+
+LATENTOPS_INLINE Vec load(const Bf16* from) {
+  return widen_bf16(_mm512_castsi256_si512(load_half_vector(from)), 0);
+}
+
+LATENTOPS_INLINE Two load_two(const Bf16* from, int64_t at, Whole /*end*/) {
+  const auto values = load_as<Packed>(from + at);
+  return {widen_bf16(values, 0), widen_bf16(values, kLanes)};
+}
+
+LATENTOPS_INLINE Packed to_fp16(Vec a, Vec b) {
+  return _mm512_inserti64x4(_mm512_castsi256_si512(_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)),
+                            _mm512_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT), 1);
+}
+
+#if defined(LATENTOPS_ISA_AVX512_BF16)
+LATENTOPS_INLINE Packed to_bf16(Vec a, Vec b) { return Packed(_mm512_cvtne2ps_pbh(b, a)); }
+#else
+// Half 0 (low) or 1 (high) of each lane of a, then of b.
+LATENTOPS_INLINE Packed halves(Words a, Words b, uint32_t half) {
+  const Words picks = kLaneNumbers * 0x00040004 + 0x00020000 + half * 0x00010001;
+  return _mm512_permutex2var_epi16(Packed(a), Packed(picks), Packed(b));
+}
+
+// Rounds 32 values at once: up if the low half is over one half, or just that and the high is odd.
+LATENTOPS_INLINE Packed to_bf16(Vec a, Vec b) {
+  if (_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q) != 0) [[unlikely]] {
+    return halves(round_to_bf16(a), round_to_bf16(b), 0);
+  }
+  const Packed one = _mm512_set1_epi16(1);
+  const Packed high = halves(Words(a), Words(b), 1);
+  const Packed rest = halves(Words(a), Words(b), 0) | (high & one);
+  const __mmask32 up = _mm512_cmpgt_epu16_mask(rest, _mm512_set1_epi16(INT16_MIN));
+  return _mm512_mask_add_epi16(high, up, high, one);
+}
+#endif
+
+// The pack instructions work within 128-bit quarters, so a permutation follows them.
+LATENTOPS_INLINE Packed saturate_to_bytes(Ints a, Ints b, Ints c, Ints d) {
+  const __m512i mixed = _mm512_packs_epi16(_mm512_packs_epi32(Packed(a), Packed(b)),
+                                           _mm512_packs_epi32(Packed(c), Packed(d)));
+  return _mm512_permutexvar_epi32(Packed(kLaneNumbers % 4 * 4 + kLaneNumbers / 4), mixed);
+}
+
+LATENTOPS_INLINE Ints to_int32(Vec v) { return Ints(_mm512_cvtps_epi32(v)); }
+
+LATENTOPS_INLINE bool any_lowest_int16(Ints a, Ints b, Ints c, Ints d) {
+  const __m512i least = _mm512_min_epi16(_mm512_packs_epi32(Packed(a), Packed(b)),
+                                         _mm512_packs_epi32(Packed(c), Packed(d)));
+  return _mm512_cmpeq_epi16_mask(least, _mm512_set1_epi16(INT16_MIN)) != 0;
+}
+
+LATENTOPS_ISA_END

@@ -1,0 +1,39 @@
+// The primitives in NEON.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "cpu/simd/rounding.h"
+#include "cpu/simd/target.h"
+
+LATENTOPS_ISA_BEGIN
+
+LATENTOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+LATENTOPS_INLINE Vec at_most(Vec value, Vec limit) { return vminq_f32(value, limit); }
+LATENTOPS_INLINE Four fold(Vec v) { return v; }
+
+LATENTOPS_INLINE Vec load(const Fp16* from) { return vcvt_f32_f16(load_as<float16x4_t>(from)); }
+LATENTOPS_INLINE Vec load(const Bf16* from) {
+  return Vec(vshll_n_u16(load_as<uint16x4_t>(from), 16));
+}
+
+LATENTOPS_INLINE Packed to_fp16(Vec a, Vec b) {
+  return Packed(vcvt_high_f16_f32(vcvt_f16_f32(a), b));
+}
+
+LATENTOPS_INLINE Packed to_bf16(Vec a, Vec b) {
+  return Packed(vuzp1q_u16(uint16x8_t(round_to_bf16(a)), uint16x8_t(round_to_bf16(b))));
+}
+
+LATENTOPS_INLINE Packed saturate_to_bytes(Ints a, Ints b, Ints c, Ints d) {
+  return Packed(vqmovn_high_s16(vqmovn_s16(vqmovn_high_s32(vqmovn_s32(a), b)),
+                                vqmovn_high_s32(vqmovn_s32(c), d)));
+}
+
+// The conversion itself saturates, and takes NaN as 0.
+LATENTOPS_INLINE Packed to_int8(Vec a, Vec b, Vec c, Vec d) {
+  return saturate_to_bytes(vcvtnq_s32_f32(a), vcvtnq_s32_f32(b), vcvtnq_s32_f32(c),
+                           vcvtnq_s32_f32(d));
+}
+
+LATENTOPS_ISA_END

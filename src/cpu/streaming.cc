@@ -1,0 +1,43 @@
+#include "cpu/streaming.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+
+#include "core/check.h"
+#include "cpu/setting.h"
+#include "latentops/runtime.h"
+
+namespace latentops {
+namespace {
+
+enum Policy { kAuto, kAlways, kNever };
+constexpr std::array<std::string_view, 3> kNames = {"auto", "always", "never"};
+
+int policy_named(std::string_view argument, std::string_view name) {
+  const auto* found = std::ranges::find(kNames, name);
+  if (found == kNames.end()) {
+    refuse(ErrorKind::value, argument, one_of(kNames, std::identity{}), quoted(name));
+  }
+  return static_cast<int>(found - kNames.begin());
+}
+
+constinit cpu::Setting chosen("LATENTOPS_STREAMING",
+                              [](std::string_view name, std::string_view value) {
+                                return policy_named(name, value.empty() ? kNames[kAuto] : value);
+                              });
+
+}  // namespace
+
+std::string_view streaming() { return kNames[chosen.get()]; }
+
+void set_streaming(std::string_view policy) {
+  chosen.set(policy_named("[set_streaming] policy", policy));
+}
+
+bool cpu::should_stream(bool would_pay) {
+  const int policy = chosen.get();
+  return policy == kAuto ? would_pay : policy == kAlways;
+}
+
+}  // namespace latentops

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "latentops/ops.h"
+
+namespace latentops::ops::norm_rope_reshape {
+
+using Args = NormRopeReshapeArgs;
+
+const Operator& definition();
+
+void reference(const Args& args);
+
+}  // namespace latentops::ops::norm_rope_reshape

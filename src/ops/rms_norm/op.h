@@ -1,0 +1,19 @@
+#pragma once
+
+#include "core/elements.h"
+#include "latentops/ops.h"
+
+namespace latentops::ops::rms_norm {
+
+using Args = RmsNormArgs;
+
+const Operator& definition();
+
+// The definition, on one row.
+Row normalised(const Row& x, const Row& gamma, double epsilon);
+
+void reference(const Args& args);
+size_t cpu_workspace(const Args& args, int threads);
+void run_on_cpu(const Args& args, const Context& context);
+
+}  // namespace latentops::ops::rms_norm

@@ -1,0 +1,34 @@
+#include "cpu/row_map.h"
+#include "ops/rope/op.h"
+
+namespace latentops::ops::rope {
+
+using cpu::RowMap;
+
+size_t cpu_workspace(const Args& args, int threads) {
+  return RowMap<3>({&args.x, &args.cos, &args.sin}, args.out, threads).workspace_size();
+}
+
+void run_on_cpu(const Args& args, const Context& context) {
+  const RowMap<3> map({&args.x, &args.cos, &args.sin}, args.out, context.threads);
+  const cpu::RotateRows rotate =
+      cpu::row_kernels().rotate(args.x.dtype, args.cos.dtype, args.sin.dtype, args.rope);
+  const cpu::StoreRows store = map.store_from(DType::fp32, false);
+  map.run(context, Arena(context.workspace), [&](RowMap<3>::Batch& batch) {
+    const auto& [x, cos, sin] = batch.inputs;
+    const cpu::RotateJob job{.x = x,
+                             .cos = cos,
+                             .sin = sin,
+                             .width = map.width(),
+                             .part = map.width(),
+                             .out = batch.buffer,
+                             .out_pitch = map.width()};
+    batch.store.x = cpu::fp32_rows(batch.buffer, map.width());
+    cpu::for_each_group(batch.count, [&](int first, int count) {
+      rotate(job, first, count);
+      store(batch.store, first, count);
+    });
+  });
+}
+
+}  // namespace latentops::ops::rope
