@@ -48,7 +48,8 @@ endif()
 foreach(isa IN LISTS isas)
   add_library(latentops_${isa} OBJECT ${vector_sources})
   target_compile_definitions(latentops_${isa} PRIVATE LATENTOPS_ISA_${isa})
-  target_compile_options(latentops_${isa} PRIVATE -O2)
+  # The kernels are unrolled by hand. -O3 only makes them larger.
+  target_compile_options(latentops_${isa} PRIVATE $<$<CONFIG:Release>:-O2>)
   # GCC 12 and 13 warn about the undefined values inside their own AVX-512 intrinsics.
   target_compile_options(latentops_${isa} PRIVATE
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)

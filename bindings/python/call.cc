@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <string>
 
 #include "tensors.h"
@@ -29,6 +30,10 @@ nb::handle results_module() {
   return module;
 }
 
+// With inputs of at most this many values a call takes about a microsecond, and keeps the GIL:
+// giving it up would cost more than that, and far more if another thread took it.
+constexpr uint64_t kShortCall = 8192;
+
 class PythonCall {
  public:
   PythonCall(const Operator& op, const nb::args& values) : call_(op), values_(values) {
@@ -52,7 +57,8 @@ class PythonCall {
     if (torch_ != nullptr && torch_->tracks_any(torch_floats_.all())) join_graph = check_autograd();
     const Context context = torch_ != nullptr ? torch_->context() : Context{};
     {
-      const nb::gil_scoped_release unlocked;
+      std::optional<nb::gil_scoped_release> unlocked;
+      if (is_long_) unlocked.emplace();
       call_.op().run(call_.args(), context);
     }
     if (!torch_written_.all().empty()) torch_->bump_versions(torch_written_.all());
@@ -71,6 +77,7 @@ class PythonCall {
     auto& view = call_.field<Tensor>(argument);
     try {
       Viewed viewed = view_tensor(value, view);
+      is_long_ |= argument.role == Role::input && static_cast<uint64_t>(view.elements()) > kShortCall;
       if (viewed.keep_alive.is_valid()) kept_.at(kept_count_++) = std::move(viewed.keep_alive);
       if (viewed.torch == nullptr || is_new) return;
       torch_ = viewed.torch;
@@ -168,6 +175,7 @@ class PythonCall {
   size_t output_count_ = 0;
   std::array<nb::object, kMaxArguments> kept_;
   size_t kept_count_ = 0;
+  bool is_long_ = false;
   const Torch* torch_ = nullptr;
   TensorList torch_floats_;
   TensorList torch_written_;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <array>
-#include <memory>
+#include <bit>
 #include <new>
 
 #include "dlpack.h"
@@ -31,8 +31,6 @@ constexpr std::array<KnownType, 8> kKnownTypes = {{
 
 // Set as the module loads, and never freed.
 PyTypeObject* ndarray_type = nullptr;
-PyObject* array_struct_name = nullptr;
-PyObject* dtype_name = nullptr;
 PyObject* types_by_dtype = nullptr;  // saves reading a dtype's name, which is slow
 
 std::string dtype_text(nb::handle object) {
@@ -40,12 +38,17 @@ std::string dtype_text(nb::handle object) {
                                       : "another element type";
 }
 
-Dims dims_of(const int64_t* values, int rank) {
+void set_layout(Tensor& view, int rank, const int64_t* shape, const int64_t* strides) {
   if (rank < 0 || rank > kMaxRank) {
     throw Unusable{ErrorKind::value, "at most " + std::to_string(kMaxRank) + " axes",
                    std::to_string(rank)};
   }
-  return Dims(std::span(values, rank));
+  view.shape.assign(std::span(shape, rank));
+  if (strides != nullptr) {
+    view.strides.assign(std::span(strides, rank));
+  } else {
+    view.strides = dense_strides(view.shape);
+  }
 }
 
 void view_dlpack(nb::handle object, const dlpack::Tensor& given, Tensor& view) {
@@ -63,9 +66,7 @@ void view_dlpack(nb::handle object, const dlpack::Tensor& given, Tensor& view) {
   }
   view.data = given.data == nullptr ? nullptr : static_cast<char*>(given.data) + given.byte_offset;
   view.dtype = known->type;
-  view.shape = dims_of(given.shape, given.ndim);
-  view.strides =
-      given.strides == nullptr ? dense_strides(view.shape) : dims_of(given.strides, given.ndim);
+  set_layout(view, given.ndim, given.shape, given.strides);
 }
 
 // The capsule is never consumed, so it frees what it holds when it dies.
@@ -111,54 +112,46 @@ nb::object view_torch(const Torch& torch, nb::handle object, Tensor& view) {
   return capsule;
 }
 
-nb::object attribute(nb::handle object, PyObject* name) {
-  nb::object value = nb::steal(PyObject_GetAttr(object.ptr(), name));
-  if (!value.is_valid()) throw nb::python_error();
-  return value;
-}
-
-DType numpy_type(nb::handle array) {
-  const nb::object dtype = attribute(array, dtype_name);
+DType numpy_type(nb::handle dtype) {
   if (PyObject* seen = PyDict_GetItem(types_by_dtype, dtype.ptr())) {
     return DType{nb::cast<int32_t>(nb::handle(seen))};
   }
   // Another byte order is spelt otherwise, as in ">f4".
-  const std::string name = dtype_text(array);
+  const std::string name = nb::str(dtype).c_str();
   const auto* known = std::ranges::find(kKnownTypes, name, &KnownType::numpy_name);
   if (known == kKnownTypes.end()) throw Unusable{ErrorKind::type, "", name};
   nb::handle{types_by_dtype}[dtype] = static_cast<int32_t>(known->type);
   return known->type;
 }
 
-// NumPy will not export ml_dtypes' bf16 and fp8 through DLPack, so read its array interface.
-void view_numpy(nb::handle array, Tensor& view) {
-  struct ArrayInterface {
-    int two;
+// NumPy will not export ml_dtypes' bf16 and fp8 through DLPack, so read the array's own fields.
+// They are part of NumPy's C ABI, and the same in versions 1 and 2.
+void view_numpy(nb::handle object, Tensor& view) {
+  struct Array {
+    PyObject head;
+    void* data;
     int rank;
-    char kind;
-    int element_size;
-    int flags;
     int64_t* shape;
     int64_t* byte_strides;
-    void* data;
+    PyObject* base;
+    PyObject* dtype;
+    int flags;
   };
   static_assert(sizeof(Py_intptr_t) == sizeof(int64_t));
   constexpr int kWritable = 0x400;
 
-  view.dtype = numpy_type(array);
-  const nb::object capsule = attribute(array, array_struct_name);
-  const auto* given = static_cast<ArrayInterface*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
-  if (given == nullptr) throw nb::python_error();
-  view.data = given->data;
-  view.read_only = (given->flags & kWritable) == 0;
-  view.shape = dims_of(given->shape, given->rank);
-  view.strides = dims_of(given->byte_strides, given->rank);
-  for (int axis = 0; axis < given->rank; ++axis) {
-    if (view.strides[axis] % given->element_size != 0 && view.shape[axis] > 1) {
+  const auto& array = *reinterpret_cast<const Array*>(object.ptr());
+  view.dtype = numpy_type(array.dtype);
+  view.data = array.data;
+  view.read_only = (array.flags & kWritable) == 0;
+  set_layout(view, array.rank, array.shape, array.byte_strides);
+  const int64_t element = size_of(view.dtype);
+  for (int axis = 0; axis < array.rank; ++axis) {
+    if ((view.strides[axis] & (element - 1)) != 0 && view.shape[axis] > 1) {
       throw Unusable{ErrorKind::value, "strides of whole elements",
                      "a stride of " + std::to_string(view.strides[axis]) + " bytes"};
     }
-    view.strides[axis] /= given->element_size;
+    view.strides[axis] >>= std::countr_zero(static_cast<uint64_t>(element));
   }
 }
 
@@ -169,8 +162,6 @@ std::string class_name(nb::handle object) { return nb::inst_name(object).c_str()
 void import_numpy() {
   nb::object ndarray = nb::module_::import_("numpy").attr("ndarray");
   ndarray_type = reinterpret_cast<PyTypeObject*>(ndarray.release().ptr());
-  array_struct_name = PyUnicode_InternFromString("__array_struct__");
-  dtype_name = PyUnicode_InternFromString("dtype");
   types_by_dtype = nb::dict().release().ptr();
 }
 

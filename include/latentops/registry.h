@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <new>
 #include <span>
 #include <string_view>
@@ -70,8 +71,8 @@ LATENTOPS_API Operator {
 
   std::string_view name;
   std::vector<Argument> arguments;
-  // Builds the argument struct, with its defaults.
-  void (*construct)(void* storage) = nullptr;
+  // The bytes of the argument struct, with its defaults.
+  std::vector<std::byte> defaults;
   // Checks shapes and options, and describes the outputs. Reads no tensor's data.
   void (*check)(const void* args, OutputSpecs& outputs) = nullptr;
   // Checks the values of indices that are in CPU memory. May be null.
@@ -94,7 +95,9 @@ LATENTOPS_API const Operator& find_operator(std::string_view name);
 // The arguments of any operator, for callers that learn its schema at run time.
 class LATENTOPS_API Call {
  public:
-  explicit Call(const Operator& op) : op_(&op) { op.construct(storage_.data()); }
+  explicit Call(const Operator& op) : op_(&op) {
+    std::memcpy(storage_.data(), op.defaults.data(), op.defaults.size());
+  }
 
   const Operator& op() const { return *op_; }
   const void* args() const { return storage_.data(); }

@@ -45,9 +45,13 @@ class LATENTOPS_API Dims {
  public:
   Dims() = default;
   Dims(std::initializer_list<int64_t> values) : Dims(std::span(values.begin(), values.size())) {}
-  explicit Dims(std::span<const int64_t> values) : rank_(static_cast<int>(values.size())) {
+  explicit Dims(std::span<const int64_t> values) { assign(values); }
+
+  void assign(std::span<const int64_t> values) {
     if (values.size() > kMaxRank) refuse_rank(values.size());
-    for (int axis = 0; axis < rank_; ++axis) values_[axis] = values[axis];
+    rank_ = static_cast<int>(values.size());
+    // A fixed count unrolls. A variable one becomes a call to memcpy.
+    for (int axis = 0; axis < kMaxRank; ++axis) values_[axis] = axis < rank_ ? values[axis] : 0;
   }
 
   int rank() const { return rank_; }

@@ -81,6 +81,7 @@ void CheckedArguments::check_memory() {
     if (argument.role != Role::output) continue;
     const auto& tensor = field_of<Tensor>(args_, argument);
     if (spec->dtype != DType::none) {
+      if (!tensor) refuse(ErrorKind::value, argument.name, "a tensor to fill", "none");
       check_type(argument.name, tensor, spec->dtype);
       check_shape(argument.name, tensor, spec->shape);
       add_tensor(argument);

@@ -3,7 +3,6 @@
 
 #include <array>
 #include <cstddef>
-#include <new>
 #include <span>
 #include <string_view>
 #include <type_traits>
@@ -30,7 +29,8 @@ class Schema {
 
   Schema() {
     op_.name = Args::kName;
-    op_.construct = [](void* storage) { new (storage) Args; };
+    const auto bytes = std::as_bytes(std::span(&args, 1));
+    op_.defaults.assign(bytes.begin(), bytes.end());
   }
 
   void input(std::string_view name, const Tensor& field, std::span<const DType> types) {

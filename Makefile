@@ -1,0 +1,47 @@
+# Each target installs what it needs: .venv holds the plain package, and .venv-dev the package with
+# torch and the test, lint and benchmark tools.
+PYTHON ?= python3
+export PYTHON
+
+DEV := .venv-dev/bin
+WITH_DEV := PATH="$(CURDIR)/$(DEV):$$PATH"
+BENCH_FLAGS ?=
+
+.PHONY: help demo dev test test-sanitizers test-emulated test-package test-full lint format bench
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
+
+demo: ## Build and install into .venv, then run `latentops demo`
+	@tools/install plain
+	@.venv/bin/latentops demo
+
+dev: ## Build and install into .venv-dev, with the tools and the C++ tests
+	@tools/install dev
+
+test: dev ## Run the C++ and Python tests
+	build/dev/tests/cpp/latentops_tests --gtest_brief=1
+	@$(WITH_DEV) pytest -q
+
+test-sanitizers: dev ## Run the C++ tests under ASan with UBSan, and under TSan
+	@$(WITH_DEV) tools/test-sanitizers
+
+test-emulated: dev ## Run the C++ tests on old x86 and Arm CPUs, under qemu-user
+	@$(WITH_DEV) tools/test-emulated
+
+test-package: dev ## Run the demo from a wheel and from a git URL, outside the checkout
+	@$(WITH_DEV) tools/test-package
+
+test-full: export LATENTOPS_TEST_PERCENT = 100
+test-full: test test-sanitizers test-emulated test-package ## Run every case in every configuration
+
+lint: dev ## Run clang-format, clang-tidy, ruff and mypy
+	@$(WITH_DEV) tools/lint
+
+format: dev ## Reformat the code
+	@$(WITH_DEV) tools/lint --fix
+
+bench: dev ## Time the fused write beside the memory floor and torch
+	@$(WITH_DEV) tools/cmake-build build/bench -S benchmarks -Dlatentops_DIR="$$($(DEV)/latentops cmake-dir)"
+	@$(WITH_DEV) python benchmarks/fused_write.py $(BENCH_FLAGS)

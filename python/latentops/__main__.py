@@ -1,0 +1,3 @@
+from latentops.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,22 @@
+# GoogleTest's sources come first: they can be built with a sanitizer, or for another CPU.
+set(INSTALL_GTEST OFF)
+set(BUILD_GMOCK OFF CACHE BOOL "")
+if(EXISTS /usr/src/googletest/CMakeLists.txt)
+  add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
+else()
+  include(FetchContent)
+  find_package(GTest QUIET)
+  if(NOT GTest_FOUND)
+    message(STATUS "GoogleTest is not installed, so it will be downloaded")
+    FetchContent_Declare(googletest
+      GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.14.0 GIT_SHALLOW ON)
+    FetchContent_MakeAvailable(googletest)
+  endif()
+endif()
+
+# They link the static library, which also shows that a static link keeps every operator.
+file(GLOB test_sources CONFIGURE_DEPENDS *.cc)
+add_executable(latentops_tests ${test_sources})
+target_link_libraries(latentops_tests PRIVATE latentops_static latentops_options GTest::gtest_main)
+target_compile_options(latentops_tests PRIVATE -O1)
+add_test(NAME latentops_tests COMMAND latentops_tests --gtest_brief=1)

@@ -1,0 +1,127 @@
+#include <cmath>
+
+#include "support.h"
+
+namespace latentops::test {
+namespace {
+
+Dims random_shape(Random& random, int64_t width) {
+  return random.pick({Dims{width}, Dims{random.between(0, 40), width}, Dims{2, 1, random.between(1, 9), width},
+                      Dims{2, 1, 2, 1, 1, 3, 2, width}});
+}
+
+class RmsNorm : public OnEachIsa {
+ protected:
+  static void expect_right(const Array& x, const Array& gamma, double epsilon, const Array& out, int threads = 1) {
+    rms_norm({x, gamma, epsilon, out}, context(threads));
+    std::vector<int64_t> written;
+    const std::vector<double> weights = gamma.row(0);
+    for (int64_t row = 0; row * x.shape[-1] < x.elements(); ++row) {
+      ASSERT_TRUE(row_is_close(out, row, exact_norm(x.row(row), weights, epsilon), written));
+    }
+    EXPECT_TRUE(out.only_wrote(written));
+  }
+};
+LATENTOPS_ON_EACH_ISA(RmsNorm);
+
+TEST_P(RmsNorm, MatchesFloat64) {
+  for_each_seed(200, [](Random& random) {
+    const DType type = kFloats[random.between(0, 2)];
+    const int64_t width = random.one_in(2) ? random.between(0, 200) : random.pick({64, 512, 2112});
+    const Array x = random_array(type, random_shape(random, width), random);
+    const Array gamma = random_array(random.pick({type, DType::fp32}), {width}, random);
+    const Array out(type, x.shape, random.pick({Spacing::dense, Spacing::gaps}), random);
+    set_streaming(random.pick({"always", "never"}));
+    expect_right(x, gamma, random.pick({0.0, 1e-5, 3.0}), out);
+  });
+}
+
+// Huge and tiny rows stand among ordinary ones, which share their groups.
+TEST_P(RmsNorm, IsRightOverTheWholeRange) {
+  for_each_seed(60, [](Random& random) {
+    const DType type = kFloats[random.between(0, 2)];
+    const int least = type == DType::fp16 ? -23 : type == DType::bf16 ? -124 : -147;
+    const int most = type == DType::fp16 ? 15 : 127;
+    const Array x(type, {13, random.pick({5, 64})});
+    double size = 1;
+    x.fill([&](int64_t i) {
+      if (i % x.shape[1] == 0) size = random.one_in(2) ? 1 : std::ldexp(1.0, static_cast<int>(random.between(least, most)));
+      return size * random.real(0.5, 1.9) * random.pick({-1, 1});
+    });
+    expect_right(x, Array(type, {x.shape[1]}).fill(1), random.pick({0.0, 1e-60}), Array(type, x.shape));
+  });
+}
+
+TEST_P(RmsNorm, TreatsZerosInfinityAndNanAsFloat64Does) {
+  for (const DType type : kFloats) {
+    for (const double epsilon : {0.0, 1e-300, 1e-5, 1e300}) {
+      const Array x = Array(type, {12, 64}).fill([](int64_t i) { return i / 64 == 1 ? 0 : 1; });
+      x.set(int64_t{5} * 64, INFINITY);
+      x.set(int64_t{10} * 64, NAN);
+      expect_right(x, Array(type, {64}).fill(1), epsilon, Array(type, x.shape));
+    }
+  }
+}
+
+// Equal values make the worst case for a running sum.
+TEST_P(RmsNorm, KeepsItsAccuracyOnVeryWideRows) {
+  const Array x = Array(DType::fp32, {1, 200'003}).fill(0.7);
+  expect_right(x, Array(DType::fp32, {x.shape[1]}).fill(1), 0, Array(DType::fp32, x.shape));
+}
+
+TEST_P(RmsNorm, SplitsRowsAmongThreads) {
+  Random random(3);
+  const Array x = random_array(DType::fp32, {7, 43, 512}, random);
+  expect_right(x, random_array(DType::fp32, {512}, random), 1e-5, Array(DType::fp32, x.shape), 3);
+}
+
+using Rope = OnEachIsa;
+LATENTOPS_ON_EACH_ISA(Rope);
+
+TEST_P(Rope, GivesTheWorkedExample) {
+  const Array x = Array(DType::fp32, {4}).fill([](int64_t i) { return static_cast<double>(i + 1); });
+  const Array out(DType::fp32, {4});
+  const std::array<std::vector<double>, 3> expected = {{{-2, -4, 1, 3}, {-3, -4, 1, 2}, {-2, 1, -4, 3}}};
+  for (size_t i = 0; i < kStyles.size(); ++i) {
+    rope({x, Array(DType::fp32, {4}).fill(0), Array(DType::fp32, {4}).fill(1), kStyles[i], out}, context());
+    EXPECT_EQ(out.row(0), expected[i]);
+  }
+}
+
+// The row of `angles` that broadcasts to a row of `shape`.
+std::vector<double> angles_for(const Array& angles, const Dims& shape, int64_t row) {
+  int64_t index = 0;
+  int64_t stride = 1;
+  for (int axis = -2; axis >= -angles.rank(); row /= shape[axis], stride *= angles.shape[axis--]) {
+    index += row % shape[axis] % angles.shape[axis] * stride;
+  }
+  return angles.row(index);
+}
+
+TEST_P(Rope, MatchesFloat64) {
+  for_each_seed(300, [](Random& random) {
+    const DType type = kFloats[random.between(0, 2)];
+    const int64_t width = random.one_in(2) ? 2 * random.between(0, 70) : random.pick({32, 64, 128});
+    const Array x = random_array(type, random_shape(random, width), random);
+    const auto angles = [&] {
+      Dims shape(std::span(x.shape.begin() + random.between(0, x.rank() - 1), x.shape.end()));
+      for (int axis = 0; axis < shape.rank() - 1; ++axis) shape[axis] = random.one_in(3) ? 1 : shape[axis];
+      return random_array(random.pick({type, DType::fp32}), shape, random);
+    };
+    const Array cos = angles();
+    const Array sin = angles();
+    const Array out(type, x.shape, random.pick({Spacing::dense, Spacing::gaps}), random);
+    const RopeStyle style = kStyles[random.between(0, 2)];
+    set_streaming(random.pick({"always", "never"}));
+    rope({x, cos, sin, style, out}, context());
+    std::vector<int64_t> written;
+    for (int64_t row = 0; row * width < x.elements(); ++row) {
+      const ExactRow expected = exact_rope(exact(x.row(row)), angles_for(cos, x.shape, row), angles_for(sin, x.shape, row), style, width);
+      ASSERT_TRUE(row_is_close(out, row, expected, written));
+    }
+    EXPECT_TRUE(out.only_wrote(written));
+  });
+}
+
+}  // namespace
+}  // namespace latentops::test

@@ -1,0 +1,131 @@
+// Test arrays between guard pages, float64 definitions, and a fixture for each instruction set.
+// Nothing here uses the library's arithmetic.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "latentops/ops.h"
+
+namespace latentops::test {
+
+inline constexpr std::byte kSentinel{0x5a};
+inline constexpr std::array kFloats = {DType::fp16, DType::bf16, DType::fp32};
+inline constexpr std::array kBytes = {DType::int8, DType::fp8_e4m3fn, DType::fp8_e5m2};
+inline constexpr std::array kStyles = {RopeStyle::pairs_to_halves, RopeStyle::halves, RopeStyle::pairs};
+
+class Random {
+ public:
+  explicit Random(uint64_t seed) : engine_(seed) {}
+
+  int64_t between(int64_t low, int64_t high) {
+    return low + static_cast<int64_t>(engine_() % static_cast<uint64_t>(high - low + 1));
+  }
+  bool one_in(int64_t n) { return between(1, n) == 1; }
+  double real(double low, double high) {
+    return low + (high - low) * static_cast<double>(engine_() >> 11) * 0x1p-53;
+  }
+  template <class T>
+  T pick(std::initializer_list<T> items) {
+    return items.begin()[between(0, std::ssize(items) - 1)];
+  }
+
+ private:
+  std::mt19937_64 engine_;
+};
+
+// The value of a stored code, and the code nearest to a value, from the formats' definitions.
+double decode(DType type, uint32_t code);
+uint32_t encode(DType type, double value);
+// The distance between neighbouring values of `type` at `value`.
+double step_at(DType type, double value);
+
+enum class Spacing {
+  dense,
+  gaps,        // on the outer axes, some of them reversed
+  page_gaps,   // on the first axis alone
+  everywhere,  // on the last axis too
+};
+
+// A tensor that owns its memory. It starts as sentinel bytes and ends just before a guard page, or
+// starts just after one.
+class Array : public Tensor {
+ public:
+  Array() = default;
+  Array(DType type, const Dims& sizes);
+  Array(DType type, const Dims& sizes, Spacing spacing, Random& random);
+
+  // Positions are row-major.
+  std::byte* address(int64_t position) const;
+  uint32_t code(int64_t position) const;
+  double get(int64_t position) const { return decode(dtype, code(position)); }
+  void set(int64_t position, double value) const;
+  const Array& fill(const std::function<double(int64_t position)>& value) const;
+  const Array& fill(double value) const;
+
+  std::vector<double> row(int64_t index) const;
+  // All of the memory, gaps included.
+  std::vector<std::byte> bytes() const { return {memory_.begin(), memory_.end()}; }
+  void reset() const;
+  // Fails unless every byte outside the listed positions is still the sentinel.
+  testing::AssertionResult only_wrote(const std::vector<int64_t>& positions) const;
+
+ private:
+  void allocate(bool guard_after);
+
+  std::shared_ptr<void> mapping_;
+  std::span<std::byte> memory_;
+};
+
+Array random_array(DType type, const Dims& shape, Random& random, double low = -2, double high = 2);
+Array indices(const std::vector<int64_t>& values);
+
+// A result, and the size against which its error is judged.
+struct Exact {
+  double value;
+  double size;
+};
+using ExactRow = std::vector<Exact>;
+
+ExactRow exact(const std::vector<double>& x);
+ExactRow exact_norm(const std::vector<double>& x, const std::vector<double>& gamma, double epsilon);
+// Rotates the first cos.size() values, in runs of `part`.
+ExactRow exact_rope(ExactRow x, const std::vector<double>& cos, const std::vector<double>& sin,
+                    RopeStyle style, int64_t part);
+
+// Half a step for the one rounding, plus 1e-5 of the size for fp32 arithmetic.
+testing::AssertionResult is_close(const Array& array, int64_t position, Exact expected);
+// The row is checked value by value, and its positions are added to `written`.
+testing::AssertionResult row_is_close(const Array& array, int64_t row, const ExactRow& expected,
+                                      std::vector<int64_t>& written);
+
+// Calls body(random) for `count` seeds, or for fewer if LATENTOPS_TEST_PERCENT is below 100.
+void for_each_seed(int count, const std::function<void(Random&)>& body);
+
+// The parameter is an instruction set's name, or "reference".
+class OnEachIsa : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override;
+  void TearDown() override;
+  static Context context(int threads = 1) { return {.threads = threads, .reference = GetParam() == "reference"}; }
+
+ private:
+  std::string isa_before_{isa()};
+};
+
+std::vector<std::string> isas_of_this_architecture();
+
+#define LATENTOPS_ON_EACH_ISA(Suite)                                                     \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(test::isas_of_this_architecture()), \
+                           [](const auto& each) { return each.param; })
+
+// The message of the Error that `call` throws, which must be of this kind.
+std::string refusal(ErrorKind kind, const std::function<void()>& call);
+
+}  // namespace latentops::test

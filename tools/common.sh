@@ -1,0 +1,27 @@
+# Sourced by the scripts beside it, which then run from the project's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+mkdir -p build
+
+say() { printf '==> %s\n' "$*"; }
+
+fail() {
+  printf 'latentops: %s\n' "$*" >&2
+  exit 1
+}
+
+# need PROGRAM DEBIAN-PACKAGE
+need() {
+  command -v "$1" > /dev/null || fail "$1 is missing. On Debian or Ubuntu: sudo apt install $2"
+}
+
+# logged LOG COMMAND...: shows only a build's steps and pip's downloads, or all if the command fails.
+logged() {
+  local log=$1
+  shift
+  "$@" 2>&1 | tee "$log" | sed -nu \
+    -e 's/^ *\(\[[0-9 /%]*\]\) \(Building\|Linking\).* \(.*CMakeFiles\/\)\?\([^ ]*\)$/  \1 \4/p' \
+    -e 's/^ *\(Downloading .* ([0-9.]* [MG]B)\)/  \1/p' && return
+  tail -n 60 "$log" >&2
+  fail "that failed. All of its output is in $log"
+}
