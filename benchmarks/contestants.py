@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -88,23 +89,29 @@ def from_cpp(
     return Contestant(name, work, lambda first, count: functools.partial(run, first, count))
 
 
-def from_python(name: str, work: Workload) -> Contestant:
-    kv, gamma, cos, sin = work.kv, work.gamma, work.cos, work.sin
-    k_cache, c_kv_cache = work.k_cache, work.c_kv_cache
+def from_python(name: str, work: Workload, as_numpy: bool = False) -> Contestant:
+    convert: Callable[[torch.Tensor], Any] = torch.Tensor.numpy if as_numpy else torch.detach
+    tensors = (work.kv, work.gamma, work.cos, work.sin, work.k_cache, work.c_kv_cache)
+    kv, gamma, cos, sin, k_cache, c_kv_cache = map(convert, tensors)
 
-    def run(indices: list[torch.Tensor]) -> None:
-        for index in indices:
-            lo.kv_rmsnorm_rope_cache(
-                kv, gamma, cos, sin, index, k_cache, c_kv_cache, cache_mode="PA_BNSD"
-            )
+    def write(index: Any) -> None:
+        lo.kv_rmsnorm_rope_cache(
+            kv, gamma, cos, sin, index, k_cache, c_kv_cache, cache_mode="PA_BNSD"
+        )
 
-    return Contestant(name, work, _with_indices(work, run))
+    return Contestant(name, work, _with_indices(work, write, convert))
 
 
-def _with_indices(work: Workload, run: Callable[[list[torch.Tensor]], None]) -> Prepare:
-    return lambda first, count: functools.partial(
-        run, [work.slots_of(call) for call in range(first, first + count)]
-    )
+def _with_indices(
+    work: Workload,
+    write: Callable[[Any], None],
+    convert: Callable[[torch.Tensor], Any] = torch.detach,
+) -> Prepare:
+    def prepare(first: int, count: int) -> Callable[[], object]:
+        indices = [convert(work.slots_of(call)) for call in range(first, first + count)]
+        return lambda: list(map(write, indices))
+
+    return prepare
 
 
 def _with_builtins(
@@ -146,9 +153,8 @@ def from_torch(work: Workload) -> list[Contestant]:
     )
 
     def contestant(name: str, write: Callable[..., None], variant: str) -> Contestant:
-        def run(indices: list[torch.Tensor]) -> None:
-            for index in indices:
-                write(kv, work.gamma, cos, sin, index, k_rows, c_kv_rows)
+        def run(index: torch.Tensor) -> None:
+            write(kv, work.gamma, cos, sin, index, k_rows, c_kv_rows)
 
         return Contestant(name, work, _with_indices(work, run), variant)
 

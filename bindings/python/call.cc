@@ -77,7 +77,8 @@ class PythonCall {
     auto& view = call_.field<Tensor>(argument);
     try {
       Viewed viewed = view_tensor(value, view);
-      is_long_ |= argument.role == Role::input && static_cast<uint64_t>(view.elements()) > kShortCall;
+      is_long_ |=
+          argument.role == Role::input && static_cast<uint64_t>(view.elements()) > kShortCall;
       if (viewed.keep_alive.is_valid()) kept_.at(kept_count_++) = std::move(viewed.keep_alive);
       if (viewed.torch == nullptr || is_new) return;
       torch_ = viewed.torch;

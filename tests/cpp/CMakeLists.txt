@@ -1,8 +1,10 @@
 # GoogleTest's sources come first: they can be built with a sanitizer, or for another CPU.
 set(INSTALL_GTEST OFF)
 set(BUILD_GMOCK OFF CACHE BOOL "")
-if(EXISTS /usr/src/googletest/CMakeLists.txt)
-  add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
+find_path(googletest_sources googletest/src/gtest-all.cc NO_CMAKE_FIND_ROOT_PATH NO_DEFAULT_PATH
+  PATHS /usr/src/googletest ${PROJECT_SOURCE_DIR}/build/googletest/usr/src/googletest)
+if(googletest_sources)
+  add_subdirectory(${googletest_sources} googletest EXCLUDE_FROM_ALL)
 else()
   include(FetchContent)
   find_package(GTest QUIET)

@@ -21,7 +21,8 @@ WriteShape random_shape(CacheMode mode, DType type, DType stored, Random& random
   shape.rotary = whole_chunks ? random.pick({0, 32, 64, 64, 128}) : 2 * random.between(0, 40);
   shape.pages = random.between(1, 5);
   shape.page_size = random.pick({1, 3, 4, 16, 17});
-  if (random.one_in(4)) shape.key_with_v = shape.rotary + (whole_chunks ? 64 : random.between(0, 70));
+  if (random.one_in(4))
+    shape.key_with_v = shape.rotary + (whole_chunks ? 64 : random.between(0, 70));
   shape.outputs = random.one_in(3);
   return shape;
 }
@@ -57,7 +58,8 @@ TEST_P(FusedWrite, StreamsAtAnyAlignment) {
       KvRmsNormRopeCacheArgs args = write.args();
       args.c_kv_cache.data = shifted.address(shift);
       kv_rmsnorm_rope_cache(args, context());
-      EXPECT_TRUE(std::ranges::equal(write.latent.cache.bytes(), std::span(shifted.address(shift), shifted.elements() - 64)));
+      EXPECT_TRUE(std::ranges::equal(write.latent.cache.bytes(),
+                                     std::span(shifted.address(shift), shifted.elements() - 64)));
     }
   }
 }
@@ -66,16 +68,25 @@ TEST_P(FusedWrite, LastTokenWinsOnAnyNumberOfThreads) {
   for_each_seed(6, [&](Random& random) {
     // A cache of 100,000 slots is too large for the exact filter of repeats, which then hashes.
     const bool hashed = random.one_in(3);
-    WriteCase write({.type = DType::fp32, .mode = kModes[random.between(hashed ? 1 : 0, 5)], .batches = 2, .length = 600,
-                     .latent = 128, .rotary = 16, .pages = hashed ? 6000 : 50, .outputs = random.one_in(2)},
+    WriteCase write({.type = DType::fp32,
+                     .mode = kModes[random.between(hashed ? 1 : 0, 5)],
+                     .batches = 2,
+                     .length = 600,
+                     .latent = 128,
+                     .rotary = 16,
+                     .pages = hashed ? 6000 : 50,
+                     .outputs = random.one_in(2)},
                     random);
     write.run(context());
     write.check();
-    const auto expected = std::array{write.key.cache.bytes(), write.latent.cache.bytes(), write.latent.out.bytes()};
+    const auto expected =
+        std::array{write.key.cache.bytes(), write.latent.cache.bytes(), write.latent.out.bytes()};
     for (const int threads : {2, 3}) {
-      for (const Array& array : {write.key.cache, write.latent.cache, write.latent.out}) array.reset();
+      for (const Array& array : {write.key.cache, write.latent.cache, write.latent.out})
+        array.reset();
       write.run(context(threads));
-      EXPECT_TRUE(expected == (std::array{write.key.cache.bytes(), write.latent.cache.bytes(), write.latent.out.bytes()}));
+      EXPECT_TRUE(expected == (std::array{write.key.cache.bytes(), write.latent.cache.bytes(),
+                                          write.latent.out.bytes()}));
     }
   });
 }
@@ -84,21 +95,28 @@ TEST_P(FusedWrite, ATokenHasTheSameBitsAloneAndInABatchAtAnyPageSize) {
   for (const DType type : kFloats) {
     for (const DType stored : {type, DType::int8, DType::fp8_e4m3fn}) {
       Random random(2);
-      WriteCase write({.type = type, .key_type = stored, .latent_type = stored, .length = 45, .outputs = true}, random);
+      WriteCase write(
+          {.type = type, .key_type = stored, .latent_type = stored, .length = 45, .outputs = true},
+          random);
       std::vector<int64_t> slots(45);
       std::iota(slots.begin(), slots.end(), 3);
       write.set_index(slots);
       write.run(context());
-      const auto expected = std::array{write.key.cache.bytes(), write.latent.cache.bytes(), write.latent.out.bytes()};
-      for (const Array& array : {write.key.cache, write.latent.cache, write.latent.out}) array.reset();
+      const auto expected =
+          std::array{write.key.cache.bytes(), write.latent.cache.bytes(), write.latent.out.bytes()};
+      for (const Array& array : {write.key.cache, write.latent.cache, write.latent.out})
+        array.reset();
       for (int64_t token = 0; token < 45; ++token) {
         KvRmsNormRopeCacheArgs one = write.args();
-        for (Tensor* rows : {&one.kv, &one.cos, &one.sin, &one.k_rope, &one.c_kv}) *rows = rows->slice(2, token, token + 1);
+        for (Tensor* rows : {&one.kv, &one.cos, &one.sin, &one.k_rope, &one.c_kv})
+          *rows = rows->slice(2, token, token + 1);
         one.index = one.index.slice(0, token, token + 1);
-        for (Tensor* cache : {&one.k_cache, &one.c_kv_cache}) *cache = Tensor(cache->data, stored, {64, 1, 1, cache->shape[3]});
+        for (Tensor* cache : {&one.k_cache, &one.c_kv_cache})
+          *cache = Tensor(cache->data, stored, {64, 1, 1, cache->shape[3]});
         kv_rmsnorm_rope_cache(one, context());
       }
-      EXPECT_TRUE(expected == (std::array{write.key.cache.bytes(), write.latent.cache.bytes(), write.latent.out.bytes()}));
+      EXPECT_TRUE(expected == (std::array{write.key.cache.bytes(), write.latent.cache.bytes(),
+                                          write.latent.out.bytes()}));
     }
   }
 }
@@ -119,17 +137,21 @@ TEST_P(NormRopeReshape, MatchesFloat64) {
     const Array key = random_array(type, {tokens, rotary}, random);
     const Array cos = random_array(random.pick({type, DType::fp32}), {tokens, rotary}, random);
     const Array sin = random_array(random.pick({type, DType::fp32}), {tokens, rotary}, random);
-    const Array cache(type, {6, 7, 1, latent + rotary}, random.pick({Spacing::dense, Spacing::gaps}), random);
+    const Array cache(type, {6, 7, 1, latent + rotary},
+                      random.pick({Spacing::dense, Spacing::gaps}), random);
     std::vector<int64_t> slots(tokens);
     for (int64_t t = 0; t < tokens; ++t) slots[t] = random.one_in(9) ? -1 : t * 5 % 42;
     set_streaming(random.pick({"always", "never"}));
-    norm_rope_reshape({x, gamma, key, cos, sin, indices(slots), cache, {.epsilon = 1e-6, .rotary_coeff = coeff}}, context());
+    norm_rope_reshape(
+        {x, gamma, key, cos, sin, indices(slots), cache, {.epsilon = 1e-6, .rotary_coeff = coeff}},
+        context());
 
     std::vector<int64_t> written;
     for (int64_t t = 0; t < tokens; ++t) {
       if (slots[t] < 0) continue;
       ExactRow row = exact_norm(x.row(t), gamma.row(0), 1e-6);
-      const ExactRow rotated = exact_rope(exact(key.row(t)), cos.row(t), sin.row(t), RopeStyle::halves, 2 * rotary / coeff);
+      const ExactRow rotated = exact_rope(exact(key.row(t)), cos.row(t), sin.row(t),
+                                          RopeStyle::halves, 2 * rotary / coeff);
       row.insert(row.end(), rotated.begin(), rotated.end());
       ASSERT_TRUE(row_is_close(cache, slots[t], row, written));
     }

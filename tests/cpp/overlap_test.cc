@@ -46,13 +46,17 @@ TEST(Overlap, AgreesWithListingEveryByte) {
     const auto in_a = sorted_bytes(a);
     const auto in_b = sorted_bytes(b);
     EXPECT_EQ(self_overlap(a), answer(std::ranges::adjacent_find(in_a) != in_a.end()));
-    EXPECT_EQ(overlap(a, b), answer(std::ranges::any_of(in_a, [&](int64_t byte) { return std::ranges::binary_search(in_b, byte); })));
+    EXPECT_EQ(overlap(a, b), answer(std::ranges::any_of(in_a, [&](int64_t byte) {
+                return std::ranges::binary_search(in_b, byte);
+              })));
   });
 }
 
 TEST(Overlap, SettlesLargeInterleavedViews) {
   constexpr int64_t kMany = 100'000'000;
-  const auto every = [](int64_t first, int64_t step) { return view_at(first * 4608, DType::fp16, {kMany, 4, 576}, {step * 2304, 576, 1}); };
+  const auto every = [](int64_t first, int64_t step) {
+    return view_at(first * 4608, DType::fp16, {kMany, 4, 576}, {step * 2304, 576, 1});
+  };
   EXPECT_EQ(overlap(every(0, 2), every(1, 2)), Overlap::no);
   EXPECT_EQ(overlap(every(0, 4), every(1, 6)), Overlap::no);
   EXPECT_EQ(overlap(every(0, 4), every(2, 6)), Overlap::yes);

@@ -13,13 +13,16 @@ uint32_t code_count(DType type) { return 1U << (8 * size_of(type)); }
 
 // Each code's value, each tie between two codes, the floats beside those, and the extremes.
 std::vector<float> edges(DType type) {
-  std::vector<float> values = {INFINITY, -INFINITY, 3.4e38F, -3.4e38F, 3e9F, -3e9F, 40000, -40000, 1e-30F};
-  for (const uint32_t nan : {0x7fc00000U, 0x7fffffffU, 0xffffffffU, 0x7f800001U}) values.push_back(std::bit_cast<float>(nan));
+  std::vector<float> values = {INFINITY, -INFINITY, 3.4e38F, -3.4e38F, 3e9F,
+                               -3e9F,    40000,     -40000,  1e-30F};
+  for (const uint32_t nan : {0x7fc00000U, 0x7fffffffU, 0xffffffffU, 0x7f800001U})
+    values.push_back(std::bit_cast<float>(nan));
   for (uint32_t code = 0; code < code_count(type); ++code) {
     const double value = decode(type, code);
     if (!std::isfinite(value) || (type == DType::bf16 && std::abs(value) < 0x1p-126)) continue;
     const auto tie = static_cast<float>(value + std::copysign(step_at(type, value) / 2, value));
-    values.insert(values.end(), {static_cast<float>(value), tie, std::nextafter(tie, 0.0F), std::nextafter(tie, tie * INFINITY)});
+    values.insert(values.end(), {static_cast<float>(value), tie, std::nextafter(tie, 0.0F),
+                                 std::nextafter(tie, tie * INFINITY)});
   }
   values.resize((values.size() + 255) / 256 * 256);
   return values;
@@ -27,8 +30,10 @@ std::vector<float> edges(DType type) {
 
 testing::AssertionResult is_nearest(DType type, float value, uint32_t code) {
   const bool stays_nan = std::isnan(value) && type != DType::int8;
-  if (stays_nan ? std::isnan(decode(type, code)) : code == encode(type, value)) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << name_of(type) << " of " << value << " is " << decode(type, code);
+  if (stays_nan ? std::isnan(decode(type, code)) : code == encode(type, value))
+    return testing::AssertionSuccess();
+  return testing::AssertionFailure()
+         << name_of(type) << " of " << value << " is " << decode(type, code);
 }
 
 TEST(TestFormats, KnowTheirLandmarks) {
@@ -45,12 +50,15 @@ TEST(TestFormats, KnowTheirLandmarks) {
 }
 
 TEST(ScalarRounding, IsExact) {
-  for (const DType type : {DType::fp16, DType::bf16, DType::int8, DType::fp8_e4m3fn, DType::fp8_e5m2}) {
+  for (const DType type :
+       {DType::fp16, DType::bf16, DType::int8, DType::fp8_e4m3fn, DType::fp8_e5m2}) {
     visit_stored(type, [&]<class T>(T stored) {
       for (uint32_t code = 0; code < code_count(type); ++code) {
         std::memcpy(&stored, &code, sizeof stored);
         const double expected = decode(type, code);
-        ASSERT_TRUE(std::isnan(expected) ? std::isnan(to_float(stored)) : to_float(stored) == expected) << code;
+        ASSERT_TRUE(std::isnan(expected) ? std::isnan(to_float(stored))
+                                         : to_float(stored) == expected)
+            << code;
       }
       for (const float value : edges(type)) {
         uint32_t code = 0;
@@ -73,16 +81,26 @@ TEST_P(Rounding, ToSixteenBitsIsExact) {
     const Array ones = Array(type, {64}).fill(1);
     const Array sin = Array(type, {64}).fill([](int64_t i) { return i < 32 ? 0.0 : -0.0; });
     const Array out(type, shape);
-    rope({Tensor(ones.data, type, shape, {0, 1}), Tensor(values.data(), DType::fp32, shape), sin, RopeStyle::halves, out}, context());
-    for (int64_t i = 0; i < out.elements(); ++i) ASSERT_TRUE(is_nearest(type, values[i], out.code(i)));
+    rope({Tensor(ones.data, type, shape, {0, 1}), Tensor(values.data(), DType::fp32, shape), sin,
+          RopeStyle::halves, out},
+         context());
+    for (int64_t i = 0; i < out.elements(); ++i)
+      ASSERT_TRUE(is_nearest(type, values[i], out.code(i)));
   }
 }
 
 // In the form with v, values go straight to the cache's encoding.
 Array stored_through_v(const Tensor& values, DType stored, const Context& context) {
   Random random(0);
-  WriteCase write({.type = values.dtype, .latent_type = stored, .length = values.shape[2], .latent = 0, .rotary = 0,
-                   .pages = 1, .page_size = 4, .key_with_v = 1}, random);
+  WriteCase write({.type = values.dtype,
+                   .latent_type = stored,
+                   .length = values.shape[2],
+                   .latent = 0,
+                   .rotary = 0,
+                   .pages = 1,
+                   .page_size = 4,
+                   .key_with_v = 1},
+                  random);
   write.set_index({0, 1, 2, 3});
   Array cache(stored, {1, 4, 1, values.shape[3]});
   const Array one = Array(DType::fp32, {1}).fill(1);
@@ -98,8 +116,10 @@ Array stored_through_v(const Tensor& values, DType stored, const Context& contex
 TEST_P(Rounding, ToEightBitsIsExact) {
   for (const DType type : kBytes) {
     const std::vector<float> values = edges(type);
-    const Array cache = stored_through_v(Tensor(values.data(), DType::fp32, {1, 1, 4, std::ssize(values) / 4}), type, context());
-    for (int64_t i = 0; i < cache.elements(); ++i) ASSERT_TRUE(is_nearest(type, values[i], cache.code(i)));
+    const Array cache = stored_through_v(
+        Tensor(values.data(), DType::fp32, {1, 1, 4, std::ssize(values) / 4}), type, context());
+    for (int64_t i = 0; i < cache.elements(); ++i)
+      ASSERT_TRUE(is_nearest(type, values[i], cache.code(i)));
   }
 }
 

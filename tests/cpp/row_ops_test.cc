@@ -6,13 +6,14 @@ namespace latentops::test {
 namespace {
 
 Dims random_shape(Random& random, int64_t width) {
-  return random.pick({Dims{width}, Dims{random.between(0, 40), width}, Dims{2, 1, random.between(1, 9), width},
-                      Dims{2, 1, 2, 1, 1, 3, 2, width}});
+  return random.pick({Dims{width}, Dims{random.between(0, 40), width},
+                      Dims{2, 1, random.between(1, 9), width}, Dims{2, 1, 2, 1, 1, 3, 2, width}});
 }
 
 class RmsNorm : public OnEachIsa {
  protected:
-  static void expect_right(const Array& x, const Array& gamma, double epsilon, const Array& out, int threads = 1) {
+  static void expect_right(const Array& x, const Array& gamma, double epsilon, const Array& out,
+                           int threads = 1) {
     rms_norm({x, gamma, epsilon, out}, context(threads));
     std::vector<int64_t> written;
     const std::vector<double> weights = gamma.row(0);
@@ -45,10 +46,13 @@ TEST_P(RmsNorm, IsRightOverTheWholeRange) {
     const Array x(type, {13, random.pick({5, 64})});
     double size = 1;
     x.fill([&](int64_t i) {
-      if (i % x.shape[1] == 0) size = random.one_in(2) ? 1 : std::ldexp(1.0, static_cast<int>(random.between(least, most)));
+      if (i % x.shape[1] == 0)
+        size =
+            random.one_in(2) ? 1 : std::ldexp(1.0, static_cast<int>(random.between(least, most)));
       return size * random.real(0.5, 1.9) * random.pick({-1, 1});
     });
-    expect_right(x, Array(type, {x.shape[1]}).fill(1), random.pick({0.0, 1e-60}), Array(type, x.shape));
+    expect_right(x, Array(type, {x.shape[1]}).fill(1), random.pick({0.0, 1e-60}),
+                 Array(type, x.shape));
   });
 }
 
@@ -79,11 +83,14 @@ using Rope = OnEachIsa;
 LATENTOPS_ON_EACH_ISA(Rope);
 
 TEST_P(Rope, GivesTheWorkedExample) {
-  const Array x = Array(DType::fp32, {4}).fill([](int64_t i) { return static_cast<double>(i + 1); });
+  const Array x =
+      Array(DType::fp32, {4}).fill([](int64_t i) { return static_cast<double>(i + 1); });
   const Array out(DType::fp32, {4});
-  const std::array<std::vector<double>, 3> expected = {{{-2, -4, 1, 3}, {-3, -4, 1, 2}, {-2, 1, -4, 3}}};
+  const std::array<std::vector<double>, 3> expected = {
+      {{-2, -4, 1, 3}, {-3, -4, 1, 2}, {-2, 1, -4, 3}}};
   for (size_t i = 0; i < kStyles.size(); ++i) {
-    rope({x, Array(DType::fp32, {4}).fill(0), Array(DType::fp32, {4}).fill(1), kStyles[i], out}, context());
+    rope({x, Array(DType::fp32, {4}).fill(0), Array(DType::fp32, {4}).fill(1), kStyles[i], out},
+         context());
     EXPECT_EQ(out.row(0), expected[i]);
   }
 }
@@ -105,7 +112,8 @@ TEST_P(Rope, MatchesFloat64) {
     const Array x = random_array(type, random_shape(random, width), random);
     const auto angles = [&] {
       Dims shape(std::span(x.shape.begin() + random.between(0, x.rank() - 1), x.shape.end()));
-      for (int axis = 0; axis < shape.rank() - 1; ++axis) shape[axis] = random.one_in(3) ? 1 : shape[axis];
+      for (int axis = 0; axis < shape.rank() - 1; ++axis)
+        shape[axis] = random.one_in(3) ? 1 : shape[axis];
       return random_array(random.pick({type, DType::fp32}), shape, random);
     };
     const Array cos = angles();
@@ -116,7 +124,8 @@ TEST_P(Rope, MatchesFloat64) {
     rope({x, cos, sin, style, out}, context());
     std::vector<int64_t> written;
     for (int64_t row = 0; row * width < x.elements(); ++row) {
-      const ExactRow expected = exact_rope(exact(x.row(row)), angles_for(cos, x.shape, row), angles_for(sin, x.shape, row), style, width);
+      const ExactRow expected = exact_rope(exact(x.row(row)), angles_for(cos, x.shape, row),
+                                           angles_for(sin, x.shape, row), style, width);
       ASSERT_TRUE(row_is_close(out, row, expected, written));
     }
     EXPECT_TRUE(out.only_wrote(written));

@@ -15,9 +15,10 @@ TEST(Pool, RunsEveryItemOnceForManyCallersAtATime) {
     callers.emplace_back([caller] {
       for (int round = 0; round < 200; ++round) {
         std::vector<int> runs(round + caller);
-        cpu::parallel_for({}, 1 + round % 5, std::ssize(runs), [&](int, int64_t begin, int64_t end) {
-          for (int64_t item = begin; item < end; ++item) ++runs[item];
-        });
+        cpu::parallel_for({}, 1 + round % 5, std::ssize(runs),
+                          [&](int, int64_t begin, int64_t end) {
+                            for (int64_t item = begin; item < end; ++item) ++runs[item];
+                          });
         ASSERT_EQ(runs, std::vector(runs.size(), 1));
         if (round % 50 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
       }
@@ -64,7 +65,8 @@ TEST(Context, StaysInsideTheCallersWorkspace) {
     const Array memory(DType::int8, {static_cast<int64_t>(size) + random.between(0, 1)});
     context.workspace = {memory.address(0), size - 1};
     EXPECT_EQ(refusal(ErrorKind::value, [&] { write.run(context); }),
-              "[kv_rmsnorm_rope_cache] workspace: expected at least " + std::to_string(size) + " bytes, got " + std::to_string(size - 1));
+              "[kv_rmsnorm_rope_cache] workspace: expected at least " + std::to_string(size) +
+                  " bytes, got " + std::to_string(size - 1));
     context.workspace = {memory.address(0), size};
     write.run(context);
     write.check();
@@ -74,8 +76,10 @@ TEST(Context, StaysInsideTheCallersWorkspace) {
 TEST(Context, RefusesAWorkspaceInsideATensor) {
   Random random(1);
   const WriteCase write({}, random);
-  EXPECT_EQ(refusal(ErrorKind::value, [&] { write.run({.workspace = {write.latent.cache.address(0), 65536}}); }),
-            "[kv_rmsnorm_rope_cache] workspace: expected no byte shared with c_kv_cache, got an overlap");
+  EXPECT_EQ(
+      refusal(ErrorKind::value,
+              [&] { write.run({.workspace = {write.latent.cache.address(0), 65536}}); }),
+      "[kv_rmsnorm_rope_cache] workspace: expected no byte shared with c_kv_cache, got an overlap");
   write.expect_untouched();
 }
 
@@ -83,9 +87,13 @@ TEST(Workspace, IsAFewWordsATokenWhateverTheCache) {
   const auto size = [](int64_t tokens, int64_t pages) {
     const auto tensor = [](const Dims& shape) { return Tensor(nullptr, DType::bf16, shape); };
     const Tensor strided(nullptr, DType::bf16, {tokens, 1, 1, 576}, {1152, 0, 0, 2});
-    return workspace_size(KvRmsNormRopeCacheArgs{.kv = strided, .gamma = tensor({512}), .cos = tensor({1, 1, 1, 64}),
-                                                 .sin = tensor({1, 1, 1, 64}), .index = Tensor(nullptr, DType::int32, {tokens}),
-                                                 .k_cache = tensor({pages, 128, 1, 64}), .c_kv_cache = tensor({pages, 128, 1, 512}),
+    return workspace_size(KvRmsNormRopeCacheArgs{.kv = strided,
+                                                 .gamma = tensor({512}),
+                                                 .cos = tensor({1, 1, 1, 64}),
+                                                 .sin = tensor({1, 1, 1, 64}),
+                                                 .index = Tensor(nullptr, DType::int32, {tokens}),
+                                                 .k_cache = tensor({pages, 128, 1, 64}),
+                                                 .c_kv_cache = tensor({pages, 128, 1, 512}),
                                                  .cache_mode = CacheMode::pa},
                           {.threads = 2});
   };
@@ -94,25 +102,37 @@ TEST(Workspace, IsAFewWordsATokenWhateverTheCache) {
 }
 
 TEST(Settings, RefuseBadValues) {
-  EXPECT_EQ(refusal(ErrorKind::value, [] { set_num_threads(0); }), "[set_num_threads] threads: expected an integer from 1 to 4096, got 0");
-  EXPECT_EQ(refusal(ErrorKind::value, [] { set_streaming("a\n"); }), "[set_streaming] policy: expected auto, always or never, got \"a\\x0a\"");
+  EXPECT_EQ(refusal(ErrorKind::value, [] { set_num_threads(0); }),
+            "[set_num_threads] threads: expected an integer from 1 to 4096, got 0");
+  EXPECT_EQ(refusal(ErrorKind::value, [] { set_streaming("a\n"); }),
+            "[set_streaming] policy: expected auto, always or never, got \"a\\x0a\"");
 }
 
 TEST(TypedApi, RefusesWhatPythonCannotSpell) {
   Random random(1);
   const WriteCase write({}, random);
-  const auto refused = [&](ErrorKind kind, const std::function<void(KvRmsNormRopeCacheArgs&)>& spoil) {
+  const auto refused = [&](ErrorKind kind,
+                           const std::function<void(KvRmsNormRopeCacheArgs&)>& spoil) {
     KvRmsNormRopeCacheArgs args = write.args();
     spoil(args);
     const std::string message = refusal(kind, [&] { kv_rmsnorm_rope_cache(args); });
     return message.substr(message.find(' ') + 1);
   };
-  EXPECT_EQ(refused(ErrorKind::value, [](auto& a) { a.rope = RopeStyle{7}; }), R"(rope: expected "pairs_to_halves", "halves" or "pairs", got 7)");
-  EXPECT_EQ(refused(ErrorKind::value, [](auto& a) { a.kv.data = nullptr; }), "kv: expected a tensor with data, got a null pointer");
-  EXPECT_EQ(refused(ErrorKind::value, [](auto& a) { a.gamma.strides = {}; }), "gamma: expected one stride for each axis, got shape [512] with strides []");
-  EXPECT_EQ(refused(ErrorKind::value, [](auto& a) { a.is_output_kv = true; }), "k_rope: expected a tensor to fill, got none");
-  EXPECT_EQ(refused(ErrorKind::type, [](auto& a) { a.sin.device = {DeviceType::cuda, 1}; }), "sin: expected device cpu, as kv, got cuda:1");
-  EXPECT_EQ(refused(ErrorKind::value, [](auto& a) { a.k_cache = Tensor(static_cast<const void*>(a.k_cache.data), DType::bf16, a.k_cache.shape); }),
+  EXPECT_EQ(refused(ErrorKind::value, [](auto& a) { a.rope = RopeStyle{7}; }),
+            R"(rope: expected "pairs_to_halves", "halves" or "pairs", got 7)");
+  EXPECT_EQ(refused(ErrorKind::value, [](auto& a) { a.kv.data = nullptr; }),
+            "kv: expected a tensor with data, got a null pointer");
+  EXPECT_EQ(refused(ErrorKind::value, [](auto& a) { a.gamma.strides = {}; }),
+            "gamma: expected one stride for each axis, got shape [512] with strides []");
+  EXPECT_EQ(refused(ErrorKind::value, [](auto& a) { a.is_output_kv = true; }),
+            "k_rope: expected a tensor to fill, got none");
+  EXPECT_EQ(refused(ErrorKind::type, [](auto& a) { a.sin.device = {DeviceType::cuda, 1}; }),
+            "sin: expected device cpu, as kv, got cuda:1");
+  EXPECT_EQ(refused(ErrorKind::value,
+                    [](auto& a) {
+                      a.k_cache = Tensor(static_cast<const void*>(a.k_cache.data), DType::bf16,
+                                         a.k_cache.shape);
+                    }),
             "k_cache: expected a writable tensor, got a read-only one");
   write.expect_untouched();
 }

@@ -34,7 +34,8 @@ Format format_of(DType type) {
 }
 
 int exponent_of(const Format& format, double value) {
-  return value == 0 ? format.least_exponent() : std::max(std::ilogb(value), format.least_exponent());
+  return value == 0 ? format.least_exponent()
+                    : std::max(std::ilogb(value), format.least_exponent());
 }
 
 double saturated(DType type, double value) {
@@ -50,8 +51,9 @@ double decode(DType type, uint32_t code) {
   const Format format = format_of(type);
   const uint32_t field = code % format.sign() >> format.mantissa_bits;
   const uint32_t mantissa = code % (1U << format.mantissa_bits);
-  double size = std::ldexp(mantissa + (field > 0 ? 1U << format.mantissa_bits : 0),
-                           static_cast<int>(std::max(field, 1U)) - 1 + format.least_exponent() - format.mantissa_bits);
+  double size = std::ldexp(
+      mantissa + (field > 0 ? 1U << format.mantissa_bits : 0),
+      static_cast<int>(std::max(field, 1U)) - 1 + format.least_exponent() - format.mantissa_bits);
   if (size > format.largest) size = mantissa == 0 ? INFINITY : NAN;
   return code < format.sign() ? size : -size;
 }
@@ -65,8 +67,10 @@ uint32_t encode(DType type, double value) {
   if (std::isnan(value)) return sign | (format.sign() - 1);
   if (std::abs(value) > 2 * format.largest) return sign | infinity;
   const int exponent = exponent_of(format, value);
-  const auto steps = static_cast<uint32_t>(std::lrint(std::ldexp(std::abs(value), format.mantissa_bits - exponent)));
-  const uint32_t code = steps + (static_cast<uint32_t>(exponent - format.least_exponent()) << format.mantissa_bits);
+  const auto steps = static_cast<uint32_t>(
+      std::lrint(std::ldexp(std::abs(value), format.mantissa_bits - exponent)));
+  const uint32_t code =
+      steps + (static_cast<uint32_t>(exponent - format.least_exponent()) << format.mantissa_bits);
   return sign | (size_of(type) == 1 ? code : std::min(code, infinity));
 }
 
@@ -78,10 +82,12 @@ double step_at(DType type, double value) {
 
 Array::Array(DType type, const Dims& sizes) : Tensor(nullptr, type, sizes) { allocate(true); }
 
-Array::Array(DType type, const Dims& sizes, Spacing spacing, Random& random) : Tensor(nullptr, type, sizes) {
+Array::Array(DType type, const Dims& sizes, Spacing spacing, Random& random)
+    : Tensor(nullptr, type, sizes) {
   int64_t stride = spacing == Spacing::everywhere ? 2 : 1;
   for (int axis = rank() - 1; axis >= 0; --axis) {
-    const bool loose = spacing == Spacing::everywhere || (spacing == Spacing::page_gaps && axis == 0) ||
+    const bool loose = spacing == Spacing::everywhere ||
+                       (spacing == Spacing::page_gaps && axis == 0) ||
                        (spacing == Spacing::gaps && axis < rank() - 1);
     if (loose && axis < rank() - 1) stride += random.pick({0, 1, 8, 64});
     strides[axis] = loose && random.one_in(4) ? -stride : stride;
@@ -105,7 +111,8 @@ void Array::allocate(bool guard_after) {
   void* start = mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   mapping_ = {start, [mapped](void* held) { munmap(held, mapped); }};
   std::byte* first = static_cast<std::byte*>(start) + page;
-  if (start == MAP_FAILED || mprotect(first, usable, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
+  if (start == MAP_FAILED || mprotect(first, usable, PROT_READ | PROT_WRITE) != 0)
+    throw std::bad_alloc();
   memory_ = {guard_after ? first + usable - size : first, static_cast<size_t>(size)};
   data = memory_.data() + below;
   reset();
@@ -115,7 +122,8 @@ void Array::reset() const { std::ranges::fill(memory_, kSentinel); }
 
 std::byte* Array::address(int64_t position) const {
   int64_t offset = 0;
-  for (int axis = rank() - 1; axis >= 0; position /= shape[axis--]) offset += position % shape[axis] * strides[axis];
+  for (int axis = rank() - 1; axis >= 0; position /= shape[axis--])
+    offset += position % shape[axis] * strides[axis];
   return static_cast<std::byte*>(data) + offset * size_of(dtype);
 }
 
@@ -157,12 +165,17 @@ testing::AssertionResult Array::only_wrote(const std::vector<int64_t>& positions
 }
 
 Array random_array(DType type, const Dims& shape, Random& random, double low, double high) {
-  const Array array(type, shape, random.pick({Spacing::dense, Spacing::dense, Spacing::gaps, Spacing::gaps, Spacing::everywhere}), random);
+  const Array array(type, shape,
+                    random.pick({Spacing::dense, Spacing::dense, Spacing::gaps, Spacing::gaps,
+                                 Spacing::everywhere}),
+                    random);
   return array.fill([&](int64_t) { return random.real(low, high); });
 }
 
 Array indices(const std::vector<int64_t>& values) {
-  return Array(DType::int64, {std::ssize(values)}).fill([&](int64_t i) { return static_cast<double>(values[i]); });
+  return Array(DType::int64, {std::ssize(values)}).fill([&](int64_t i) {
+    return static_cast<double>(values[i]);
+  });
 }
 
 ExactRow exact(const std::vector<double>& x) {
@@ -171,7 +184,8 @@ ExactRow exact(const std::vector<double>& x) {
   return row;
 }
 
-ExactRow exact_norm(const std::vector<double>& x, const std::vector<double>& gamma, double epsilon) {
+ExactRow exact_norm(const std::vector<double>& x, const std::vector<double>& gamma,
+                    double epsilon) {
   double mean = 0;
   for (const double value : x) mean += value * value / static_cast<double>(x.size());
   ExactRow row;
@@ -204,10 +218,13 @@ testing::AssertionResult is_close(const Array& array, int64_t position, Exact ex
   const DType type = array.dtype;
   const double got = array.get(position);
   const double value = saturated(type, expected.value);
-  if (std::isnan(value) ? std::isnan(got) : std::abs(got - value) <= step_at(type, value) / 2 + 1e-5 * expected.size) {
+  if (std::isnan(value)
+          ? std::isnan(got)
+          : std::abs(got - value) <= step_at(type, value) / 2 + 1e-5 * expected.size) {
     return testing::AssertionSuccess();
   }
-  return testing::AssertionFailure() << name_of(type) << " at " << position << ": expected " << value << ", got " << got;
+  return testing::AssertionFailure()
+         << name_of(type) << " at " << position << ": expected " << value << ", got " << got;
 }
 
 testing::AssertionResult row_is_close(const Array& array, int64_t row, const ExactRow& expected,

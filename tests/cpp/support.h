@@ -18,7 +18,8 @@ namespace latentops::test {
 inline constexpr std::byte kSentinel{0x5a};
 inline constexpr std::array kFloats = {DType::fp16, DType::bf16, DType::fp32};
 inline constexpr std::array kBytes = {DType::int8, DType::fp8_e4m3fn, DType::fp8_e5m2};
-inline constexpr std::array kStyles = {RopeStyle::pairs_to_halves, RopeStyle::halves, RopeStyle::pairs};
+inline constexpr std::array kStyles = {RopeStyle::pairs_to_halves, RopeStyle::halves,
+                                       RopeStyle::pairs};
 
 class Random {
  public:
@@ -113,7 +114,9 @@ class OnEachIsa : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;
   void TearDown() override;
-  static Context context(int threads = 1) { return {.threads = threads, .reference = GetParam() == "reference"}; }
+  static Context context(int threads = 1) {
+    return {.threads = threads, .reference = GetParam() == "reference"};
+  }
 
  private:
   std::string isa_before_{isa()};
@@ -121,7 +124,7 @@ class OnEachIsa : public testing::TestWithParam<std::string> {
 
 std::vector<std::string> isas_of_this_architecture();
 
-#define LATENTOPS_ON_EACH_ISA(Suite)                                                     \
+#define LATENTOPS_ON_EACH_ISA(Suite)                                                      \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(test::isas_of_this_architecture()), \
                            [](const auto& each) { return each.param; })
 

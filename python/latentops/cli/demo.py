@@ -85,7 +85,8 @@ def run_demo(console: Console) -> int:
     """Print the results, and return the exit status."""
     facts = lo.info()
     console.print(
-        f"latentops {facts['version']}, instruction set {facts['isa']}, threads {facts['threads']}\n"
+        f"latentops {facts['version']}, instruction set {facts['isa']},"
+        f" threads {facts['threads']}\n"
         f"RMSNorm, rotation and cache write: {LATENT} + {ROTARY} in fp16,"
         f" {PAGES} pages of {PAGE_SIZE}, PA_BNSD",
         highlight=False,

@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.21)
+project(latentops_c_example LANGUAGES C)
+
+find_package(latentops REQUIRED)
+
+add_executable(write_cache write_cache.c)
+target_link_libraries(write_cache PRIVATE latentops::latentops)
+
+add_executable(write_cache_static write_cache.c)
+target_link_libraries(write_cache_static PRIVATE latentops::latentops_static)

@@ -1,0 +1,35 @@
+"""The examples, and the code in the manual, run against the installed package."""
+
+import re
+import sys
+
+import pytest
+
+import latentops as lo
+from support import ROOT, run
+
+EXPECTED = """\
+latent: 1.00 -2.00 3.00 -4.00
+key: -2.00 -4.00 1.00 3.00
+refused: [kv_rmsnorm_rope_cache] index: expected values below 8, the cache's slots, got 8 at \
+position 0
+"""
+
+
+@pytest.mark.parametrize("language", ["c", "cpp"])
+def test_an_example_builds_shared_and_static(language, tmp_path):
+    source = ROOT / "examples" / language
+    run("cmake", "-G", "Ninja", "-S", source, "-B", tmp_path, f"-Dlatentops_DIR={lo.cmake_dir()}")
+    run("cmake", "--build", tmp_path)
+    assert run(tmp_path / "write_cache") == EXPECTED
+    assert run(tmp_path / "write_cache_static") == EXPECTED
+
+
+def test_the_int8_example_is_within_half_a_step():
+    assert run(sys.executable, ROOT / "examples" / "int8_cache.py") == "largest error: 0.02\n"
+
+
+def test_the_readmes_python_runs():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert blocks
+    run(sys.executable, "-c", "\n".join(blocks))

@@ -1,0 +1,111 @@
+"""Settings, threads, and what the package says about itself."""
+
+import inspect
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import latentops as lo
+from latentops import _native
+from support import assert_written, paged_call, run_python
+
+
+@pytest.mark.parametrize("name", lo.list_ops())
+def test_a_function_has_its_schemas_arguments_and_defaults(name):
+    parameters = dict(inspect.signature(getattr(lo, name)).parameters)
+    arguments = _native.arguments(name)
+    inputs = {argument: default for argument, role, default in arguments if role != "output"}
+    assert (parameters.pop("out", None) is not None) == (len(inputs) < len(arguments))
+    assert list(parameters) == list(inputs)
+    for argument, parameter in parameters.items():
+        default = None if parameter.default is parameter.empty else parameter.default
+        assert default == inputs[argument]
+
+
+def test_info_and_list_ops():
+    assert {"kv_rmsnorm_rope_cache", "norm_rope_reshape", "rms_norm", "rope"} <= set(lo.list_ops())
+    assert all("cpu" in backends for backends in lo.list_ops().values())
+    lo.set_num_threads(3)
+    assert lo.info()["threads"] == lo.get_num_threads() == 3
+    assert lo.info()["version"] == lo.__version__
+
+
+@pytest.mark.parametrize(
+    ("setter", "value", "error"),
+    [
+        (lo.set_num_threads, 0, ValueError),
+        (lo.set_num_threads, 2**40, ValueError),
+        (lo.set_num_threads, 1.5, TypeError),
+        (lo.set_max_isa, "sse", ValueError),
+        (lo.set_streaming, "often", ValueError),
+    ],
+)
+def test_a_bad_setting_is_refused_and_changes_nothing(setter, value, error):
+    before = lo.info()
+    with pytest.raises(error, match=rf"^\[{setter.__name__}\] \w+: expected"):
+        setter(value)
+    assert lo.info() == before
+
+
+def test_the_environment_gives_the_first_settings():
+    source = "import latentops as lo; print(lo.info()['isa'], lo.info()['threads'])"
+    assert run_python(source, LATENTOPS_ISA="portable", LATENTOPS_NUM_THREADS="7") == "portable 7\n"
+
+
+def test_numpy_alone_is_enough():
+    run_python("""
+        import sys
+        sys.modules["torch"] = sys.modules["ml_dtypes"] = None
+        import numpy as np, latentops as lo
+        assert lo.rms_norm(np.float16([2, -2]), np.float16([1, 3])).tolist() == [1, -3]
+    """)
+
+
+def test_calls_from_many_threads_at_once():
+    lo.set_num_threads(3)
+
+    def write(tokens):
+        call = paged_call(tokens, pages=64)
+        for _ in range(20):
+            lo.kv_rmsnorm_rope_cache(**call)
+        assert_written(call)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(0, 1000, 90)))
+
+
+def test_another_thread_runs_during_a_call():
+    x, gamma = np.ones((16384, 512), np.float32), np.ones(512, np.float32)
+    out = np.zeros_like(x)
+    seen_half_written = threading.Event()
+    deadline = time.monotonic() + 60
+
+    def write():
+        while not seen_half_written.is_set() and time.monotonic() < deadline:
+            lo.rms_norm(x, np.negative(gamma, out=gamma), out=out)
+
+    lo.set_num_threads(1)
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(write)
+        while not writing.done():
+            first, last = out[:: len(out) - 1, 0].tolist()
+            if first != last:
+                seen_half_written.set()
+    assert seen_half_written.is_set()
+
+
+def test_a_forked_child_gets_a_fresh_pool():
+    run_python("""
+        import os, signal, numpy as np, latentops as lo
+        lo.set_num_threads(3)
+        x = np.ones((4096, 512), np.float32)
+        expected = lo.rms_norm(x, x[0])
+        if os.fork() == 0:
+            signal.alarm(60)
+            same = np.array_equal(lo.rms_norm(x, x[0]), expected)
+            os._exit(0 if same and len(os.listdir("/proc/self/task")) == 3 else 1)
+        assert os.wait()[1] == 0
+    """)
