@@ -80,7 +80,8 @@ void stream(std::byte* to, const std::byte* from) {
 enum Stores { kPlain, kPrefetching, kStreaming };
 
 // Moves each token's bytes to where the fused write would put them, and computes nothing.
-template <Stores kStores, bool kNz, bool kReadAhead>
+// The source is prefetched to cache level kReadAheadTo, or not at all for 0.
+template <Stores kStores, bool kNz, int kReadAheadTo>
 void scatter(const Job job, const int64_t* slots, int64_t begin, int64_t end) {
   constexpr int64_t kPiece = kNz ? kChunk : kLine;
   constexpr int64_t kPieceStride = kNz ? kPageSize * kChunk : kLine;
@@ -93,7 +94,8 @@ void scatter(const Job job, const int64_t* slots, int64_t begin, int64_t end) {
     std::byte* to = row(slots[token]);
     const std::byte* later = row(slots[std::min(token + (kNz ? 1 : 4), end - 1)]);
     for (int64_t piece = 0; piece < bytes / kPiece; ++piece, from += kPiece) {
-      if (kReadAhead) __builtin_prefetch(from + 8 * kRowBytes);
+      if (kReadAheadTo == 1) __builtin_prefetch(from + 8 * kRowBytes);
+      if (kReadAheadTo == 2) __builtin_prefetch(from + 24 * kRowBytes, 0, 2);
       if (kStores == kPrefetching) __builtin_prefetch(later + piece * kPieceStride, 1);
       if (kStores == kStreaming) {
         stream<kPiece>(to + piece * kPieceStride, from);
@@ -113,8 +115,9 @@ void scatter(const Job job, const int64_t* slots, int64_t begin, int64_t end) {
 
 template <bool kNz>
 auto scatter_for(int strategy) {
-  constexpr std::array kAll = {scatter<kPlain, kNz, false>, scatter<kPrefetching, kNz, true>,
-                               scatter<kStreaming, kNz, false>, scatter<kStreaming, kNz, true>};
+  constexpr std::array kAll = {scatter<kPlain, kNz, 0>, scatter<kPrefetching, kNz, 1>,
+                               scatter<kStreaming, kNz, 0>, scatter<kStreaming, kNz, 1>,
+                               scatter<kStreaming, kNz, 2>};
   return kAll.at(strategy);
 }
 

@@ -7,7 +7,13 @@ import torch
 
 from workload import PAGES, Workload
 
-FLOOR_STRATEGIES = ("plain", "prefetching", "streaming", "streaming, source prefetched")
+FLOOR_STRATEGIES = (
+    "plain",
+    "prefetching",
+    "streaming",
+    "streaming, read to L1",
+    "streaming, read to L2",
+)
 
 _TYPE_NUMBERS = {
     torch.float16: 2,

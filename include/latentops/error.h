@@ -14,8 +14,7 @@ enum class ErrorKind {
 };
 
 // A refused call. Nothing has been written. The text is "[op] argument: expected X, got Y".
-class
-LATENTOPS_API Error : public std::runtime_error {
+class LATENTOPS_API Error : public std::runtime_error {
  public:
   Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
 

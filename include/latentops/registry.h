@@ -62,8 +62,7 @@ inline constexpr size_t kMaxArgsSize = 4096;
 using OutputSpecs = std::array<TensorSpec, kMaxOutputs>;
 
 // Every `args` below points to the operator's own argument struct.
-struct
-LATENTOPS_API Operator {
+struct LATENTOPS_API Operator {
   struct Backend {
     DeviceType device;
     Kernel kernel;

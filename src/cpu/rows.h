@@ -148,7 +148,7 @@ class RowReader {
  private:
   // The input of a short call has usually just been computed, and is still in the CPU's caches.
   static constexpr int64_t kPrefetchFromRows = 256;
-  static constexpr int64_t kLookaheadRows = 12;
+  static constexpr int64_t kLookaheadRows = 24;
 
   Rows gather(const std::byte* first, int count) const;
 

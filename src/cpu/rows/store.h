@@ -173,15 +173,20 @@ struct Store {
     }
   }
 
+  // Chunked rows that are not neighbours share no cache lines, and are faster one by one.
+  template <bool kChunked>
+  LATENTOPS_INLINE static bool suit_a_group(std::byte* const* to) {
+    return to[0] != nullptr && to[1] != nullptr && to[2] != nullptr && to[3] != nullptr &&
+           (!kChunked || to[1] == to[0] + kChunkBytes);
+  }
+
   // While one group is stored, the next is measured. That work fills the time that the stores
   // wait for memory, and its square root is ready before it is needed.
   template <StoreMode kMode, bool kChunked>
   static void group(StoreJob& job, int first, int count) {
     const From* x = job.x.row<From>(first);
     const bool measured = std::exchange(job.measured_rows, nullptr) == x;
-    std::byte* const* to = &job.to[first];
-    if (count < kGroup || job.width % kStep != 0 || to[0] == nullptr || to[1] == nullptr ||
-        to[2] == nullptr || to[3] == nullptr) {
+    if (count < kGroup || job.width % kStep != 0 || !suit_a_group<kChunked>(&job.to[first])) {
       return one_by_one<kMode, kChunked>(job, first, count);
     }
     Four factors{};

@@ -93,11 +93,12 @@ LATENTOPS_INLINE const T* bytes_after(const T* from, int64_t bytes) {
 }
 
 // Asks for the kCount values that start `offset` bytes after `from`. They need not exist.
+// They go only as far as L2: L1's few slots for misses are needed by the stores.
 template <int64_t kCount, class T>
 LATENTOPS_INLINE void prefetch(const T* from, int64_t offset) {
 #pragma GCC unroll 16
   for (int64_t byte = 0; byte < kCount * int64_t{sizeof(T)}; byte += kLineBytes) {
-    __builtin_prefetch(bytes_after(from, offset + byte));
+    __builtin_prefetch(bytes_after(from, offset + byte), /*rw=*/0, /*locality=*/2);
   }
 }
 
