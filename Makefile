@@ -21,7 +21,7 @@ dev: ## Build and install into .venv-dev, with the tools and the C++ tests
 	@tools/install dev
 
 test: dev ## Run the C++ and Python tests
-	build/dev/tests/cpp/latentops_tests --gtest_brief=1
+	@tools/run-cpp-tests build/dev/tests/cpp/latentops_tests
 	@$(WITH_DEV) pytest -q
 
 test-sanitizers: dev ## Run the C++ tests under ASan with UBSan, and under TSan

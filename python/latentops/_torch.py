@@ -18,7 +18,7 @@ def _increment_each(tensors: Iterable[torch.Tensor]) -> None:
 
 def _fastest_increment() -> Callable[[Iterable[torch.Tensor]], None]:
     """From torch 2.5, one native call takes all the tensors."""
-    return torch._C._increment_version if torch.__version__ >= (2, 5) else _increment_each
+    return torch._C._increment_version if torch.__version__ >= "2.5" else _increment_each
 
 
 increment_versions = _fastest_increment()

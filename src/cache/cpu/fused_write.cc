@@ -135,7 +135,9 @@ class Worker {
     const int64_t* slots = nullptr;
   };
 
+  // Rows with no values may have a null pointer, to which nothing may be added.
   int64_t stride_of(const TokenRows& rows) const {
+    if (rows.width == 0) return 0;
     return write_.length == 1 ? rows.batch_stride : rows.token_stride;
   }
 
