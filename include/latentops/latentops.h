@@ -14,7 +14,9 @@
 extern "C" {
 #endif
 
-#define LATENTOPS_MAX_RANK 8
+/* NOLINTBEGIN(modernize-use-using, modernize-use-nullptr): this header is C. */
+
+enum { LATENTOPS_MAX_RANK = 8 };
 
 typedef int32_t latentops_status;
 enum {
@@ -153,6 +155,8 @@ static inline latentops_arg latentops_text_arg(const char* name, const char* val
   arg.value.text = value;
   return arg;
 }
+
+/* NOLINTEND(modernize-use-using, modernize-use-nullptr) */
 
 #ifdef __cplusplus
 }

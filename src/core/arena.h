@@ -23,6 +23,8 @@ class Arena {
     return reinterpret_cast<T*>(piece);
   }
 
+  void skip(size_t bytes) { take(static_cast<int64_t>(bytes)); }
+
   // Enough for all that was taken, at any alignment.
   size_t size() const { return used_ + kAlignment; }
 

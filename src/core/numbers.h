@@ -19,6 +19,7 @@ struct SmallFloat {
   static constexpr int kBias = (1 << (kWidth - kMantissa - 2)) - 1;
   static constexpr uint32_t kMaxCode = kLargest;
   static constexpr uint32_t kNanCode = (1U << (kWidth - 1)) - 1;
+  static constexpr bool kHasInfinity = kLargest + 1 < kNanCode;
   // 8-bit floats hold quantised values, which saturate. The others overflow to infinity.
   static constexpr uint32_t kOverflowCode = kWidth == 8 ? kLargest : kLargest + 1;
 
@@ -40,7 +41,7 @@ constexpr float to_float(T value) {
     const uint32_t code = value.bits & T::kNanCode;
     float magnitude = 0;
     if (code > T::kMaxCode) {
-      magnitude = code == T::kMaxCode + 1 && code != T::kNanCode
+      magnitude = T::kHasInfinity && code == T::kMaxCode + 1
                       ? std::numeric_limits<float>::infinity()
                       : std::numeric_limits<float>::quiet_NaN();
     } else if (code >> T::kMantissaBits == 0) {

@@ -51,7 +51,7 @@ class RowMap {
     const size_t share = worker_bytes();
     parallel_for(context, workers_, rows_, [&](int worker, int64_t begin, int64_t end) {
       Arena own = arena;
-      own.take(worker * share);
+      own.skip(worker * share);
       Walk walk = walk_from(begin);
       Batch batch;
       const auto readers = lay_out(walk, own, batch, std::make_index_sequence<kInputs>{});

@@ -137,12 +137,11 @@ class RowReader {
         row_stride_(row_stride),
         value_stride_(value_stride),
         lookahead_(rows > kPrefetchFromRows ? kLookaheadRows * row_stride : 0),
-        is_dense_(width <= 1 || value_stride == size_of(type)),
-        dense_(is_dense_ ? nullptr : arena.take(batch * width * size_of(type))) {}
+        dense_(is_dense() ? nullptr : arena.take(batch * width * size_of(type))) {}
 
   // The batch is `count` rows out of `available`.
   Rows read(const std::byte* first, int count, int64_t available) const {
-    return is_dense_ ? Rows{first, row_stride_, lookahead_, available} : gather(first, count);
+    return is_dense() ? Rows{first, row_stride_, lookahead_, available} : gather(first, count);
   }
 
  private:
@@ -150,6 +149,7 @@ class RowReader {
   static constexpr int64_t kPrefetchFromRows = 256;
   static constexpr int64_t kLookaheadRows = 24;
 
+  bool is_dense() const { return width_ <= 1 || value_stride_ == size_of(type_); }
   Rows gather(const std::byte* first, int count) const;
 
   DType type_;
@@ -157,7 +157,6 @@ class RowReader {
   int64_t row_stride_;
   int64_t value_stride_;
   int64_t lookahead_;
-  bool is_dense_;
   std::byte* dense_;
 };
 

@@ -31,17 +31,17 @@ int usable_cpus() {
   refuse(ErrorKind::value, argument, text("an integer from 1 to ", kMaxThreads), got);
 }
 
-constinit cpu::Setting chosen("LATENTOPS_NUM_THREADS",
-                              [](std::string_view name, std::string_view value) {
-                                if (value.empty()) return usable_cpus();
-                                int threads = 0;
-                                const char* end = value.data() + value.size();
-                                if (std::from_chars(value.data(), end, threads).ptr != end ||
-                                    threads < 1 || threads > kMaxThreads) {
-                                  refuse_count(name, quoted(value));
-                                }
-                                return threads;
-                              });
+int parse_count(std::string_view name, std::string_view value) {
+  if (value.empty()) return usable_cpus();
+  int threads = 0;
+  const char* parsed = std::from_chars(value.data(), value.data() + value.size(), threads).ptr;
+  if (parsed != value.data() + value.size() || threads < 1 || threads > kMaxThreads) {
+    refuse_count(name, quoted(value));
+  }
+  return threads;
+}
+
+constinit cpu::Setting chosen("LATENTOPS_NUM_THREADS", parse_count);
 
 }  // namespace
 

@@ -10,9 +10,9 @@ namespace {
 constexpr WriteShape kLong = {.type = DType::fp32, .length = 400, .pages = 40};
 
 TEST(Pool, RunsEveryItemOnceForManyCallersAtATime) {
-  std::vector<std::jthread> callers;
+  std::array<std::jthread, 3> callers;
   for (int caller = 0; caller < 3; ++caller) {
-    callers.emplace_back([caller] {
+    callers.at(caller) = std::jthread([caller] {
       for (int round = 0; round < 200; ++round) {
         std::vector<int> runs(round + caller);
         cpu::parallel_for({}, 1 + round % 5, std::ssize(runs),

@@ -247,7 +247,7 @@ void fused_write(const FusedWrite& write, const Context& context) {
   const size_t share = plan.workers > 1 ? worker_bytes(plan) : 0;
   parallel_for(context, plan.workers, write.tokens(), [&](int worker, int64_t begin, int64_t end) {
     Arena own = arena;
-    own.take(worker * share);
+    own.skip(worker * share);
     Worker(plan, own).write_tokens(begin, end, static_cast<bool>(write.key_out));
   });
   if (plan.slots.turn_to_held_back()) Worker(plan, arena).write_tokens(0, write.tokens(), false);

@@ -28,7 +28,8 @@ LATENTOPS_INLINE Vec load(const Fp16* from) {
   const Ints rebiased =
       shifted + (shifted >= 31 << 23 ? Ints{} + (224 << 23) : Ints{} + (112 << 23));
   // A subnormal is read with a leading one, which is then taken away.
-  const Vec magnitude = shifted < 1 << 23 ? Vec(rebiased + (1 << 23)) - 0x1p-14F : Vec(rebiased);
+  const Vec subnormal = Vec(Words(rebiased) + (1U << 23)) - 0x1p-14F;
+  const Vec magnitude = shifted < 1 << 23 ? subnormal : Vec(rebiased);
   return Vec(Words(magnitude) | (bits & 0x80000000));
 }
 
