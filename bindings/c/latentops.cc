@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bitset>
+#include <cstring>
 #include <exception>
 #include <new>
 
@@ -73,6 +74,9 @@ Tensor view_of(const Operator& op, const Argument& argument, const latentops_ten
     refuse_it(ErrorKind::value, text("0 to ", kMaxRank, " axes"), text(given->rank));
   }
   if (given->rank > 0 && given->shape == nullptr) refuse_it(ErrorKind::value, "a shape", "NULL");
+  if ((given->flags & ~uint64_t{LATENTOPS_READ_ONLY}) != 0) {
+    refuse_it(ErrorKind::value, "flags of 0 or LATENTOPS_READ_ONLY", text(given->flags));
+  }
   const auto dims = [&](const int64_t* values) { return Dims(std::span(values, given->rank)); };
   const Dims shape = dims(given->shape);
   Tensor view(given->data, DType{given->dtype}, shape,
@@ -105,18 +109,35 @@ Call make_call(const char* name, const latentops_arg* args, size_t count) {
   return call;
 }
 
-Context context_of(const latentops_context* given) {
-  if (given == nullptr) return {};
-  if (given->size < sizeof(latentops_context)) {
+// The caller's header may be older or newer than ours. Fields that it lacks are zero, and those
+// that we lack must be.
+latentops_context known_fields(const latentops_context* given) {
+  constexpr size_t kSmallest = 48;
+  constexpr size_t kLargest = 4096;
+  if (given->size < kSmallest || given->size > kLargest) {
     refuse(ErrorKind::value, "[latentops] context.size", "sizeof(latentops_context)",
            text(given->size));
   }
-  auto* workspace = static_cast<std::byte*>(given->workspace);
-  return {.workspace = {workspace, workspace == nullptr ? 0 : given->workspace_size},
-          .threads = given->threads,
-          .parallel_for = given->parallel_for,
-          .pool = given->pool,
-          .reference = given->reference != 0};
+  latentops_context known{};
+  const std::span bytes(reinterpret_cast<const std::byte*>(given), given->size);
+  const size_t shared = std::min(bytes.size(), sizeof known);
+  std::memcpy(&known, given, shared);
+  if (std::ranges::any_of(bytes.subspan(shared), [](std::byte b) { return b != std::byte{0}; })) {
+    refuse(ErrorKind::value, "[latentops] context", text("only the fields of version ", version()),
+           "a later one that is set");
+  }
+  return known;
+}
+
+Context context_of(const latentops_context* given) {
+  if (given == nullptr) return {};
+  const latentops_context known = known_fields(given);
+  auto* workspace = static_cast<std::byte*>(known.workspace);
+  return {.workspace = {workspace, workspace == nullptr ? 0 : known.workspace_size},
+          .threads = known.threads,
+          .parallel_for = known.parallel_for,
+          .pool = known.pool,
+          .reference = known.reference != 0};
 }
 
 // The library's names are string literals, so they end in a zero.

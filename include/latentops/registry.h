@@ -1,4 +1,5 @@
 // Operators by name: their schemas, their kernels, and calls put together at run time.
+// This is what the bindings are made of. Unlike ops.h, it may change between releases.
 #pragma once
 
 #include <array>
@@ -33,6 +34,19 @@ struct Choice {
   int32_t value;
 };
 
+// An output's type and shape, as data, so that compilers can apply it to symbolic sizes too.
+// Arguments are named by their positions in the schema.
+struct OutputRule {
+  struct Axis {
+    int argument;
+    int axis;
+  };
+
+  int like = 0;              // the input whose type it has, and whose shape if `axes` is empty
+  std::vector<Axis> axes{};  // where each of its sizes comes from
+  int only_if = -1;          // the flag that asks for it; negative for always
+};
+
 // One field of an operator's argument struct.
 struct Argument {
   std::string_view name;
@@ -42,7 +56,7 @@ struct Argument {
   bool optional = false;              // an input that may be absent
   std::span<const Choice> choices{};  // of a choice
   bool numbered = false;              // a choice that may be given by number too
-  std::string_view only_if{};         // the flag that asks for an output; empty for always
+  OutputRule rule{};                  // of an output
 
   bool is_tensor() const { return role == Role::input || is_written(); }
   bool is_written() const { return role == Role::updated || role == Role::output; }
@@ -72,8 +86,8 @@ struct LATENTOPS_API Operator {
   std::vector<Argument> arguments;
   // The bytes of the argument struct, with its defaults.
   std::vector<std::byte> defaults;
-  // Checks shapes and options, and describes the outputs. Reads no tensor's data.
-  void (*check)(const void* args, OutputSpecs& outputs) = nullptr;
+  // Checks shapes and options. Reads no tensor's data.
+  void (*check)(const void* args) = nullptr;
   // Checks the values of indices that are in CPU memory. May be null.
   void (*check_indices)(const void* args) = nullptr;
   Kernel reference;

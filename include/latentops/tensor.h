@@ -27,8 +27,12 @@ constexpr int64_t size_of(DType type) {
     case DType::int32: return 4;
     case DType::fp16:
     case DType::bf16: return 2;
-    default: return 1;
+    case DType::fp8_e4m3fn:
+    case DType::fp8_e5m2:
+    case DType::int8:
+    case DType::none: break;
   }
+  return 1;
 }
 
 struct Device {

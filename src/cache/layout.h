@@ -1,5 +1,5 @@
 // Where the rows of a cache lie, and how they are encoded. Writers and readers on every back end
-// share this; the structs are plain data and the arithmetic is constexpr.
+// share this. CacheLayout is plain data with constexpr arithmetic, so a device kernel can take it.
 #pragma once
 
 #include <bit>
@@ -49,7 +49,9 @@ struct CachePart {
   int64_t width = 0;
   // An 8-bit type stores value * scale + offset. Each has 1, width or heads * width values.
   const Tensor* scale = nullptr;
-  const Tensor* offset = nullptr;  // may be absent
+  const Tensor* offset = nullptr;  // null for none
+
+  constexpr int64_t row_bytes() const { return width * size_of(type); }
 };
 
 }  // namespace latentops

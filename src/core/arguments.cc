@@ -51,7 +51,30 @@ CheckedArguments::CheckedArguments(const Operator& op, const void* args) : op_(o
     if (argument.role != Role::input && argument.role != Role::updated) continue;
     if (!argument.optional || field_of<Tensor>(args, argument)) add_tensor(argument);
   }
-  op.check(args, outputs_);
+  op.check(args);
+}
+
+TensorSpec CheckedArguments::spec_of(const Argument& output) const {
+  const auto tensor = [&](int position) -> const Tensor& {
+    return field_of<Tensor>(args_, op_.arguments[position]);
+  };
+  const Tensor& like = tensor(output.rule.like);
+  if (output.rule.axes.empty()) return {like.dtype, like.shape};
+  std::array<int64_t, kMaxRank> sizes{};
+  size_t rank = 0;
+  for (const auto [source, axis] : output.rule.axes) sizes.at(rank++) = tensor(source).shape[axis];
+  return {like.dtype, Dims(std::span(sizes).first(rank))};
+}
+
+OutputSpecs CheckedArguments::outputs() const {
+  OutputSpecs specs;
+  size_t position = 0;
+  for (const Argument& argument : op_.arguments) {
+    if (argument.role != Role::output) continue;
+    if (is_wanted(op_, args_, argument)) specs.at(position) = spec_of(argument);
+    ++position;
+  }
+  return specs;
 }
 
 void CheckedArguments::add_tensor(const Argument& argument) {
@@ -76,20 +99,20 @@ void CheckedArguments::add_tensor(const Argument& argument) {
 }
 
 void CheckedArguments::check_memory() {
-  const TensorSpec* spec = outputs_.data();
   for (const Argument& argument : op_.arguments) {
     if (argument.role != Role::output) continue;
     const auto& tensor = field_of<Tensor>(args_, argument);
-    if (spec->dtype != DType::none) {
+    if (is_wanted(op_, args_, argument)) {
       if (!tensor) refuse(ErrorKind::value, argument.name, "a tensor to fill", "none");
-      check_type(argument.name, tensor, spec->dtype);
-      check_shape(argument.name, tensor, spec->shape);
+      const TensorSpec spec = spec_of(argument);
+      check_type(argument.name, tensor, spec.dtype);
+      check_shape(argument.name, tensor, spec.shape);
       add_tensor(argument);
     } else if (tensor) {
-      refuse(ErrorKind::value, argument.name,
-             text("no output unless ", argument.only_if, " is set"), "a tensor");
+      const std::string_view flag = op_.arguments[argument.rule.only_if].name;
+      refuse(ErrorKind::value, argument.name, text("no output unless ", flag, " is set"),
+             "a tensor");
     }
-    ++spec;
   }
   for (const Present& present : std::span(tensors_).first(count_)) {
     if (present.extent.empty()) continue;

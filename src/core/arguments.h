@@ -15,6 +15,10 @@ const T& field_of(const void* args, const Argument& argument) {
   return *reinterpret_cast<const T*>(static_cast<const std::byte*>(args) + argument.offset);
 }
 
+inline bool is_wanted(const Operator& op, const void* args, const Argument& output) {
+  return output.rule.only_if < 0 || field_of<bool>(args, op.arguments[output.rule.only_if]);
+}
+
 // What an argument takes, in words.
 std::string expectation(const Argument& argument);
 
@@ -27,7 +31,7 @@ class CheckedArguments {
   void check_memory();
   void check_workspace(std::span<std::byte> workspace, size_t needed) const;
 
-  const OutputSpecs& outputs() const { return outputs_; }
+  OutputSpecs outputs() const;
   const Kernel& kernel(bool reference) const;
   bool on_cpu() const { return tensors_[0].tensor->device.type == DeviceType::cpu; }
 
@@ -38,12 +42,12 @@ class CheckedArguments {
     Extent extent;
   };
 
+  TensorSpec spec_of(const Argument& output) const;
   void add_tensor(const Argument& argument);
   void check_written(const Present& written) const;
 
   const Operator& op_;
   const void* args_;
-  OutputSpecs outputs_;
   std::array<Present, kMaxArguments> tensors_;
   int count_ = 0;
 };

@@ -54,9 +54,7 @@ void Call::set_text(const Argument& argument, std::string_view value) {
   choose(field<std::byte>(argument), *choice);
 }
 
-bool Call::wants(const Argument& output) const {
-  return output.only_if.empty() || field_of<bool>(args(), op_->argument(output.only_if));
-}
+bool Call::wants(const Argument& output) const { return is_wanted(*op_, args(), output); }
 
 void Call::refuse(ErrorKind kind, const Argument& argument, std::string_view got) const {
   latentops::refuse(kind, text("[", op_->name, "] ", argument.name), expectation(argument), got);

@@ -5,6 +5,9 @@
 #include <bit>
 #include <cstdint>
 #include <limits>
+#include <stdexcept>
+#include <string>
+#include <string_view>
 #include <type_traits>
 
 #include "latentops/tensor.h"
@@ -85,13 +88,19 @@ constexpr T from_float(float value) {
   }
 }
 
+// A schema has let through a type that its kernels lack.
+[[noreturn, gnu::cold, gnu::noinline]] inline void no_kernel_for(std::string_view types) {
+  throw std::logic_error("[latentops] no kernel is built for " + std::string(types));
+}
+
 // Calls visitor(T{}) for fp16, bf16 or fp32.
 template <class Visitor>
 [[gnu::always_inline]] constexpr auto visit_float(DType type, Visitor visitor) {
   switch (type) {
     case DType::fp16: return visitor(Fp16{});
     case DType::bf16: return visitor(Bf16{});
-    default: return visitor(float{});
+    case DType::fp32: return visitor(float{});
+    default: no_kernel_for(name_of(type));
   }
 }
 
@@ -111,7 +120,9 @@ template <class... T>
 inline constexpr bool kMixesHalves =
     (std::is_same_v<T, Fp16> || ...) && (std::is_same_v<T, Bf16> || ...);
 
-constexpr bool is_quantised(DType type) { return size_of(type) == 1; }
+constexpr bool is_quantised(DType type) {
+  return type == DType::int8 || type == DType::fp8_e4m3fn || type == DType::fp8_e5m2;
+}
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

@@ -1,9 +1,12 @@
 // How an operator declares itself. src/ops/rms_norm/op.cc is the shortest example.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
+#include <initializer_list>
 #include <span>
+#include <stdexcept>
 #include <string_view>
 #include <type_traits>
 #include <vector>
@@ -43,10 +46,20 @@ class Schema {
   void updated(std::string_view name, const Tensor& field, std::span<const DType> types) {
     add(name, Role::updated, &field).types = types;
   }
-  void output(std::string_view name, const Tensor& field, std::span<const DType> types,
-              std::string_view only_if = {}) {
-    add(name, Role::output, &field).types = types;
-    op_.arguments.back().only_if = only_if;
+
+  struct AxisOf {
+    const Tensor& tensor;
+    int axis;
+  };
+  // It has the type of `like`, and that shape too unless `axes` lists another.
+  void output(std::string_view name, const Tensor& field, const Tensor& like,
+              std::initializer_list<AxisOf> axes = {}, const bool* only_if = nullptr) {
+    OutputRule rule{.like = position_of(&like)};
+    for (const AxisOf& each : axes) rule.axes.push_back({position_of(&each.tensor), each.axis});
+    if (only_if != nullptr) rule.only_if = position_of(only_if);
+    Argument& added = add(name, Role::output, &field);
+    added.types = op_.arguments.at(rule.like).types;
+    added.rule = std::move(rule);
   }
 
   void option(std::string_view name, const double& field) { add(name, Role::real, &field); }
@@ -63,9 +76,9 @@ class Schema {
     op_.arguments.back().numbered = true;
   }
 
-  template <void (*kCheck)(const Args&, OutputSpecs&)>
+  template <void (*kCheck)(const Args&)>
   void check() {
-    op_.check = [](const void* a, OutputSpecs& outputs) { kCheck(typed(a), outputs); };
+    op_.check = [](const void* a) { kCheck(typed(a)); };
   }
   template <void (*kCheck)(const Args&)>
   void check_indices() {
@@ -85,15 +98,30 @@ class Schema {
   }
 
   // Never freed, so that a call on another thread outlives the destructors run at exit.
-  const Operator& finish() { return *new Operator(std::move(op_)); }
+  const Operator& finish() {
+    const auto outputs = std::ranges::count(op_.arguments, Role::output, &Argument::role);
+    const bool outputs_are_last = std::ranges::is_partitioned(
+        op_.arguments, [](const Argument& each) { return each.role != Role::output; });
+    if (op_.arguments.size() > kMaxArguments || outputs > kMaxOutputs || !outputs_are_last) {
+      throw std::logic_error("[latentops] a schema has too many arguments, or one after an output");
+    }
+    return *new Operator(std::move(op_));
+  }
 
  private:
   static const Args& typed(const void* a) { return *static_cast<const Args*>(a); }
 
+  size_t offset_of(const void* field) const {
+    return static_cast<const std::byte*>(field) - reinterpret_cast<const std::byte*>(&args);
+  }
+
+  int position_of(const void* field) const {
+    const auto found = std::ranges::find(op_.arguments, offset_of(field), &Argument::offset);
+    return static_cast<int>(found - op_.arguments.begin());
+  }
+
   Argument& add(std::string_view name, Role role, const void* field) {
-    const auto offset =
-        static_cast<const std::byte*>(field) - reinterpret_cast<const std::byte*>(&args);
-    op_.arguments.push_back({.name = name, .role = role, .offset = static_cast<size_t>(offset)});
+    op_.arguments.push_back({.name = name, .role = role, .offset = offset_of(field)});
     return op_.arguments.back();
   }
 

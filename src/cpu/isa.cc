@@ -9,7 +9,7 @@
 #include <functional>
 
 #include "core/check.h"
-#include "cpu/setting.h"
+#include "core/setting.h"
 #include "latentops/runtime.h"
 
 namespace latentops::cpu {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cfenv>
 #include <cstdint>
 
 #include "latentops/runtime.h"
@@ -27,7 +28,16 @@ void parallel_for(const Context& context, int workers, int64_t items, Body body)
   const auto start = [&](int64_t worker) {
     return items / workers * worker + std::min(worker, items % workers);
   };
-  auto job = [&](int worker) { body(worker, start(worker), start(worker + 1)); };
+  // Each thread has its own flush-to-zero and rounding modes. Every share takes the caller's.
+  std::fenv_t callers;
+  std::fegetenv(&callers);
+  auto job = [&](int worker) {
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&callers);
+    body(worker, start(worker), start(worker + 1));
+    std::fesetenv(&own);
+  };
   const auto work = [](void* erased, int worker) {
     (*static_cast<decltype(job)*>(erased))(worker);
   };

@@ -12,6 +12,7 @@
 
 #include "core/arena.h"
 #include "cpu/isa.h"
+#include "cpu/simd/store_mode.h"
 #include "latentops/ops.h"
 
 namespace latentops::cpu {
@@ -19,9 +20,6 @@ namespace latentops::cpu {
 // A full group shares its loop, its weights and its square root. Fewer rows go one by one.
 inline constexpr int kGroup = 4;
 inline constexpr int kMaxBatch = 32;
-inline constexpr int64_t kLineBytes = 64;
-// A row may be stored as chunks of this size that lie apart.
-inline constexpr int64_t kChunkBytes = 32;
 
 // Evenly spaced rows of fp16, bf16 or fp32.
 struct Rows {
@@ -83,12 +81,6 @@ template <class Body>
 void for_each_group(int rows, Body body) {
   for (int first = 0; first < rows; first += kGroup) body(first, std::min(kGroup, rows - first));
 }
-
-enum class StoreMode {
-  cached,
-  stream,     // past the CPU's caches; every vector's address is aligned
-  stream_16,  // the same in 16-byte pieces, which is all the alignment that NumPy gives
-};
 
 struct StoreKind {
   DType from = DType::fp32;

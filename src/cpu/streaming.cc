@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "core/check.h"
-#include "cpu/setting.h"
+#include "core/setting.h"
 #include "latentops/runtime.h"
 
 namespace latentops {
@@ -22,10 +22,9 @@ int policy_named(std::string_view argument, std::string_view name) {
   return static_cast<int>(found - kNames.begin());
 }
 
-constinit cpu::Setting chosen("LATENTOPS_STREAMING",
-                              [](std::string_view name, std::string_view value) {
-                                return policy_named(name, value.empty() ? kNames[kAuto] : value);
-                              });
+constinit Setting chosen("LATENTOPS_STREAMING", [](std::string_view name, std::string_view value) {
+  return policy_named(name, value.empty() ? kNames[kAuto] : value);
+});
 
 }  // namespace
 

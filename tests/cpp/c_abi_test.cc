@@ -85,6 +85,19 @@ TEST_F(CAbi, TellsOutputAndWorkspaceSizes) {
   write_.check();
 }
 
+TEST_F(CAbi, TakesALaterContextWhoseNewFieldsAreZero) {
+  struct {
+    latentops_context known;
+    int64_t added;
+  } later{};
+  later.known.size = sizeof later;
+  later.added = 1;
+  EXPECT_EQ(call(&later.known), LATENTOPS_VALUE_ERROR);
+  write_.expect_untouched();
+  later.added = 0;
+  EXPECT_EQ(call(&later.known), LATENTOPS_OK) << latentops_last_error();
+}
+
 TEST_F(CAbi, RefusesBadTensors) {
   const latentops_tensor good = key_;
   const auto spoil = [&](latentops_status status, const std::string& message,
@@ -99,6 +112,7 @@ TEST_F(CAbi, RefusesBadTensors) {
   spoil(LATENTOPS_VALUE_ERROR, "0 to 8 axes, got 9", [&] { key_.rank = 9; });
   spoil(LATENTOPS_VALUE_ERROR, "0 to 8 axes, got -1", [&] { key_.rank = -1; });
   spoil(LATENTOPS_VALUE_ERROR, "a shape, got NULL", [&] { key_.shape = nullptr; });
+  spoil(LATENTOPS_VALUE_ERROR, "flags of 0", [&] { key_.flags = 2; });
   spoil(LATENTOPS_VALUE_ERROR, "a writable tensor", [&] { key_.flags = LATENTOPS_READ_ONLY; });
   spoil(LATENTOPS_VALUE_ERROR, "an address that is a multiple of 2",
         [&] { key_.data = write_.key.cache.address(0) + 1; });

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <cfenv>
 #include <thread>
 
 #include "cpu/parallel.h"
@@ -38,6 +39,20 @@ TEST(Pool, WakesASleepingHelper) {
     });
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }
+}
+
+TEST(Pool, GivesEveryShareTheCallersFloatingPointModes) {
+  const auto rounding_upward = [](void*, int workers, void (*work)(void*, int), void* job) {
+    const std::jthread other([&] {
+      std::fesetround(FE_UPWARD);
+      while (workers > 0) work(job, --workers);
+      EXPECT_EQ(std::fegetround(), FE_UPWARD);
+    });
+  };
+  std::array<int, 2> modes = {-1, -1};
+  cpu::parallel_for({.parallel_for = rounding_upward}, 2, 2,
+                    [&](int worker, int64_t, int64_t) { modes.at(worker) = std::fegetround(); });
+  EXPECT_EQ(modes, (std::array{FE_TONEAREST, FE_TONEAREST}));
 }
 
 TEST(Context, UsesTheCallersPool) {

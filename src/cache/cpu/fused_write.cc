@@ -22,6 +22,13 @@ int64_t row_bytes(const FusedWrite& write) {
   return (write.key_part.width + write.latent_part.width) * size_of(write.normed.type);
 }
 
+bool streaming_would_pay(const FusedWrite& write) {
+  const int64_t slot_bytes =
+      write.heads * (write.key_part.row_bytes() + write.latent_part.row_bytes());
+  return write.tokens() >= kStreamFromTokens &&
+         write.key_part.layout.capacity() >= kStreamFromCacheBytes / slot_bytes;
+}
+
 bool is_empty(const FusedWrite& write) {
   return write.tokens() == 0 || write.heads == 0 || row_bytes(write) == 0;
 }
@@ -52,9 +59,7 @@ struct Plan {
 
   void prepare() {
     const DType type = write.normed.type;
-    const bool stream = write.tokens() >= kStreamFromTokens &&
-                        write.key_part.layout.capacity() >=
-                            kStreamFromCacheBytes / (write.heads * row_bytes(write));
+    const bool stream = streaming_would_pay(write);
     kernels = &row_kernels();
     rotate = kernels->rotate(write.value ? DType::fp32 : type, write.cos.type, write.sin.type,
                              write.style);

@@ -105,7 +105,7 @@ void rotate(const RotateJob& job, int first, int count) {
 template <class T, class Cos, class Sin>
 RotateRows pick_style(RopeStyle style) {
   if constexpr (kMixesHalves<T, Cos, Sin>) {
-    return nullptr;
+    no_kernel_for("fp16 mixed with bf16");
   } else {
     switch (style) {
       case RopeStyle::halves: return rotate<RopeStyle::halves, T, Cos, Sin>;

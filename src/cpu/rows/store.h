@@ -226,7 +226,7 @@ inline StoreRows pick_store(const StoreKind& kind) {
   return visit_float(kind.from, [&]<class From>(From) {
     return visit_stored(kind.to, [&]<class To>(To) -> StoreRows {
       if constexpr (kMixesHalves<From, To>) {
-        return nullptr;
+        no_kernel_for("fp16 mixed with bf16");
       } else {
         return kind.normalises ? Store<From, To, true>::pick(kind)
                                : Store<From, To, false>::pick(kind);

@@ -1,7 +1,7 @@
 // Accesses that the compiler's vector types cannot spell: partial, streaming and split ones.
 #pragma once
 
-#include "cpu/rows.h"
+#include "cpu/simd/store_mode.h"
 #include "cpu/simd/target.h"
 
 #if LATENTOPS_VECTOR_BYTES > 16

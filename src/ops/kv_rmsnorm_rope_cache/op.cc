@@ -104,7 +104,7 @@ void check_index_size(const Args& args) {
          text(args.index.elements()));
 }
 
-void check(const Args& args, OutputSpecs& outputs) {
+void check(const Args& args) {
   const auto cache_axes = args.cache_mode == CacheMode::norm ? "[B, N, L, D]" : "[pages, P, N, D]";
   check_rank("kv", args.kv, 4, "[B, N, S, D]");
   check_rank("gamma", args.gamma, 1, "[D]");
@@ -117,10 +117,6 @@ void check(const Args& args, OutputSpecs& outputs) {
   check_inputs(args, widths);
   check_caches(args, widths);
   check_index_size(args);
-  if (!args.is_output_kv) return;
-  outputs[0] = outputs[1] = {args.kv.dtype, args.kv.shape};
-  outputs[0].shape[3] = widths.key;
-  outputs[1].shape[3] = widths.latent;
 }
 
 void check_indices(const Args& args) {
@@ -138,7 +134,8 @@ FusedWrite as_fused_write(const Args& args) {
                       : is_nz(mode)           ? CacheLayout::nz
                                               : CacheLayout::nd;
   const auto part = [&](const Tensor& cache, const Tensor& scale, const Tensor& offset) {
-    return CachePart{layout(cache), cache.dtype, cache.shape[3], &scale, &offset};
+    return CachePart{layout(cache), cache.dtype, cache.shape[3], scale ? &scale : nullptr,
+                     offset ? &offset : nullptr};
   };
   const TokenRows kv = TokenRows::by_batch(args.kv);
   const int64_t normed = args.gamma.shape[0];
@@ -183,8 +180,12 @@ const Operator& define() {
   schema.option("is_output_kv", args.is_output_kv);
   schema.optional_input("v", args.v, kFloatTypes);
   schema.option("rope", args.rope, rope::kStyles);
-  schema.output("k_rope", args.k_rope, kFloatTypes, "is_output_kv");
-  schema.output("c_kv", args.c_kv, kFloatTypes, "is_output_kv");
+  const auto rows_for = [&](std::string_view name, const Tensor& field, const Tensor& cache) {
+    schema.output(name, field, args.kv, {{args.kv, 0}, {args.kv, 1}, {args.kv, 2}, {cache, 3}},
+                  &args.is_output_kv);
+  };
+  rows_for("k_rope", args.k_rope, args.k_cache);
+  rows_for("c_kv", args.c_kv, args.c_kv_cache);
   schema.check<check>();
   schema.check_indices<check_indices>();
   schema.reference<reference>();

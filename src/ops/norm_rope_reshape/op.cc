@@ -21,7 +21,7 @@ void check_param(const NormRopeReshapeParam& param, int64_t rotary) {
   }
 }
 
-void check(const Args& args, OutputSpecs& /*outputs*/) {
+void check(const Args& args) {
   check_rank("x", args.x, 3, "[T, 1, Dv]");
   check_rank("key_rope", args.key_rope, 2, "[T, Dk]");
   check_rank("key_cache", args.key_cache, 4, "[pages, P, 1, Dv + Dk]");

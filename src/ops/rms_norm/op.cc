@@ -6,12 +6,11 @@
 namespace latentops::ops::rms_norm {
 namespace {
 
-void check(const Args& args, OutputSpecs& outputs) {
+void check(const Args& args) {
   if (args.x.rank() == 0) refuse(ErrorKind::value, "x", "shape [..., D]", "[]");
   check_type_or_fp32("gamma", args.gamma, args.x.dtype);
   check_shape("gamma", args.gamma, {args.x.shape[-1]});
   check_epsilon(args.epsilon);
-  outputs[0] = {args.x.dtype, args.x.shape};
 }
 
 const Operator& define() {
@@ -20,7 +19,7 @@ const Operator& define() {
   schema.input("x", args.x, kFloatTypes);
   schema.input("gamma", args.gamma, kFloatTypes);
   schema.option("epsilon", args.epsilon);
-  schema.output("out", args.out, kFloatTypes);
+  schema.output("out", args.out, args.x);
   schema.check<check>();
   schema.reference<reference>();
   schema.kernel<run_on_cpu, cpu_workspace>(DeviceType::cpu);

@@ -6,13 +6,12 @@
 namespace latentops::ops::rope {
 namespace {
 
-void check(const Args& args, OutputSpecs& outputs) {
+void check(const Args& args) {
   check_even_width("x", args.x);
   check_type_or_fp32("cos", args.cos, args.x.dtype);
   check_type_or_fp32("sin", args.sin, args.x.dtype);
   check_broadcasts("cos", args.cos, args.x.shape);
   check_broadcasts("sin", args.sin, args.x.shape);
-  outputs[0] = {args.x.dtype, args.x.shape};
 }
 
 const Operator& define() {
@@ -22,7 +21,7 @@ const Operator& define() {
   schema.input("cos", args.cos, kFloatTypes);
   schema.input("sin", args.sin, kFloatTypes);
   schema.option("rope", args.rope, kStyles);
-  schema.output("out", args.out, kFloatTypes);
+  schema.output("out", args.out, args.x);
   schema.check<check>();
   schema.reference<reference>();
   schema.kernel<run_on_cpu, cpu_workspace>(DeviceType::cpu);

@@ -7,7 +7,7 @@
 
 #include "core/check.h"
 #include "core/numbers.h"
-#include "cpu/setting.h"
+#include "core/setting.h"
 #include "latentops/runtime.h"
 
 namespace latentops {
@@ -41,7 +41,7 @@ int parse_count(std::string_view name, std::string_view value) {
   return threads;
 }
 
-constinit cpu::Setting chosen("LATENTOPS_NUM_THREADS", parse_count);
+constinit Setting chosen("LATENTOPS_NUM_THREADS", parse_count);
 
 }  // namespace
 

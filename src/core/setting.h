@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <string_view>
 
-namespace latentops::cpu {
+namespace latentops {
 
 // A process-wide number that is not negative. Until it is set, it comes from an environment
 // variable. A bad variable makes every read throw, rather than be ignored.
@@ -31,4 +31,4 @@ class Setting {
   std::atomic<int> value_ = -1;
 };
 
-}  // namespace latentops::cpu
+}  // namespace latentops
