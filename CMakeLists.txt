@@ -73,12 +73,14 @@ foreach(library latentops latentops_static)
 endforeach()
 # The pool's threads run the library's code for as long as the process lives.
 target_link_options(latentops PRIVATE LINKER:-z,nodelete)
+target_link_options(latentops_static INTERFACE LINKER:-z,nodelete)
 # A C program's link does not bring the C++ runtime by itself.
 target_link_libraries(latentops_static INTERFACE "$<$<LINK_LANGUAGE:C>:stdc++;m>")
 include(cmake/install.cmake)
 
 if(LATENTOPS_PYTHON)
   add_subdirectory(bindings/python)
+  add_subdirectory(bindings/mindspore)
 endif()
 if(LATENTOPS_TESTS)
   enable_testing()

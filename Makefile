@@ -7,7 +7,8 @@ DEV := .venv-dev/bin
 WITH_DEV := PATH="$(CURDIR)/$(DEV):$$PATH"
 BENCH_FLAGS ?=
 
-.PHONY: help demo dev test test-sanitizers test-emulated test-package test-full lint format bench
+.PHONY: help demo dev test test-mindspore test-sanitizers test-emulated test-package test-full
+.PHONY: lint format bench
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -24,6 +25,10 @@ test: dev ## Run the C++ and Python tests
 	@tools/run-cpp-tests build/dev/tests/cpp/latentops_tests
 	@$(WITH_DEV) pytest -q
 
+test-mindspore: dev ## Run the MindSpore tests, in .venv-mindspore
+	@tools/install mindspore
+	@.venv-mindspore/bin/pytest -q tests/mindspore
+
 test-sanitizers: dev ## Run the C++ tests under ASan with UBSan, and under TSan
 	@$(WITH_DEV) tools/test-sanitizers
 
@@ -34,7 +39,7 @@ test-package: dev ## Run the demo from a wheel and from a git URL, outside the c
 	@$(WITH_DEV) tools/test-package
 
 test-full: export LATENTOPS_TEST_PERCENT = 100
-test-full: test test-sanitizers test-emulated test-package ## Run every case in every configuration
+test-full: test test-mindspore test-sanitizers test-emulated test-package ## Run every case in every configuration
 
 lint: dev ## Run clang-format, clang-tidy, ruff and mypy
 	@$(WITH_DEV) tools/lint

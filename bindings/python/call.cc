@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "options.h"
 #include "tensors.h"
 #include "torch.h"
 
@@ -36,12 +37,13 @@ constexpr uint64_t kShortCall = 8192;
 
 class PythonCall {
  public:
-  PythonCall(const Operator& op, const nb::args& values) : call_(op), values_(values) {
-    for (size_t i = 0; i < op.arguments.size(); ++i) {
+  PythonCall(const Operator& op, const nb::args& values, Entry entry)
+      : call_(op), values_(values), entry_(entry) {
+    for (size_t i = 0; i < op.arguments.size() && !declined_; ++i) {
       const Argument& argument = op.arguments[i];
       const nb::handle value = PyTuple_GET_ITEM(values.ptr(), i);
       if (!argument.is_tensor()) {
-        set_option(argument, value);
+        set_option(call_, argument, value);
       } else if (!value.is_none()) {
         set_tensor(argument, value);
       }
@@ -52,9 +54,12 @@ class PythonCall {
   }
 
   nb::object run() {
+    const bool stands_in_for_torch = torch_ != nullptr && entry_ == Entry::direct;
+    if (declined_ || (stands_in_for_torch && torch_->is_recording())) return nb::not_implemented();
     allocate_outputs();
     nb::object join_graph;
-    if (torch_ != nullptr && torch_->tracks_any(torch_floats_.all())) join_graph = check_autograd();
+    if (stands_in_for_torch && torch_->tracks_any(torch_floats_.all()))
+      join_graph = check_autograd();
     const Context context = torch_ != nullptr ? torch_->context() : Context{};
     {
       std::optional<nb::gil_scoped_release> unlocked;
@@ -83,44 +88,14 @@ class PythonCall {
       if (viewed.torch == nullptr || is_new) return;
       torch_ = viewed.torch;
     } catch (const Unusable& why) {
-      if (why.expected.empty()) call_.refuse(why.kind, argument, why.got);
-      throw Error(why.kind, "[" + std::string(call_.op().name) + "] " + std::string(argument.name) +
-                                ": expected " + why.expected + ", got " + why.got);
+      declined_ = why.is_for_dispatcher && entry_ == Entry::direct && !is_new;
+      if (declined_) return;
+      why.raise(call_, argument);
     }
     const bool is_integer =
         view.dtype == DType::int64 || view.dtype == DType::int32 || view.dtype == DType::int8;
     if (!is_integer) torch_floats_.add(value);
     if (argument.is_written()) torch_written_.add(value);
-  }
-
-  void set_option(const Argument& argument, nb::handle value) {
-    PyObject* object = value.ptr();
-    if (PyFloat_Check(object)) {
-      call_.set_real(argument, PyFloat_AS_DOUBLE(object));
-    } else if (std::string_view name; PyUnicode_Check(object) && nb::try_cast(value, name)) {
-      call_.set_text(argument, name);
-    } else if (PyBool_Check(object)) {
-      if (argument.role != Role::flag) call_.refuse(ErrorKind::type, argument, "bool");
-      call_.set_integer(argument, object == Py_True ? 1 : 0);
-    } else if (PyLong_Check(object)) {
-      int overflow = 0;
-      const int64_t number = PyLong_AsLongLongAndOverflow(object, &overflow);
-      if (overflow != 0) call_.refuse(ErrorKind::value, argument, "an integer beyond 64 bits");
-      call_.set_integer(argument, number);
-    } else if (const nb::object plain = plain_scalar(value); plain.is_valid()) {
-      set_option(argument, plain);
-    } else {
-      call_.refuse(ErrorKind::type, argument, class_name(value));
-    }
-  }
-
-  // The Python number in a NumPy scalar or a tensor without axes; nothing for anything else.
-  static nb::object plain_scalar(nb::handle value) {
-    if (!nb::getattr(value, "ndim", nb::none()).equal(nb::int_(0)) || !nb::hasattr(value, "item")) {
-      return {};
-    }
-    nb::object item = value.attr("item")();
-    return PyFloat_Check(item.ptr()) || PyLong_Check(item.ptr()) ? item : nb::object();
   }
 
   std::span<Output> outputs() { return std::span(outputs_).first(output_count_); }
@@ -153,7 +128,8 @@ class PythonCall {
       (arguments[i].is_written() ? written : read)[nb::cast(arguments[i].name)] = values_[i];
     }
     for (const Output& output : outputs()) written[nb::cast(output.argument->name)] = output.object;
-    return nb::module_::import_("latentops._torch").attr("prepare")(call_.op().name, read, written);
+    return nb::module_::import_("latentops.torch._eager")
+        .attr("prepare")(call_.op().name, read, written);
   }
 
   nb::object results() {
@@ -172,6 +148,8 @@ class PythonCall {
 
   Call call_;
   const nb::args& values_;
+  Entry entry_;
+  bool declined_ = false;
   std::array<Output, kMaxOutputs> outputs_;
   size_t output_count_ = 0;
   std::array<nb::object, kMaxArguments> kept_;
@@ -184,13 +162,13 @@ class PythonCall {
 
 }  // namespace
 
-nb::object call_operator(const Operator& op, const nb::args& values) {
+nb::object call_operator(const Operator& op, const nb::args& values, Entry entry) {
   if (values.size() != op.arguments.size()) {
     throw Error(ErrorKind::type, "[" + std::string(op.name) + "] arguments: expected " +
                                      std::to_string(op.arguments.size()) + ", got " +
                                      std::to_string(values.size()));
   }
-  return PythonCall(op, values).run();
+  return PythonCall(op, values, entry).run();
 }
 
 }  // namespace latentops::python

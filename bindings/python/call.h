@@ -6,8 +6,16 @@
 
 namespace latentops::python {
 
+enum class Entry {
+  // From the user. Looks after autograd, and returns NotImplemented, with nothing done, for a call
+  // that torch's dispatcher must see.
+  direct,
+  // From that dispatcher, which has done its part.
+  kernel,
+};
+
 // Runs `op` with one Python value for each of its arguments, in the schema's order. An output
 // given as None is allocated. Returns the outputs: None, the only one, or a tuple.
-nanobind::object call_operator(const Operator& op, const nanobind::args& values);
+nanobind::object call_operator(const Operator& op, const nanobind::args& values, Entry entry);
 
 }  // namespace latentops::python

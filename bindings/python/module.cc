@@ -2,14 +2,12 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-#include <array>
-#include <cstring>
 #include <exception>
 
 #include "call.h"
 #include "latentops/registry.h"
 #include "latentops/runtime.h"
+#include "schema.h"
 #include "tensors.h"
 #include "torch.h"
 
@@ -27,31 +25,6 @@ void translate_error(const std::exception_ptr& thrown, void* /*unused*/) {
   }
 }
 
-nb::object default_of(Call& call, const Argument& argument) {
-  switch (argument.role) {
-    case Role::real: return nb::cast(call.field<double>(argument));
-    case Role::integer: return nb::cast(call.field<int64_t>(argument));
-    case Role::flag: return nb::cast(call.field<bool>(argument));
-    case Role::choice: {
-      int32_t value = 0;
-      std::memcpy(&value, &call.field<std::byte>(argument), sizeof value);
-      return nb::cast(std::ranges::find(argument.choices, value, &Choice::value)->name);
-    }
-    default: return nb::none();
-  }
-}
-
-nb::list describe_arguments(std::string_view name) {
-  constexpr std::array kRoles = {"input", "updated", "output", "real", "integer", "flag", "choice"};
-  Call defaults(find_operator(name));
-  nb::list described;
-  for (const Argument& argument : defaults.op().arguments) {
-    described.append(nb::make_tuple(argument.name, kRoles.at(static_cast<size_t>(argument.role)),
-                                    default_of(defaults, argument)));
-  }
-  return described;
-}
-
 nb::dict list_backends() {
   nb::dict all;
   for (const Operator* op : list_operators()) {
@@ -62,9 +35,11 @@ nb::dict list_backends() {
   return all;
 }
 
+template <Entry kEntry>
 nb::object bind_operator(std::string_view name) {
-  return nb::cpp_function(
-      [op = &find_operator(name)](const nb::args& values) { return call_operator(*op, values); });
+  return nb::cpp_function([op = &find_operator(name)](const nb::args& values) {
+    return call_operator(*op, values, kEntry);
+  });
 }
 
 }  // namespace
@@ -81,7 +56,10 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
 
   module.attr("MAX_THREADS") = kMaxThreads;
-  module.def("operator", bind_operator);
+  module.def("direct", bind_operator<Entry::direct>);
+  module.def("kernel", bind_operator<Entry::kernel>);
+  module.def("check", check_call);
+  module.def("option", standard_option, nb::arg(), nb::arg(), nb::arg().none());
   module.def("arguments", describe_arguments);
   module.def("backends", list_backends);
   module.def("version", version);

@@ -97,10 +97,7 @@ nb::object export_capsule(nb::handle object) {
   return object.attr("__dlpack__")();  // A producer from before DLPack 1.0.
 }
 
-nb::object view_torch(const Torch& torch, nb::handle object, Tensor& view) {
-  if (torch.is_negated(object)) {
-    throw Unusable{ErrorKind::value, "plain memory (call resolve_neg() first)", "a negated view"};
-  }
+nb::object export_torch(const Torch& torch, nb::handle object, Tensor& view) {
   if (const dlpack::ExchangeTable* table = torch.exchange_table()) {
     dlpack::Tensor borrowed{};
     if (table->view(object.ptr(), &borrowed) != 0) throw nb::python_error();
@@ -112,16 +109,40 @@ nb::object view_torch(const Torch& torch, nb::handle object, Tensor& view) {
   return capsule;
 }
 
+nb::object view_torch(const Torch& torch, nb::handle object, Tensor& view) {
+  const auto without_memory = [&] {
+    return Unusable{ErrorKind::type, "a tensor with memory of its own", class_name(object), true};
+  };
+  if (torch.has_own_dispatch(object)) throw without_memory();
+  if (torch.is_negated(object)) {
+    throw Unusable{ErrorKind::value, "plain memory (call resolve_neg() first)", "a negated view"};
+  }
+  // Asking first would slow every call.
+  nb::object keep_alive;
+  try {
+    keep_alive = export_torch(torch, object, view);
+  } catch (const nb::python_error&) {
+    if (torch.is_abstract(object)) throw without_memory();
+    throw;
+  }
+  if (view.data == nullptr && torch.is_abstract(object)) throw without_memory();
+  return keep_alive;
+}
+
+DType type_named(const std::string& name) {
+  const auto* known = std::ranges::find(kKnownTypes, name, &KnownType::numpy_name);
+  if (known == kKnownTypes.end()) throw Unusable{ErrorKind::type, "", name};
+  return known->type;
+}
+
 DType numpy_type(nb::handle dtype) {
   if (PyObject* seen = PyDict_GetItem(types_by_dtype, dtype.ptr())) {
     return DType{nb::cast<int32_t>(nb::handle(seen))};
   }
   // Another byte order is spelt otherwise, as in ">f4".
-  const std::string name = nb::str(dtype).c_str();
-  const auto* known = std::ranges::find(kKnownTypes, name, &KnownType::numpy_name);
-  if (known == kKnownTypes.end()) throw Unusable{ErrorKind::type, "", name};
-  nb::handle{types_by_dtype}[dtype] = static_cast<int32_t>(known->type);
-  return known->type;
+  const DType type = type_named(nb::str(dtype).c_str());
+  nb::handle{types_by_dtype}[dtype] = static_cast<int32_t>(type);
+  return type;
 }
 
 // NumPy will not export ml_dtypes' bf16 and fp8 through DLPack, so read the array's own fields.
@@ -157,6 +178,12 @@ void view_numpy(nb::handle object, Tensor& view) {
 
 }  // namespace
 
+void Unusable::raise(const Call& call, const Argument& argument) const {
+  if (expected.empty()) call.refuse(kind, argument, got);
+  throw Error(kind, "[" + std::string(call.op().name) + "] " + std::string(argument.name) +
+                        ": expected " + expected + ", got " + got);
+}
+
 std::string class_name(nb::handle object) { return nb::inst_name(object).c_str(); }
 
 void import_numpy() {
@@ -184,6 +211,13 @@ Viewed view_tensor(nb::handle object, Tensor& view) {
     throw Unusable{ErrorKind::type, "a strided tensor in CPU memory",
                    "one that cannot be exported (" + reason.substr(0, reason.find('\n')) + ")"};
   }
+}
+
+Tensor view_without_data(const std::string& dtype, std::span<const int64_t> shape) {
+  Tensor view;
+  view.dtype = type_named(dtype);
+  set_layout(view, static_cast<int>(shape.size()), shape.data(), nullptr);
+  return view;
 }
 
 nb::object new_dlpack_buffer(const TensorSpec& spec) {

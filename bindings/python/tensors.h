@@ -4,9 +4,11 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <span>
 #include <string>
 
 #include "latentops/error.h"
+#include "latentops/registry.h"
 #include "latentops/tensor.h"
 #include "torch.h"
 
@@ -17,6 +19,10 @@ struct Unusable {
   ErrorKind kind;
   std::string expected;
   std::string got;
+  // A torch tensor with no memory of its own, which torch's dispatcher may know what to do with.
+  bool is_for_dispatcher = false;
+
+  [[noreturn]] void raise(const Call& call, const Argument& argument) const;
 };
 
 struct Viewed {
@@ -26,6 +32,9 @@ struct Viewed {
 
 // Fills in `view`, or throws Unusable.
 Viewed view_tensor(nb::handle object, Tensor& view);
+
+// For checks alone. `dtype` is NumPy's name. Throws Unusable.
+Tensor view_without_data(const std::string& dtype, std::span<const int64_t> shape);
 
 // Uninitialised memory, as an object that any framework can adopt through DLPack.
 nb::object new_dlpack_buffer(const TensorSpec& spec);

@@ -48,6 +48,10 @@ bool is_true(PyObject* result) {
   return nb::steal(result).is(nb::handle(Py_True));
 }
 
+nb::object helper(const char* name) {
+  return nb::module_::import_("latentops.torch._eager").attr(name);
+}
+
 nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
 
 }  // namespace
@@ -59,12 +63,18 @@ void watch_for_forks() {
 
 Torch::Torch(nb::handle module)
     : tensor_type_(module.attr("Tensor")),
+      parameter_type_(module.attr("nn").attr("Parameter")),
+      dispatch_name_(interned("__torch_dispatch__")),
+      plain_dispatch_(tensor_type_.attr(dispatch_name_)),
+      count_dispatch_modes_(module.attr("_C").attr("_len_torch_dispatch_stack")),
+      is_tracing_(helper("is_jit_tracing")),
+      is_abstract_(helper("is_abstract")),
       is_neg_(tensor_type_.attr("is_neg")),
       requires_grad_name_(interned("requires_grad")),
       is_grad_enabled_(module.attr("is_grad_enabled")),
       forward_ad_globals_(nb::module_::import_("torch.autograd.forward_ad").attr("__dict__")),
       forward_level_name_(interned("_current_level")),
-      increment_version_(nb::module_::import_("latentops._torch").attr("increment_versions")),
+      increment_version_(helper("increment_versions")),
       get_num_threads_(module.attr("get_num_threads")),
       to_dlpack_(nb::module_::import_("torch.utils.dlpack").attr("to_dlpack")) {
   const nb::object capsule = nb::getattr(tensor_type_, "__dlpack_c_exchange_api__", nb::none());
@@ -99,6 +109,21 @@ const Torch* Torch::of(nb::handle object) {
 
 bool Torch::is_negated(nb::handle tensor) const {
   return is_true(PyObject_CallOneArg(is_neg_.ptr(), tensor.ptr()));
+}
+
+bool Torch::has_own_dispatch(nb::handle tensor) const {
+  const nb::handle type = tensor.type();
+  return !type.is(tensor_type_) && !type.is(parameter_type_) &&
+         !nb::getattr(type, dispatch_name_).is(plain_dispatch_);
+}
+
+bool Torch::is_abstract(nb::handle tensor) const {
+  return is_true(PyObject_CallOneArg(is_abstract_.ptr(), tensor.ptr()));
+}
+
+bool Torch::is_recording() const {
+  return nb::cast<int>(count_dispatch_modes_()) > 0 ||
+         (!is_tracing_.is_none() && is_true(PyObject_CallNoArgs(is_tracing_.ptr())));
 }
 
 bool Torch::tracks_any(std::span<PyObject* const> tensors) const {

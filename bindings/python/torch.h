@@ -24,6 +24,15 @@ class Torch {
   // DLPack leaves out the sign of a lazily negated view.
   bool is_negated(nb::handle tensor) const;
 
+  // Whether it is of a subclass that defines __torch_dispatch__, such as a compiler's fake tensor.
+  bool has_own_dispatch(nb::handle tensor) const;
+
+  // Whether it is a meta tensor, or the wrapper of a transform such as vmap. Slow.
+  bool is_abstract(nb::handle tensor) const;
+
+  // Whether a dispatch mode or the JIT's tracer expects to see every operator.
+  bool is_recording() const;
+
   // Whether autograd, in either direction, follows any of these tensors.
   bool tracks_any(std::span<PyObject* const> tensors) const;
 
@@ -37,6 +46,12 @@ class Torch {
   explicit Torch(nb::handle module);
 
   nb::object tensor_type_;
+  nb::object parameter_type_;
+  nb::object dispatch_name_;
+  nb::object plain_dispatch_;
+  nb::object count_dispatch_modes_;
+  nb::object is_tracing_;
+  nb::object is_abstract_;
   nb::object is_neg_;
   nb::object requires_grad_name_;
   nb::object is_grad_enabled_;

@@ -1,6 +1,7 @@
 """Fused operators for the attention cache of DeepSeek-style (MLA) models."""
 
 from latentops import _native
+from latentops._imports import import_after
 from latentops._ops import Tensor, kv_rmsnorm_rope_cache, norm_rope_reshape, rms_norm, rope
 from latentops._runtime import (
     cmake_dir,
@@ -13,6 +14,8 @@ from latentops._runtime import (
 )
 
 __version__ = _native.version()
+
+import_after("torch", "latentops.torch")
 
 __all__ = [
     "Tensor",

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Protocol, TypeVar
 
-from latentops import _native
+from latentops import _dispatch
 
 
 class Tensor(Protocol):
@@ -14,10 +14,10 @@ class Tensor(Protocol):
 T = TypeVar("T", bound=Tensor)
 RopeStyle = Literal["pairs_to_halves", "halves", "pairs"]
 
-_kv_rmsnorm_rope_cache = _native.operator("kv_rmsnorm_rope_cache")
-_norm_rope_reshape = _native.operator("norm_rope_reshape")
-_rms_norm = _native.operator("rms_norm")
-_rope = _native.operator("rope")
+_kv_rmsnorm_rope_cache = _dispatch.operator("kv_rmsnorm_rope_cache")
+_norm_rope_reshape = _dispatch.operator("norm_rope_reshape")
+_rms_norm = _dispatch.operator("rms_norm")
+_rope = _dispatch.operator("rope")
 
 
 def kv_rmsnorm_rope_cache(

@@ -25,3 +25,22 @@ def rope_terms(x: Array, cos: Array, sin: Array, style: str) -> tuple[Array, Arr
 def rope(x: Array, cos: Array, sin: Array, style: str = "pairs_to_halves") -> Array:
     rotated: Array = np.add(*rope_terms(x, cos, sin, style))
     return rotated
+
+
+def scatter(cache: Array, rows: Array, index: Array, mode: str, chunk: int) -> None:
+    """Put rows [B, N, S, D] where `cache_mode` says. In NZ, `chunk` values lie together."""
+    batches, heads, length, width = rows.shape
+    index, page_size = index.reshape(batches, -1), cache.shape[1]
+    for b, s in np.ndindex(batches, length):
+        entry = index[b, s // page_size if "BLK" in mode else s]
+        if entry < 0:
+            continue
+        if mode == "Norm":
+            cache[b, :, entry] = rows[b, :, s]
+            continue
+        page, row = cache[entry // page_size], (s if "BLK" in mode else entry) % page_size
+        if "NZ" in mode:
+            chunks = page.reshape(heads, width // chunk, page_size, chunk)
+            chunks[:, :, row] = rows[b, :, s].reshape(heads, -1, chunk)
+        else:
+            page[row] = rows[b, :, s]

@@ -1,5 +1,6 @@
 """Makes results of the same kind as a call's first tensor. The native module calls these."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -20,13 +21,13 @@ def allocate(like: Any, shape: list[int], dtype: str) -> Any:
 
 def adopt(like: Any, buffer: Any) -> Any:
     """Hand a filled DLPack buffer to `like`'s library, or to NumPy if that cannot take it."""
+    library: Any
     if hasattr(like, "__array_namespace__"):
         library = like.__array_namespace__()
     else:
         library = sys.modules.get(type(like).__module__.partition(".")[0])
-    if hasattr(library, "from_dlpack"):
-        return library.from_dlpack(buffer)
-    try:
-        return np.from_dlpack(buffer)
-    except (BufferError, RuntimeError):  # NumPy has no bf16 of its own.
-        return buffer
+    # The operator has run, so nothing may fail any more. NumPy has no bf16 of its own.
+    for taker in (library, np):
+        with contextlib.suppress(Exception):
+            return taker.from_dlpack(buffer)
+    return buffer

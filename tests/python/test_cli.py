@@ -1,8 +1,11 @@
 import json
 import sys
 
+import numpy as np
+import pytest
+
 import latentops as lo
-from latentops.cli import demo, main
+from latentops.cli import demo, main, selftest
 from support import run
 
 
@@ -18,6 +21,33 @@ def test_the_demo_fails_on_a_wrong_result(capsys, monkeypatch):
     monkeypatch.setattr(demo, "STEPS", demo.STEPS[:1])
     assert main(["demo"]) == 1
     assert "FAILED" in capsys.readouterr().out
+
+
+def test_the_selftest_passes_every_case(capsys):
+    assert main(["selftest", "--device", "cpu"]) == 0
+    assert f"{len(selftest.CASES)} ok, 0 skipped, 0 failed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fault", ["stray write", "NaN", "other style"])
+def test_the_selftest_finds_a_fault(capsys, monkeypatch, fault):
+    right = lo.kv_rmsnorm_rope_cache
+
+    def wrong(*tensors, **options):
+        right(*tensors, **options, rope="pairs" if fault == "other style" else "pairs_to_halves")
+        latents = tensors[6]
+        if fault != "other style":
+            latents[latents == selftest.SENTINEL] = np.nan if fault == "NaN" else 99.0625
+
+    monkeypatch.setattr(lo, "kv_rmsnorm_rope_cache", wrong)
+    monkeypatch.setattr(selftest, "CASES", selftest.CASES[:1])
+    assert main(["selftest"]) == 1
+    assert "0 ok, 0 skipped, 1 failed" in capsys.readouterr().out
+
+
+def test_the_selftest_names_what_an_npu_needs(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    assert main(["selftest", "--device", "npu"]) == 2
+    assert "needs torch_npu" in capsys.readouterr().err
 
 
 def test_info(capsys):

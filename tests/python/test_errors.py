@@ -93,7 +93,7 @@ def test_the_fused_write_refuses(refusal):
     call = paged_call() | changes
     with pytest.raises(error, match=rf"^\[kv_rmsnorm_rope_cache\] {message}"):
         lo.kv_rmsnorm_rope_cache(**call)
-    assert is_untouched(call["k_cache"][:1])
+    assert is_untouched(call["k_cache"][:1] if "2\\^56" in message else call["k_cache"])
     assert is_untouched(call["c_kv_cache"])
 
 

@@ -29,6 +29,12 @@ def test_the_int8_example_is_within_half_a_step():
     assert run(sys.executable, ROOT / "examples" / "int8_cache.py") == "largest error: 0.02\n"
 
 
+@pytest.mark.parametrize("example", ["torch_compile", "torch_npu_on_cpu"])
+def test_a_torch_example_writes_its_rows(example):
+    printed = run(sys.executable, ROOT / "examples" / f"{example}.py")
+    assert printed.splitlines()[-1] == "rows written: 64"
+
+
 def test_the_readmes_python_runs():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert blocks

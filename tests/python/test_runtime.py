@@ -4,25 +4,34 @@ import inspect
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import latentops as lo
-from latentops import _native
+from latentops._schema import Schema
 from support import assert_written, paged_call, run_python
 
 
 @pytest.mark.parametrize("name", lo.list_ops())
 def test_a_function_has_its_schemas_arguments_and_defaults(name):
     parameters = dict(inspect.signature(getattr(lo, name)).parameters)
-    arguments = _native.arguments(name)
-    inputs = {argument: default for argument, role, default in arguments if role != "output"}
-    assert (parameters.pop("out", None) is not None) == (len(inputs) < len(arguments))
+    schema = Schema(name)
+    inputs = {argument.name: argument.default for argument in schema.inputs}
+    assert (parameters.pop("out", None) is not None) == bool(schema.outputs)
     assert list(parameters) == list(inputs)
     for argument, parameter in parameters.items():
         default = None if parameter.default is parameter.empty else parameter.default
         assert default == inputs[argument]
+
+
+def test_the_instruction_sets_are_those_that_linux_reports():
+    needs = {"portable": set(), "neon": {"asimd"}, "avx2": {"avx2", "fma", "f16c"}}
+    needs["avx512"] = needs["avx2"] | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+    needs["avx512_bf16"] = needs["avx512"] | {"avx512_bf16"}
+    reported = set(Path("/proc/cpuinfo").read_text().split())
+    assert lo.info()["available_isas"] == [isa for isa in needs if needs[isa] <= reported]
 
 
 def test_info_and_list_ops():

@@ -6,22 +6,8 @@ import torch
 from torch.autograd import forward_ad
 
 import latentops as lo
-from support import BF16, BYTES, FLOATS, bits, paged_call, run_python, sentinels
-
-
-def to_torch(value):
-    if not isinstance(value, np.ndarray):
-        return value
-    raw = torch.from_numpy(value.view(f"i{value.itemsize}").copy())
-    return raw.view(getattr(torch, value.dtype.name))
-
-
-def torch_call(*arguments, **options):
-    return {name: to_torch(value) for name, value in paged_call(*arguments, **options).items()}
-
-
-def same_bits(tensor, array):
-    return tensor.detach().view(torch.uint8).numpy().tobytes() == bits(array).tobytes()
+from support import BF16, BYTES, FLOATS, paged_call, run_python, sentinels
+from torch_support import same_bits, to_torch, torch_call
 
 
 @pytest.mark.parametrize("cache_type", [None, *BYTES])
@@ -97,11 +83,10 @@ def test_a_forward_mode_tangent_is_not_dropped():
     ("x", "error"),
     [
         (torch.ones(4, dtype=torch.complex64).conj().imag, ValueError),
-        (torch.ones(4, device="meta"), TypeError),
         (torch.ones(4).to_sparse(), TypeError),
         (torch.ones(4, dtype=torch.float64), TypeError),
     ],
-    ids=["negated", "meta", "sparse", "float64"],
+    ids=["negated", "sparse", "float64"],
 )
 def test_tensors_that_are_not_plain_memory_are_refused(x, error):
     with pytest.raises(error, match=r"^\[rms_norm\] x: expected"):

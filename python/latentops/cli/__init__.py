@@ -11,6 +11,7 @@ from rich.text import Text
 
 import latentops as lo
 from latentops.cli.demo import run_demo
+from latentops.cli.selftest import run_selftest
 
 
 def _show_info(options: argparse.Namespace) -> int:
@@ -39,6 +40,10 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = commands.add_parser("demo", help="check and time the fused cache write against NumPy")
     demo.set_defaults(run=lambda _: run_demo(Console()))
+
+    selftest = commands.add_parser("selftest", help="compare a device with the float64 reference")
+    selftest.add_argument("--device", choices=["cpu", "npu"], default="cpu")
+    selftest.set_defaults(run=lambda options: run_selftest(Console(), options.device))
 
     info = commands.add_parser("info", help="show this build, and how it runs on this machine")
     info.add_argument("--json", action="store_true", help="print JSON")

@@ -1,7 +1,4 @@
-"""Keeps autograd truthful about operators that have no backward pass.
-
-Imported only once a torch tensor has been seen.
-"""
+"""What a call owes to torch: version counts, and a truthful autograd graph."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
@@ -23,21 +20,46 @@ def _fastest_increment() -> Callable[[Iterable[torch.Tensor]], None]:
 
 increment_versions = _fastest_increment()
 
+# Newer versions have no such tracer.
+is_jit_tracing = torch._C._is_tracing if hasattr(torch.jit, "trace") else None
+
+
+def is_abstract(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.is_meta
+        or torch._is_functional_tensor(tensor)
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def _refuse_backward(gradient: torch.Tensor, sizes: list[int], op: str) -> NoReturn:
+    raise RuntimeError(
+        f"[{op}] has no backward pass; call it under torch.no_grad(), or detach its results"
+    )
+
+
+# A compiler traces the backward pass along with the forward one. As an operator, the refusal waits
+# until backward() is really called.
+_LIBRARY = torch.library.Library("latentops", "FRAGMENT")
+_LIBRARY.define("_refuse_backward(Tensor gradient, SymInt[] sizes, str op) -> Tensor")
+_LIBRARY.impl("_refuse_backward", _refuse_backward, "CompositeExplicitAutograd")
+_LIBRARY.impl("_refuse_backward", lambda gradient, sizes, op: gradient.new_empty(sizes), "Meta")
+
 
 class _NoBackward(torch.autograd.Function):
     """Records that `written` now depends on `sources`, in a way that cannot be differentiated."""
 
     @staticmethod
     def forward(ctx: Any, written: torch.Tensor, op: str, *sources: torch.Tensor) -> torch.Tensor:
-        ctx.op = op
+        ctx.op, ctx.shapes = op, [tensor.shape for tensor in (written, *sources)]
         ctx.mark_dirty(written)
         return written
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise RuntimeError(
-            f"[{ctx.op}] has no backward pass; call it under torch.no_grad(), or detach its results"
-        )
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse = torch.ops.latentops._refuse_backward
+        for_written, *for_sources = (refuse(gradient, shape, ctx.op) for shape in ctx.shapes)
+        return for_written, None, *for_sources
 
 
 def _why_untrackable(tensor: torch.Tensor) -> str | None:
@@ -63,17 +85,21 @@ def _float_tensors(values: Mapping[str, object]) -> dict[str, torch.Tensor]:
 
 def prepare(
     op: str, read: Mapping[str, object], written: Mapping[str, object]
-) -> Callable[[], None]:
-    """Refuse, before the write, what autograd cannot follow. Return what to call after it."""
+) -> Callable[..., None]:
+    """Refuse, before the write, what autograd cannot follow.
+
+    Return what to call after it, with any results that are not among `written`.
+    """
     inputs, targets = _float_tensors(read), _float_tensors(written)
     for name, tensor in (inputs | targets).items():
         if forward_ad.unpack_dual(tensor).tangent is not None:
             raise ValueError(f"[{op}] {name}: expected no forward-mode tangent, got a dual tensor")
-    sources = [tensor for tensor in inputs.values() if tensor.requires_grad]
+    recording = torch.is_grad_enabled()
+    sources = [tensor for tensor in inputs.values() if recording and tensor.requires_grad]
     tracked = {
         name: tensor
         for name, tensor in targets.items()
-        if torch.is_grad_enabled() and (sources or tensor.requires_grad)
+        if recording and (sources or tensor.requires_grad)
     }
     for name, tensor in tracked.items():
         if reason := _why_untrackable(tensor):
@@ -82,8 +108,8 @@ def prepare(
                 f" (or a call under torch.no_grad()), got {reason}"
             )
 
-    def join_graph() -> None:
-        for tensor in tracked.values():
+    def join_graph(*results: torch.Tensor) -> None:
+        for tensor in (*tracked.values(), *(results if sources else ())):
             _NoBackward.apply(tensor, op, *sources)
 
     return join_graph

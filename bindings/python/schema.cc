@@ -1,0 +1,70 @@
+#include "schema.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "latentops/registry.h"
+#include "options.h"
+#include "tensors.h"
+
+namespace latentops::python {
+
+nb::list describe_arguments(std::string_view op) {
+  constexpr std::array kRoles = {"input", "updated", "output", "real", "integer", "flag", "choice"};
+  Call defaults(find_operator(op));
+  nb::list described;
+  for (const Argument& argument : defaults.op().arguments) {
+    const nb::dict numbered;
+    for (const Choice& choice : argument.choices) {
+      if (argument.numbered) numbered[nb::int_(choice.value)] = choice.name;
+    }
+    nb::list axes;
+    for (const auto [source, axis] : argument.rule.axes) axes.append(nb::make_tuple(source, axis));
+    const nb::dict fields;
+    fields["name"] = argument.name;
+    fields["role"] = kRoles.at(static_cast<size_t>(argument.role));
+    fields["optional"] = argument.optional;
+    fields["default"] = get_option(defaults, argument);
+    fields["numbered"] = numbered;
+    fields["like"] = argument.rule.like;
+    fields["axes"] = axes;
+    fields["only_if"] = argument.rule.only_if;
+    described.append(fields);
+  }
+  return described;
+}
+
+void check_call(std::string_view op, const nb::list& values) {
+  Call call(find_operator(op));
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Argument& argument = call.op().arguments.at(i);
+    const nb::object value = values[i];
+    if (!argument.is_tensor()) {
+      set_option(call, argument, value);
+    } else if (!value.is_none()) {
+      const auto [dtype, shape] = nb::cast<std::pair<std::string, std::vector<int64_t>>>(value);
+      try {
+        call.set_tensor(argument, view_without_data(dtype, shape));
+      } catch (const Unusable& why) {
+        why.raise(call, argument);
+      }
+    }
+  }
+  call.op().output_specs(call.args());
+}
+
+nb::object standard_option(std::string_view op, std::string_view name, nb::handle value) {
+  Call call(find_operator(op));
+  const Argument& argument = call.op().argument(name);
+  set_option(call, argument, value);
+  return get_option(call, argument);
+}
+
+}  // namespace latentops::python

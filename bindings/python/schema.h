@@ -1,0 +1,21 @@
+// An operator's schema, for the Python code that teaches frameworks about it.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <string_view>
+
+namespace latentops::python {
+
+// The fields of a latentops._schema.Argument for each argument.
+nanobind::list describe_arguments(std::string_view op);
+
+// Checks a call that has no data. `values` follows the schema, and holds a (dtype, shape) or None
+// for each tensor.
+void check_call(std::string_view op, const nanobind::list& values);
+
+// An option's value in its standard form, such as the name of a numbered choice.
+nanobind::object standard_option(std::string_view op, std::string_view name,
+                                 nanobind::handle value);
+
+}  // namespace latentops::python

@@ -1,0 +1,71 @@
+"""The devices that `latentops selftest` can check."""
+
+import importlib
+from typing import Any, Protocol
+
+import numpy as np
+
+import latentops as lo
+from latentops._reference import Array
+
+
+class UnavailableError(Exception):
+    """A device, or a type on it, needs something that is not installed."""
+
+
+class Device(Protocol):
+    name: str
+
+    def put(self, array: Array, dtype: str) -> Any: ...
+    def get(self, tensor: Any) -> Array: ...
+    def write(self, *tensors: Any, **options: Any) -> Any: ...
+    def rope(self, x: Any, cos: Any, sin: Any) -> Any: ...
+
+
+def _need(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnavailableError(f"{purpose} needs {module}: {error}") from error
+
+
+class Cpu:
+    """Our kernels on NumPy arrays, so that no framework is needed."""
+
+    def __init__(self) -> None:
+        self.name = f"cpu, instruction set {lo.info()['isa']}"
+
+    def put(self, array: Array, dtype: str) -> Array:
+        return array.astype(_need("ml_dtypes", dtype).bfloat16 if dtype == "bfloat16" else dtype)
+
+    def get(self, tensor: Array) -> Array:
+        return tensor.astype(np.float64)
+
+    def write(self, *tensors: Any, **options: Any) -> Any:
+        return lo.kv_rmsnorm_rope_cache(*tensors, **options)
+
+    def rope(self, x: Array, cos: Array, sin: Array) -> Array:
+        return lo.rope(x, cos, sin)
+
+
+class Npu:
+    """The vendor's kernels, through latentops.torch_npu."""
+
+    def __init__(self) -> None:
+        self.torch, vendor = _need("torch", "an NPU"), _need("torch_npu", "an NPU")
+        if not vendor.npu.is_available():
+            raise UnavailableError("torch_npu finds no NPU")
+        self.ops = importlib.import_module("latentops.torch_npu")
+        self.name = f"npu, {vendor.npu.get_device_name()}"
+
+    def put(self, array: Array, dtype: str) -> Any:
+        return self.torch.tensor(array).to(getattr(self.torch, dtype)).npu()
+
+    def get(self, tensor: Any) -> Array:
+        return np.asarray(tensor.cpu().double())
+
+    def write(self, *tensors: Any, **options: Any) -> Any:
+        return self.ops.npu_kv_rmsnorm_rope_cache(*tensors, **options)[2:]
+
+    def rope(self, x: Any, cos: Any, sin: Any) -> Any:
+        return self.ops.npu_interleave_rope(x, cos, sin)

@@ -1,0 +1,130 @@
+"""ms_custom_ops' operators, on the CPU too: `import latentops.mindspore as ms_custom_ops`."""
+
+import importlib
+import itertools
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor, ops
+from mindspore._c_expression import MSContext
+
+from latentops import _ascend
+from latentops.mindspore import _eager, _graph
+
+__all__ = ["kv_rmsnorm_rope_cache", "norm_rope_reshape"]
+
+_WRITE = "kv_rmsnorm_rope_cache"
+_SCALES = ("k_rope_scale", "c_kv_scale", "k_rope_offset", "c_kv_offset")
+
+
+class _IsCompiling(ops.PrimitiveWithInfer):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__("LatentopsIsCompiling")
+        self.set_const_prim(True)
+
+    def __call__(self) -> bool:
+        return False
+
+    def __infer__(self) -> dict[str, Any]:
+        return {"shape": None, "dtype": None, "value": True}
+
+
+_is_compiling = _IsCompiling()
+
+
+@ops.constexpr(reuse_result=False)  # type: ignore[untyped-decorator]
+def _device(op: str, allowed: tuple[str, ...]) -> str:
+    """MindSpore runs an operator on the process's device, wherever its tensors were made."""
+    device: str = ms.get_context("device_target")
+    if device not in allowed:
+        raise TypeError(f"[{op}] device: expected {' or '.join(allowed)}, got {device}")
+    return device
+
+
+@ms.jit_class
+class _Vendor:
+    """Compiled code cannot import a module, but it can read one from here."""
+
+    module: Any = None
+
+
+_vendor = _Vendor()
+
+
+@ops.constexpr(reuse_result=False, check=False)  # type: ignore[untyped-decorator]
+def _prepare_vendor(mode: int, is_output_kv: bool, present: list[bool], *shapes: Any) -> Any:
+    chip = MSContext.get_instance().get_ascend_soc_version()
+    given = list(itertools.compress(_SCALES, present))
+    known = [None if shape is None or None in shape else shape for shape in shapes]
+    _ascend.check_write(_WRITE, chip, _ascend.mode_name(_WRITE, mode), is_output_kv, given, *known)
+    try:
+        _vendor.module = importlib.import_module("ms_custom_ops")
+    except ImportError as error:
+        raise ImportError(f"[{_WRITE}] on Ascend needs the vendor's ms_custom_ops") from error
+    return _vendor
+
+
+def kv_rmsnorm_rope_cache(
+    kv: Tensor,
+    gamma: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    index: Tensor,
+    k_cache: Tensor,
+    c_kv_cache: Tensor,
+    k_rope_scale: Tensor | None = None,
+    c_kv_scale: Tensor | None = None,
+    k_rope_offset: Tensor | None = None,
+    c_kv_offset: Tensor | None = None,
+    epsilon: float = 1e-5,
+    cache_mode: int = 0,
+    is_output_kv: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Write both caches as `latentops.kv_rmsnorm_rope_cache` does, and return (k_rope, c_kv).
+
+    On the CPU the results are always filled; on Ascend, only with `is_output_kv`.
+    """
+    inputs = (kv, gamma, cos, sin, index)
+    scales = (k_rope_scale, c_kv_scale, k_rope_offset, c_kv_offset)
+    if _device(_WRITE, ("CPU", "Ascend")) == "Ascend":
+        present = [scale is not None for scale in scales]
+        vendor = _prepare_vendor(cache_mode, is_output_kv, present, kv.shape, cos.shape)
+        write = vendor.module.kv_rmsnorm_rope_cache
+        k_rope, c_kv = write(
+            *inputs, k_cache, c_kv_cache, *scales, epsilon, cache_mode, is_output_kv
+        )
+        return k_rope, c_kv
+    options = (epsilon, cache_mode, True, None, "pairs_to_halves")
+    values = (*inputs, k_cache, c_kv_cache, *scales, *options)
+    if _is_compiling():
+        node, recipe = _graph.node_for(_WRITE, values)
+        others = [tensor for tensor in inputs + scales if tensor is not None]
+        k_rope, c_kv, _ = node(recipe, k_cache, c_kv_cache, k_cache, c_kv_cache, *others)
+    else:
+        k_rope, c_kv = _eager.run(_WRITE, values)
+    return k_rope, c_kv
+
+
+def norm_rope_reshape(
+    x: Tensor,
+    gamma: Tensor,
+    key_rope: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    slot_mapping: Tensor,
+    key_cache: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    rotary_coeff: int = 2,
+    precision_mode: int = 0,
+) -> Tensor:
+    """Write `key_cache` as `latentops.norm_rope_reshape` does, and return it. CPU only."""
+    _device("norm_rope_reshape", ("CPU",))
+    inputs = (x, gamma, key_rope, cos, sin, slot_mapping)
+    values = (*inputs, key_cache, epsilon, rotary_coeff, precision_mode)
+    if _is_compiling():
+        node, recipe = _graph.node_for("norm_rope_reshape", values)
+        node(recipe, key_cache, key_cache, *inputs)
+    else:
+        _eager.run("norm_rope_reshape", values)
+    return key_cache

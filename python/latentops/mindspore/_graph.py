@@ -1,0 +1,134 @@
+"""An operator as a node of a MindSpore graph: ops.Custom, with its writes declared.
+
+`side_effect_mem` keeps the node alive. The RW_WRITE signature makes MindSpore treat a plain Tensor
+as it does a Parameter, and order the reads around the write. It follows a cache only through plain
+arguments, so callers hand the caches to the node themselves.
+"""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import mindspore as ms
+import numpy as np
+from mindspore import ops
+from mindspore.ops import signature
+
+from latentops import _native
+from latentops._schema import Schema
+from latentops.mindspore._eager import type_name
+
+_LIBRARY = Path(_native.__file__).parent / "lib" / "liblatentops_mindspore.so"
+_TENSOR, _PARAMETER = "<tensor>", "<parameter>"
+
+Abstract = dict[str, Any]  # what the compiler knows of a value: its shape, dtype and constant value
+
+
+def _is_reference(abstract: Abstract) -> bool:
+    return type(abstract["dtype"]).__name__ == "RefType"
+
+
+def _is_compiling_a_branch() -> bool:
+    """MindSpore compiles a data-dependent branch on a thread that Python did not start."""
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code.co_filename == __file__
+
+
+def _no_backward(*tensors: Any) -> NoReturn:
+    raise RuntimeError("[latentops] a cache write has no backward pass")
+
+
+class _Node(ops.Custom):  # type: ignore[misc]
+    """bindings/mindspore/aot.cc describes its arguments and results."""
+
+    def __init__(self, schema: Schema, outline: list[Any], order: list[int], recipe: str) -> None:
+        super().__init__(f"{_LIBRARY}:latentops_{schema.name}", (1,), ms.int8, "aot", _no_backward)
+        self.schema, self.outline, self.order = schema, outline, order
+        self.add_prim_attr("side_effect_mem", True)
+        self.add_prim_attr("recipe", recipe)  # Nodes with equal attributes count as one.
+        self.add_prim_attr("multi_output", True)
+        self.add_prim_attr("cpp_infer_shape", True)  # Dynamic shapes need this and the next.
+        self.add_prim_attr("reg_op_name", "Custom")
+
+    def __infer__(self, recipe: Abstract, *tensors: Abstract) -> Abstract:
+        given = dict(zip(self.order, tensors, strict=False))  # A cache's later entry wins.
+        values, shapes = list(self.outline), [None] * len(self.outline)
+        for position, tensor in given.items():
+            shapes[position] = tensor["shape"]
+            values[position] = type_name(tensor["dtype"].element_type()), tensor["shape"]
+        if all(size >= 0 for tensor in given.values() for size in tensor["shape"]):
+            self.schema.check(values)
+        for position, tensor in given.items():
+            if self.schema.inputs[position].role == "updated":
+                self._check_write(position, tensor, writes_traced=_is_reference(recipe))
+        outputs = self.schema.outputs
+        return {
+            "shape": (*(output.shape(shapes) for output in outputs), (1,)),
+            "dtype": (*(given[output.like]["dtype"] for output in outputs), recipe["dtype"]),
+            "value": None,
+        }
+
+    def _check_write(self, position: int, cache: Abstract, writes_traced: bool) -> None:
+        """Refuse a write that MindSpore would lose, as it loses those of its own operators.
+
+        A late pass makes a reference of each written tensor that it can trace to the caller. The
+        recipe is declared as written only so that we can tell when that has happened.
+        """
+        name = self.schema.inputs[position].name
+        if cache["value"] is not None:
+            warnings.warn(
+                f"[{self.schema.name}] {name} is a constant to MindSpore: it is written, but reads"
+                " in the compiled function see its old values. Pass it in, or make it a Parameter.",
+                stacklevel=1,
+            )
+        if writes_traced and not _is_reference(cache):
+            expected = "a Parameter, or an argument of the compiled function"
+            got = "a tensor made inside it (reshape or index the cache before the call)"
+            raise ValueError(self.schema.error(name, expected, got))
+        if self.outline[position] != _PARAMETER and _is_compiling_a_branch():
+            expected = "a Parameter in a branch or loop that depends on a tensor"
+            got = "a plain Tensor (or call it unconditionally, with an index of -1 to skip)"
+            raise ValueError(self.schema.error(name, expected, got))
+
+
+@ops.constexpr(reuse_result=False, check=False)  # type: ignore[untyped-decorator]
+def _make_node(name: str, given: Sequence[Any]) -> tuple[Any, Any]:
+    schema = Schema(name)
+    outline, options, caches, others = list(given), [], [], []
+    for position, (argument, value) in enumerate(zip(schema.inputs, given, strict=True)):
+        is_tensor = isinstance(value, str) and value in (_TENSOR, _PARAMETER)
+        if not argument.is_tensor:
+            if is_tensor or value is None:
+                raise TypeError(schema.error(argument.name, "a constant", "a variable or None"))
+            value = outline[position] = schema.option(argument.name, value)
+            options.append(f"{argument.name}={int(value) if argument.role == 'flag' else value}")
+        elif is_tensor:
+            (caches if argument.role == "updated" else others).append(position)
+        elif value is not None or not argument.optional:
+            raise TypeError(schema.error(argument.name, "a Tensor", type(value).__name__))
+    others.sort(key=lambda position: schema.inputs[position].optional)
+    order = caches + caches + others
+    names = [schema.inputs[position].name for position in order]
+    recipe = " ".join([*options, *names, *(output.name for output in schema.outputs)])
+    read, write = signature.sig_rw.RW_READ, signature.sig_rw.RW_WRITE
+    access = [write] + [read] * len(caches) + [write] * len(caches) + [read] * len(others)
+    declared = tuple(signature.make_sig(f"input{i}", rights) for i, rights in enumerate(access))
+    node = type("Custom", (_Node,), {"__mindspore_signature__": declared})
+    text = ms.Tensor(np.frombuffer(recipe.encode(), np.int8))
+    return node(schema, outline, order, recipe), text
+
+
+def _outline(value: Any) -> Any:
+    if isinstance(value, ms.Parameter):
+        return _PARAMETER
+    return _TENSOR if isinstance(value, ms.Tensor) else value
+
+
+def node_for(name: str, values: Sequence[Any]) -> tuple[Any, Any]:
+    """Return a node that fills every output, and its recipe. MindSpore compiles this function."""
+    made: tuple[Any, Any] = _make_node(name, [_outline(value) for value in values])
+    return made

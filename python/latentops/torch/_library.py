@@ -1,0 +1,152 @@
+"""Makes a torch operator of a schema.
+
+The default overload returns the outputs, with an empty tensor for each that was not asked for. The
+`out` overload fills the caller's.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from latentops import _native
+from latentops._schema import Argument, Schema, pack, unpack
+from latentops.torch import _eager
+
+_LIBRARY = torch.library.Library("latentops", "FRAGMENT")
+_OPTION_TYPES = {"real": "float", "integer": "int", "flag": "bool", "choice": "str"}
+_DEVICE_KERNEL = "CompositeExplicitAutograd"  # every device, so that the errors are ours
+
+
+def _declare(argument: Argument, has_default: bool) -> str:
+    if argument.role == "input":
+        kind = "Tensor?" if argument.optional else "Tensor"
+    elif argument.is_tensor:
+        kind = f"Tensor({argument.name}!)" + "?" * (argument.only_if >= 0)
+    else:
+        kind = _OPTION_TYPES[argument.role]
+    default = json.dumps(argument.default) if argument.role == "choice" else argument.default
+    return f"{kind} {argument.name}" + f"={default}" * has_default
+
+
+def _empty_output(output: Argument, values: Sequence[Any]) -> Any:
+    shapes = [value.shape if isinstance(value, torch.Tensor) else None for value in values]
+    return values[output.like].new_empty(output.shape(shapes) if output.is_wanted(values) else [0])
+
+
+def _size_hint(size: int | torch.SymInt) -> int | None:
+    """Return a symbolic size's present value, without tying the compiled code to it."""
+    hint = size if isinstance(size, int) else size.node.hint
+    return hint if isinstance(hint, int) else None
+
+
+class _Overload:
+    """The kernels of one overload. torch passes `out`'s tensors by keyword, and omits defaults."""
+
+    def __init__(self, schema: Schema, fills: bool) -> None:
+        self.schema, self.fills = schema, fills
+        self.arguments = schema.inputs + schema.outputs
+        self.defaults = tuple(argument.default for argument in self.arguments)
+        self.direct, self.kernel = _native.direct(schema.name), _native.kernel(schema.name)
+        name = schema.name + ".out" * fills
+        _LIBRARY.define(name + self._signature(), tags=[torch.Tag.pt2_compliant_tag])
+        self.op = getattr(getattr(torch.ops.latentops, schema.name), "out" if fills else "default")
+        _LIBRARY.impl(name, self.run, _DEVICE_KERNEL)
+        _LIBRARY.impl(name, self.run_with_autograd, "Autograd", with_keyset=True)
+        torch.library.register_fake(f"latentops::{name}", self.run_fake, lib=_LIBRARY)
+
+    def _signature(self) -> str:
+        inputs, outputs = self.schema.inputs, self.schema.outputs
+        required = max(i for i, each in enumerate(inputs) if each.is_tensor and not each.optional)
+        declared = [_declare(each, i > required) for i, each in enumerate(inputs)]
+        if self.fills:
+            declared += ["*", *(_declare(each, each.only_if >= 0) for each in outputs)]
+        returns = [] if self.fills else ["Tensor"] * len(outputs)
+        return f"({', '.join(declared)}) -> ({', '.join(returns)})"
+
+    def _values(self, given: tuple[Any, ...], out: dict[str, Any]) -> tuple[Any, ...]:
+        values = given + self.defaults[len(given) :]
+        if not self.fills:
+            return values
+        targets = tuple(out.get(output.name) for output in self.schema.outputs)
+        return values[: len(self.schema.inputs)] + targets
+
+    def _returned(self, results: Any, values: Sequence[Any]) -> Any:
+        if self.fills or results is None:
+            return None
+        if not isinstance(results, tuple):
+            return results
+        pairs = zip(results, self.schema.outputs, strict=True)
+        return tuple(values[o.like].new_empty(0) if got is None else got for got, o in pairs)
+
+    def run(self, *given: Any, **out: Any) -> Any:
+        values = self._values(given, out)
+        return self._returned(self.kernel(*values), values)
+
+    def run_with_autograd(self, keys: torch.DispatchKeySet, *given: Any, **out: Any) -> Any:
+        values = self._values(given, out)
+        if (results := self.direct(*values)) is not NotImplemented:
+            return self._returned(results, values)
+        named = list(zip(self.arguments, values, strict=True))
+        read = {a.name: value for a, value in named if a.role == "input"}
+        written = {a.name: value for a, value in named if a.role in ("updated", "output")}
+        join_graph = _eager.prepare(self.schema.name, read, written)
+        with torch._C._AutoDispatchBelowAutograd():
+            results = self.op.redispatch(keys & torch._C._after_autograd_keyset, *given, **out)
+        _eager.increment_versions([tensor for tensor in written.values() if tensor is not None])
+        made = zip(unpack(results), self.schema.outputs, strict=False)
+        join_graph(*(result for result, output in made if output.is_wanted(values)))
+        return results
+
+    def run_fake(self, *given: Any, **out: Any) -> Any:
+        values = self._values(given, out)
+        self._check(values)
+        if self.fills:
+            return None
+        return pack([_empty_output(output, values) for output in self.schema.outputs])
+
+    def _check(self, values: Sequence[Any]) -> None:
+        """Check all that needs no data. Sizes that are not known yet wait for the real call."""
+        described, sizes_known = [], True
+        for argument, value in zip(self.arguments, values, strict=True):
+            if not isinstance(value, torch.Tensor):
+                described.append(value)
+                continue
+            if value.device != values[0].device:
+                expected = f"device {values[0].device}, as {self.arguments[0].name}"
+                raise TypeError(self.schema.error(argument.name, expected, value.device))
+            shape = [_size_hint(size) for size in value.shape]
+            sizes_known &= None not in shape
+            described.append((str(value.dtype).removeprefix("torch."), shape))
+        if sizes_known:
+            self.schema.check(described)
+
+
+def register(name: str) -> Callable[..., Any]:
+    """Register the operator. Return a stand-in for its native function, which Dynamo can trace."""
+    schema = Schema(name)
+    inputs, outputs = schema.inputs, schema.outputs
+    returning = _Overload(schema, fills=False).op
+    filling = _Overload(schema, fills=True).op if outputs else None
+
+    def standard(argument: Argument, value: Any) -> Any:
+        if argument.numbered and isinstance(value, int):
+            # Comparing makes a symbolic number constant. The operator refuses an unknown one.
+            names = [name for number, name in argument.numbered.items() if number == value]
+            return names[0] if names else f"{value}"
+        return value
+
+    def call(*values: Any) -> Any:
+        given = [standard(argument, values[i]) for i, argument in enumerate(inputs)]
+        targets = list(values[len(inputs) :])
+        if filling is None or all(target is None for target in targets):
+            results = unpack(returning(*given))
+            return pack([results[i] if o.is_wanted(given) else None for i, o in enumerate(outputs)])
+        for i, output in enumerate(outputs):
+            if targets[i] is None and output.is_wanted(given):
+                targets[i] = _empty_output(output, given)
+        filling(*given, **{output.name: targets[i] for i, output in enumerate(outputs)})
+        return pack(targets)
+
+    return call

@@ -1,0 +1,54 @@
+"""With Ascend as the device, calls go to a stand-in for the vendor's ms_custom_ops."""
+
+import sys
+from types import SimpleNamespace
+
+import mindspore as ms
+import pytest
+
+import latentops.mindspore as ms_custom_ops
+
+TENSORS = [ms.Tensor([float(number)]) for number in range(11)]
+
+
+def kv_rmsnorm_rope_cache(*arguments):
+    return arguments[:7], arguments[7:]
+
+
+def step(*arguments):
+    return ms_custom_ops.kv_rmsnorm_rope_cache(*arguments)
+
+
+@pytest.fixture
+def chip(monkeypatch):
+    """Only our module is told of an Ascend: MindSpore itself must go on using the CPU."""
+    named = SimpleNamespace(name="ascend910b")
+    context = SimpleNamespace(get_ascend_soc_version=lambda: named.name)
+    monkeypatch.setattr(ms_custom_ops, "MSContext", SimpleNamespace(get_instance=lambda: context))
+    monkeypatch.setattr(ms_custom_ops, "ms", SimpleNamespace(get_context=lambda _: "Ascend"))
+    monkeypatch.setitem(sys.modules, "ms_custom_ops", sys.modules[__name__])
+    return named
+
+
+def test_all_fourteen_arguments_are_forwarded_in_order(wrap, chip):
+    chip.name = "ascend950"
+    first, rest = wrap(step)(*TENSORS, 0.25, 3, True)
+    assert [float(value) for value in (*first, *rest)] == [*range(11), 0.25, 3, 1]
+
+
+@pytest.mark.parametrize("name", ["ascend910b", "ascend910_93"])
+def test_offsets_are_refused_on_atlas(wrap, chip, name):
+    chip.name = name
+    with pytest.raises(ValueError, match=f"c_kv_offset: expected None on {name}"):
+        wrap(step)(*TENSORS[:9], None, TENSORS[10], 1e-5, 2, False)
+
+
+def test_the_vendors_package_is_named_when_missing(chip, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ms_custom_ops", None)
+    with pytest.raises(ImportError, match="needs the vendor's ms_custom_ops"):
+        step(*TENSORS[:7])
+
+
+def test_norm_rope_reshape_is_not_forwarded(chip):
+    with pytest.raises(TypeError, match="device: expected CPU, got Ascend"):
+        ms_custom_ops.norm_rope_reshape(*TENSORS[:7])

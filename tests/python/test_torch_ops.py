@@ -1,0 +1,135 @@
+"""torch.ops.latentops: opcheck, meta tensors, and everything that watches the dispatcher."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
+
+import latentops as lo
+from support import assert_rounded, exact_norm, run_python
+from torch_support import assert_tensors_written, to_numpy, torch_call
+
+OPS = torch.ops.latentops
+
+
+def sample(*shape):
+    return torch.randn(shape, generator=torch.manual_seed(sum(shape)))
+
+
+def write_call(**changes):
+    return torch_call(5, latent=32, rotary=16) | changes
+
+
+def atb_call():
+    x, slots, cache = sample(3, 1, 8), torch.tensor([5, -1, 2]), sample(2, 4, 1, 12)
+    return x, sample(8), sample(3, 4), sample(3, 4), sample(3, 4), slots, cache
+
+
+INT8 = {"k_cache": torch.zeros(4, 16, 1, 16, dtype=torch.int8), "k_rope_scale": torch.ones(16)}
+WITH_V = {
+    "v": sample(5, 1, 1, 32).half(),
+    "gamma": sample(48),
+    "k_cache": torch.zeros(4, 16, 1, 48).half(),
+    "is_output_kv": True,
+}
+TARGETS = {"k_rope": sample(5, 1, 1, 16).half(), "c_kv": sample(5, 1, 1, 32).half()}
+CALLS = [
+    (OPS.kv_rmsnorm_rope_cache.default, (), write_call()),
+    (OPS.kv_rmsnorm_rope_cache.default, (), write_call(**INT8, is_output_kv=True)),
+    (OPS.kv_rmsnorm_rope_cache.default, (), write_call(**WITH_V, cache_mode="PA_NZ")),
+    (OPS.kv_rmsnorm_rope_cache.out, (), write_call(**TARGETS, is_output_kv=True)),
+    (OPS.norm_rope_reshape.default, atb_call(), {"rotary_coeff": 4}),
+    (OPS.rms_norm.default, (sample(8, 3).T, sample(8)), {"epsilon": 0.5}),
+    (OPS.rms_norm.out, (sample(3, 8), sample(8)), {"out": sample(3, 8)}),
+    (OPS.rope.default, (sample(2, 3, 8), sample(3, 8), sample(8), "pairs"), {}),
+    (OPS.rope.out, (sample(3, 8), sample(8), sample(8)), {"out": sample(3, 8)}),
+]
+
+
+def test_every_operator_has_a_sample_call():
+    assert {op.overloadpacket.__name__ for op, _, _ in CALLS} == set(lo.list_ops())
+
+
+@pytest.mark.parametrize(("op", "args", "options"), CALLS, ids=[str(call[0]) for call in CALLS])
+def test_opcheck(op, args, options):
+    assert set(torch.library.opcheck(op, args, options).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("imports", ["latentops, torch", "torch, latentops"])
+def test_the_operators_are_there_in_either_order_of_import(imports):
+    run_python(f"""
+        import importlib.util, sys
+        import {imports.replace(", ", "; importlib.util.find_spec('torch'); import ")}
+        assert torch.ops.latentops.rms_norm(torch.ones(1), torch.ones(1), 3.0).item() == 0.5
+        assert "torch._dynamo" not in sys.modules
+    """)
+
+
+@pytest.mark.parametrize("write", [lo.kv_rmsnorm_rope_cache, OPS.kv_rmsnorm_rope_cache])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_write_bumps_the_caches_versions_alone(write, mode):
+    call = write_call()
+    with mode():
+        write(**call)
+    assert_tensors_written(call)
+    bumped = {name for name, value in call.items() if getattr(value, "_version", 0) > 0}
+    assert bumped == {"k_cache", "c_kv_cache"}
+
+
+def on_meta(call):
+    return {name: v.to("meta") if isinstance(v, torch.Tensor) else v for name, v in call.items()}
+
+
+def test_meta_tensors_get_shapes_and_errors():
+    call = on_meta(write_call(cache_mode=1))
+    assert lo.kv_rmsnorm_rope_cache(**call) == (None, None)
+    assert call["k_cache"]._version > 0
+    k_rope, c_kv = lo.kv_rmsnorm_rope_cache(**call, is_output_kv=True)
+    assert (k_rope.shape, c_kv.shape) == ((5, 1, 1, 16), (5, 1, 1, 32))
+    assert (c_kv.device.type, c_kv.dtype) == ("meta", torch.float16)
+    with pytest.raises(ValueError, match="index: expected 5 elements"):
+        lo.kv_rmsnorm_rope_cache(**call | {"index": call["index"][1:]})
+    with pytest.raises(ValueError, match="cache_mode: expected"):
+        lo.kv_rmsnorm_rope_cache(**call | {"cache_mode": 6})
+
+
+def test_a_meta_input_cannot_swallow_a_real_write():
+    call = write_call()
+    with pytest.raises(TypeError, match="gamma: expected device cpu, as kv, got meta"):
+        lo.kv_rmsnorm_rope_cache(**call | {"gamma": call["gamma"].to("meta")})
+
+
+TRANSFORMS = {
+    "make_fx": lambda f, x: make_fx(f)(x),
+    "symbolic": lambda f, x: make_fx(f, tracing_mode="symbolic")(x),
+    "functionalize": lambda f, x: torch.func.functionalize(f),
+    "vmap": lambda f, x: torch.vmap(f),
+    "subclass": lambda f, x: lambda y: f(TwoTensor(y, y.clone())).b,
+    **({"jit.trace": torch.jit.trace} if hasattr(torch.jit, "trace") else {}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_a_tracer_or_transform_sees_the_call(transform):
+    def norm(x):
+        return lo.rms_norm(x, torch.full((8,), 2.0))
+
+    x = sample(3, 8)
+    got = transform(norm, torch.zeros(3, 8))(x)
+    assert_rounded(to_numpy(got), exact_norm(x, [2.0]))
+
+
+def test_a_negated_view_is_resolved_or_refused():
+    x = torch.ones(4, dtype=torch.complex64).mul(1j).conj().imag
+    with pytest.raises(ValueError, match="negated view"):
+        OPS.rms_norm(x, torch.ones(4))
+    with torch.inference_mode():
+        x = torch._neg_view(torch.ones(4))
+        assert OPS.rms_norm(x, torch.ones(4), 0.0).tolist() == [-1] * 4
+
+
+def test_backward_through_the_registered_operator_fails():
+    result = OPS.rms_norm(sample(3, 8), sample(8).requires_grad_())
+    with pytest.raises(RuntimeError, match=r"\[rms_norm\] has no backward pass"):
+        result.sum().backward()
