@@ -4,7 +4,6 @@ import io
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import latentops as lo
 from support import assert_rounded, exact_norm, exact_rope, run_python
@@ -43,15 +42,13 @@ def test_a_write_whose_result_is_ignored_stays_between_its_reads():
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_one_graph_serves_every_size(mode):
-    counter = CompileCounterWithBackend("inductor")
-    write = torch.compile(lo.kv_rmsnorm_rope_cache, backend=counter, fullgraph=True, dynamic=True)
+    write = torch.compile(lo.kv_rmsnorm_rope_cache, fullgraph=True, dynamic=True)
     for tokens, pages in ((5, 3), (9, 4), (33, 7)):
         call = torch_call(tokens, pages=pages) | {"cache_mode": 2, "is_output_kv": True}
         call["gamma"] = torch.nn.Parameter(call["gamma"])
-        with mode():
+        with mode(), torch._dynamo.config.patch(error_on_recompile=True):
             assert_outputs(call, *write(**call))
         assert_tensors_written(call)
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("views_made", ["inside", "outside"])
@@ -148,7 +145,7 @@ def test_an_exported_program_writes_after_saving_and_functionalising(strict):
 def test_a_cache_of_a_gibibyte_is_never_copied(dynamic):
     """Its pages are never touched, so a copy would show in the process's peak memory."""
     run_python(f"""
-        import resource, torch, latentops as lo
+        import resource, torch._inductor.config, latentops as lo
         from torch_support import assert_tensors_written, torch_call
 
         def apart(k_cache, c_kv_cache):
@@ -168,6 +165,7 @@ def test_a_cache_of_a_gibibyte_is_never_copied(dynamic):
         def peak():
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
+        torch._inductor.config.force_disable_caches = True
         compiled = torch.compile(step, fullgraph=True, dynamic={dynamic})
         pages = 2**30 // (16 * 512 * 2)
         for views, shapes in (
