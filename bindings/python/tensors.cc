@@ -97,6 +97,12 @@ nb::object export_capsule(nb::handle object) {
   return object.attr("__dlpack__")();  // A producer from before DLPack 1.0.
 }
 
+DType type_named(const std::string& name) {
+  const auto* known = std::ranges::find(kKnownTypes, name, &KnownType::numpy_name);
+  if (known == kKnownTypes.end()) throw Unusable{ErrorKind::type, "", name};
+  return known->type;
+}
+
 nb::object export_torch(const Torch& torch, nb::handle object, Tensor& view) {
   if (const dlpack::ExchangeTable* table = torch.exchange_table()) {
     dlpack::Tensor borrowed{};
@@ -104,9 +110,11 @@ nb::object export_torch(const Torch& torch, nb::handle object, Tensor& view) {
     view_dlpack(object, borrowed, view);
     return {};
   }
-  nb::object capsule = torch.to_capsule(object);
-  view_capsule(object, capsule, view);
-  return capsule;
+  nb::object exported = torch.to_capsule(object);
+  view_capsule(object, exported[0], view);
+  const nb::str real_type = exported[1];
+  if (nb::len(real_type) > 0) view.dtype = type_named(real_type.c_str());
+  return exported;
 }
 
 nb::object view_torch(const Torch& torch, nb::handle object, Tensor& view) {
@@ -127,12 +135,6 @@ nb::object view_torch(const Torch& torch, nb::handle object, Tensor& view) {
   }
   if (view.data == nullptr && torch.is_abstract(object)) throw without_memory();
   return keep_alive;
-}
-
-DType type_named(const std::string& name) {
-  const auto* known = std::ranges::find(kKnownTypes, name, &KnownType::numpy_name);
-  if (known == kKnownTypes.end()) throw Unusable{ErrorKind::type, "", name};
-  return known->type;
 }
 
 DType numpy_type(nb::handle dtype) {

@@ -76,7 +76,7 @@ Torch::Torch(nb::handle module)
       forward_level_name_(interned("_current_level")),
       increment_version_(helper("increment_versions")),
       get_num_threads_(module.attr("get_num_threads")),
-      to_dlpack_(nb::module_::import_("torch.utils.dlpack").attr("to_dlpack")) {
+      export_(helper("export")) {
   const nb::object capsule = nb::getattr(tensor_type_, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
     const auto* table = static_cast<const dlpack::ExchangeTable*>(

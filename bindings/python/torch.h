@@ -19,7 +19,8 @@ class Torch {
 
   // Null for a torch too old to have the table.
   const dlpack::ExchangeTable* exchange_table() const { return exchange_table_; }
-  nb::object to_capsule(nb::handle tensor) const { return to_dlpack_(tensor); }
+  // Without it: a capsule, and the name of the real type if the capsule says int8 in its place.
+  nb::object to_capsule(nb::handle tensor) const { return export_(tensor); }
 
   // DLPack leaves out the sign of a lazily negated view.
   bool is_negated(nb::handle tensor) const;
@@ -59,7 +60,7 @@ class Torch {
   nb::object forward_level_name_;
   nb::object increment_version_;
   nb::object get_num_threads_;
-  nb::object to_dlpack_;
+  nb::object export_;
   const dlpack::ExchangeTable* exchange_table_ = nullptr;
   void* parallel_for_ = nullptr;
   int32_t (*thread_count_)(uint32_t*) = nullptr;

@@ -9,7 +9,7 @@ from latentops._schema import Schema
 _ASCEND_950 = ("ascend950", "ascend910_95")
 _WRITE = Schema("kv_rmsnorm_rope_cache")
 _MODES = next(each.numbered for each in _WRITE.inputs if each.name == "cache_mode")
-_MODE_NAMES = {**_MODES, **{name.lower(): name for name in _MODES.values()}}
+_MODE_NAMES = {key: name for number, name in _MODES.items() for key in (number, name.lower())}
 
 
 class UnsupportedError(ValueError):

@@ -93,6 +93,7 @@ def test_tensors_that_are_not_plain_memory_are_refused(x, error):
         lo.rms_norm(x, torch.ones(4))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch does not lend its pool")
 def test_torch_tensors_start_no_second_pool():
     run_python("""
         import os, torch, latentops as lo

@@ -98,7 +98,9 @@ class _Node(ops.Custom):  # type: ignore[misc]
 @ops.constexpr(reuse_result=False, check=False)  # type: ignore[untyped-decorator]
 def _make_node(name: str, given: Sequence[Any]) -> tuple[Any, Any]:
     schema = Schema(name)
-    outline, options, caches, others = list(given), [], [], []
+    outline, options = list(given), []
+    caches: list[int] = []
+    others: list[int] = []
     for position, (argument, value) in enumerate(zip(schema.inputs, given, strict=True)):
         is_tensor = isinstance(value, str) and value in (_TENSOR, _PARAMETER)
         if not argument.is_tensor:

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils.dlpack import to_dlpack
 
 
 def _increment_each(tensors: Iterable[torch.Tensor]) -> None:
@@ -22,6 +23,13 @@ increment_versions = _fastest_increment()
 
 # Newer versions have no such tracer.
 is_jit_tracing = torch._C._is_tracing if hasattr(torch.jit, "trace") else None
+
+
+def export(tensor: torch.Tensor) -> tuple[object, str]:
+    """For a torch with no exchange table. It cannot export fp8, so return that type's name too."""
+    if tensor.itemsize == 1 and tensor.is_floating_point():
+        return to_dlpack(tensor.view(torch.int8)), str(tensor.dtype).removeprefix("torch.")
+    return to_dlpack(tensor), ""
 
 
 def is_abstract(tensor: torch.Tensor) -> bool:
