@@ -43,6 +43,7 @@ nb::list describe_arguments(std::string_view op) {
 
 void check_call(std::string_view op, const nb::list& values) {
   Call call(find_operator(op));
+  bool has_outputs = false;
   for (size_t i = 0; i < values.size(); ++i) {
     const Argument& argument = call.op().arguments.at(i);
     const nb::object value = values[i];
@@ -50,6 +51,7 @@ void check_call(std::string_view op, const nb::list& values) {
       set_option(call, argument, value);
     } else if (!value.is_none()) {
       const auto [dtype, shape] = nb::cast<std::pair<std::string, std::vector<int64_t>>>(value);
+      has_outputs |= argument.role == Role::output;
       try {
         call.set_tensor(argument, view_without_data(dtype, shape));
       } catch (const Unusable& why) {
@@ -57,6 +59,7 @@ void check_call(std::string_view op, const nb::list& values) {
       }
     }
   }
+  if (has_outputs) return call.op().check_outputs(call.args());
   call.op().output_specs(call.args());
 }
 

@@ -95,9 +95,11 @@ struct LATENTOPS_API Operator {
 
   const Argument& argument(std::string_view argument_name) const;
 
-  // These three throw Error for bad arguments. The first two ignore the outputs' fields.
+  // These throw Error for bad arguments. The first two ignore the outputs' fields, and only the
+  // last touches a tensor's data.
   OutputSpecs output_specs(const void* args) const;
   size_t workspace_size(const void* args, const Context& context) const;
+  void check_outputs(const void* args) const;
   void run(const void* args, const Context& context) const;
 };
 

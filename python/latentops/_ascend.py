@@ -1,7 +1,9 @@
-"""Calls that the vendor's kernels, by their manual, would get wrong without a word."""
+"""Forwarding to the vendor's packages, and the calls that their manual says would go wrong."""
 
+import contextlib
+import importlib
 from collections.abc import Collection, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from latentops._schema import Schema
 
@@ -28,10 +30,9 @@ def check_write(
     mode: str,
     is_output_kv: bool,
     given: Collection[str],
-    kv_shape: Sequence[int] | None,
-    cos_shape: Sequence[int] | None,
+    shapes: Sequence[Sequence[int | None] | None],
 ) -> None:
-    """`given` names the optional tensors that are present. A shape is None if it is not known."""
+    """`given` names the optional tensors that are present. `shapes` are kv's, cos's and sin's."""
 
     def refuse(name: str, expected: str, why: str, got: str = "a tensor") -> NoReturn:
         raise UnsupportedError(f"[{op}] {name}: expected {expected} on {chip} ({why}), got {got}")
@@ -49,7 +50,19 @@ def check_write(
                 refuse(name, "None", "Atlas A2 and A3 ignore offsets")
         if mode == "Norm" and scales:
             refuse(scales[0], "None", 'it does not quantise in mode "Norm"')
-    may_broadcast = mode == "Norm" or (mode == "PA" and not scales)
-    if kv_shape and cos_shape and not may_broadcast and kv_shape[2:3] != cos_shape[2:3]:
-        why = f'in mode "{mode}" a broadcast is undefined'
-        refuse("cos", "a row for each token", why, f"shape {list(cos_shape)}")
+    if mode == "Norm" or (mode == "PA" and not scales):
+        return
+    length, *rows = (shape[2] if shape and len(shape) == 4 else None for shape in shapes)
+    for name, count in zip(("cos", "sin"), rows, strict=True):
+        if count == 1 and length not in (1, None):
+            refuse(name, "a row for each token", f'mode "{mode}" does not broadcast', "one row")
+
+
+def vendors_own(package: str, name: str, ours: Collection[str]) -> Any:
+    """Return an attribute that we lack, so that our module can stand in for the whole package."""
+    if not name.startswith("_"):
+        with contextlib.suppress(ImportError):
+            vendor = importlib.import_module(package)
+            if vendor.__name__ == package:  # It is not us, under the vendor's name.
+                return getattr(vendor, name)
+    raise AttributeError(f"{name} needs the vendor's {package}; latentops has {', '.join(ours)}")

@@ -17,6 +17,10 @@ _SCALES = ("k_rope_scale", "c_kv_scale", "k_rope_offset", "c_kv_offset")
 _KEYWORDS = (*_SCALES, "v", "epsilon", "cache_mode", "is_output_kv")
 
 
+def __getattr__(name: str) -> Any:
+    return _ascend.vendors_own("torch_npu", name, __all__)
+
+
 def _on_npu(op: str, arguments: dict[str, Any]) -> bool:
     devices = {name: getattr(value, "device", None) for name, value in arguments.items()}
     on_npu = [name for name, device in devices.items() if getattr(device, "type", "") == "npu"]
@@ -35,8 +39,9 @@ def _forward(op: str, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
     # Older versions of the vendor's function lack some of the keywords.
     keywords = {name: value for name, value in options.items() if value is not None}
     kv, mode = tensors["kv"], _ascend.mode_name(op, options["cache_mode"])
-    chip, shapes = torch_npu.npu.get_device_name(kv.device), (kv.shape, tensors["cos"].shape)
-    _ascend.check_write(op, chip, mode, options["is_output_kv"], keywords, *shapes)
+    chip = torch_npu.npu.get_device_name(kv.device)
+    shapes = [tensors[name].shape for name in ("kv", "cos", "sin")]
+    _ascend.check_write(op, chip, mode, options["is_output_kv"], keywords, shapes)
     return getattr(torch_npu, op)(*tensors.values(), **{**keywords, "cache_mode": mode})
 
 

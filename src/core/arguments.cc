@@ -98,7 +98,7 @@ void CheckedArguments::add_tensor(const Argument& argument) {
   tensors_.at(count_++) = {.argument = &argument, .tensor = &tensor, .extent = *extent};
 }
 
-void CheckedArguments::check_memory() {
+void CheckedArguments::check_outputs() {
   for (const Argument& argument : op_.arguments) {
     if (argument.role != Role::output) continue;
     const auto& tensor = field_of<Tensor>(args_, argument);
@@ -114,6 +114,9 @@ void CheckedArguments::check_memory() {
              "a tensor");
     }
   }
+}
+
+void CheckedArguments::check_memory() const {
   for (const Present& present : std::span(tensors_).first(count_)) {
     if (present.extent.empty()) continue;
     check_address(present.argument->name, *present.tensor);

@@ -27,8 +27,9 @@ class CheckedArguments {
  public:
   CheckedArguments(const Operator& op, const void* args);
 
-  // Checks the outputs, and that memory may be read and written as the schema says.
-  void check_memory();
+  void check_outputs();
+  // Checks that memory may be read and written as the schema says.
+  void check_memory() const;
   void check_workspace(std::span<std::byte> workspace, size_t needed) const;
 
   OutputSpecs outputs() const;

@@ -57,6 +57,10 @@ OutputSpecs Operator::output_specs(const void* args) const {
   return naming_errors(*this, [&] { return CheckedArguments(*this, args).outputs(); });
 }
 
+void Operator::check_outputs(const void* args) const {
+  naming_errors(*this, [&] { CheckedArguments(*this, args).check_outputs(); });
+}
+
 size_t Operator::workspace_size(const void* args, const Context& context) const {
   return naming_errors(*this, [&] {
     const CheckedArguments checked(*this, args);
@@ -68,6 +72,7 @@ void Operator::run(const void* args, const Context& context) const {
   naming_errors(*this, [&] {
     CheckedArguments checked(*this, args);
     const Kernel& kernel = checked.kernel(context.reference);
+    checked.check_outputs();
     checked.check_memory();
     if (check_indices != nullptr && checked.on_cpu()) check_indices(args);
 

@@ -1,6 +1,7 @@
 """The real MindSpore on the CPU: writes persist, in order, or the call is refused."""
 
 import sys
+import textwrap
 
 import mindspore as ms
 import numpy as np
@@ -239,16 +240,49 @@ def test_mindspores_own_writes_are_lost_in_those_cases():
         assert not cache.asnumpy().any()
 
 
-def test_a_captured_tensor_is_written_with_a_warning():
-    tensors = tensors_of(call := paged_call())
+def test_a_captured_tensor_is_refused():
+    tensors = tensors_of(paged_call())
     k_cache, c_kv_cache = tensors[5:]
 
     def step(kv, gamma, cos, sin, index):
         return write(kv, gamma, cos, sin, index, k_cache, c_kv_cache)
 
-    with pytest.warns(UserWarning, match="_cache is a constant to MindSpore"):
+    with pytest.raises(ValueError, match=r"k_cache: expected a Parameter.* captured"):
         ms.jit(step)(*tensors[:5])
-    assert_caches(call, tensors)
+
+
+def test_caches_for_each_layer_come_in_a_mutable_tuple():
+    @ms.jit
+    def step(kv, gamma, cos, sin, index, keys, latents):
+        for layer in range(2):
+            write(kv, gamma, cos, sin, index, keys[layer], latents[layer])
+        return latents[1] * 1
+
+    call = paged_call()
+    layers = [tensors_of(call), tensors_of(call)]
+    keys, latents = (tuple(tensors[i] for tensors in layers) for i in (5, 6))
+    for container in (tuple, list):
+        with pytest.raises(ValueError, match=r"ms\.mutable of a tuple"):
+            step(*layers[0][:5], container(keys), container(latents))
+    read = step(*layers[0][:5], ms.mutable(keys), ms.mutable(latents))
+    assert np.array_equal(read.asnumpy(), latents[1].asnumpy())
+    for tensors in layers:
+        assert_caches(call, tensors)
+
+
+def test_capture_by_tracing_is_refused(tmp_path):
+    # After an exception MindSpore's tracer stays on, and crashes as the process ends.
+    source = """
+        import os, mindspore as ms, test_cpu as t
+        try:
+            ms.jit(t.write, capture_mode="trace")(*t.tensors_of(t.paged_call()))
+        except RuntimeError as error:
+            print(error, flush=True)
+        os._exit(0)
+    """
+    (script := tmp_path / "traced.py").write_text(textwrap.dedent(source))
+    printed = run(sys.executable, script, PYTHONPATH=f"{ROOT}/tests/mindspore:{ROOT}/tests/python")
+    assert '[kv_rmsnorm_rope_cache] capture_mode="trace" would not record it' in printed
 
 
 @pytest.mark.parametrize(
@@ -273,7 +307,7 @@ def test_a_gradient_is_refused(wrap, through):
         _, c_kv = write(kv, gamma, cos, sin, index, k_cache, c_kv_cache)
         return (c_kv if through == "result" else c_kv_cache).sum() + kv.sum()
 
-    with pytest.raises(RuntimeError, match="has no backward pass"):
+    with pytest.raises(RuntimeError, match=r"^\[\w+\] has no backward pass"):
         ms.grad(wrap(loss))(*tensors_of(paged_call()))
 
 

@@ -1,3 +1,4 @@
+import os
 import platform
 
 import pytest
@@ -16,6 +17,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 VECTOR_ISAS = {"x86_64": ["avx2", "avx512", "avx512_bf16"], "aarch64": ["neon"]}
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_code_compiled_by_earlier_runs(tmp_path_factory):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
 
 
 @pytest.fixture(autouse=True)

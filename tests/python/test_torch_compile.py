@@ -9,14 +9,10 @@ import latentops as lo
 from support import assert_rounded, exact_norm, exact_rope, run_python
 from torch_support import assert_tensors_written, to_numpy, torch_call
 
-pytestmark = pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
-
 
 @pytest.fixture(autouse=True)
 def _compile_afresh():
     torch.compiler.reset()
-    with torch._inductor.config.patch(force_disable_caches=True):
-        yield
 
 
 def assert_outputs(call, k_rope, c_kv):
@@ -51,23 +47,39 @@ def test_one_graph_serves_every_size(mode):
         assert_tensors_written(call)
 
 
-@pytest.mark.parametrize("views_made", ["inside", "outside"])
-def test_each_layer_of_a_pool_gets_its_own_rows(views_made):
-    def write_layer(call, keys, latents, layer):
-        caches = {"k_cache": keys[layer], "c_kv_cache": latents[layer]}
-        (write if views_made == "outside" else lo.kv_rmsnorm_rope_cache)(**call, **caches)
+def columns(rows):
+    return rows[..., 512:], rows[..., :512]
 
-    compiling = torch.compile(fullgraph=True, dynamic=True)
-    write = compiling(lo.kv_rmsnorm_rope_cache)
-    step = compiling(write_layer) if views_made == "inside" else write_layer
-    for layer in (2, 3, 1):
-        call = torch_call()
-        pools = [call.pop(name).repeat(5, 1, 1, 1, 1) for name in ("k_cache", "c_kv_cache")]
-        step(call, *pools, layer)
-        for each in range(5):
-            caches = {"k_cache": pools[0][each], "c_kv_cache": pools[1][each]}
+
+# From a pool [layers, pages, P, 1, 576] and a layer: the compiled function's arguments, and then
+# the caches that it makes of them.
+VIEWS = {
+    "layer inside": (lambda pool, n: (pool, n), lambda pool, n: columns(pool[n])),
+    "columns inside": (lambda pool, n: (pool[n],), columns),
+    "pages inside": (lambda pool, n: (pool[n],), lambda rows: columns(rows[:2])),
+    "columns outside": (lambda pool, n: columns(pool[n]), lambda *caches: caches),
+}
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("views", VIEWS.values(), ids=VIEWS)
+def test_each_layer_of_a_pool_gets_its_own_rows(views, dynamic):
+    outside, inside = views
+
+    @torch.compile(fullgraph=True, dynamic=dynamic)
+    def step(call, *given):
+        k_cache, c_kv_cache = inside(*given)
+        lo.kv_rmsnorm_rope_cache(**call, k_cache=k_cache, c_kv_cache=c_kv_cache)
+
+    for layer, tokens in ((2, 8), (0, 8), (3, 5), (1, 5)):
+        call = torch_call(tokens)
+        pool = torch.cat([call.pop("c_kv_cache"), call.pop("k_cache")], -1).repeat(5, 1, 1, 1, 1)
+        step(call, *outside(pool, layer))
+        for each, rows in enumerate(pool):
+            index = call["index"] if each == layer else -1 - call["index"]
+            k_cache, c_kv_cache = columns(rows)
             assert_tensors_written(
-                call | caches | ({} if each == layer else {"index": -call["index"] - 1})
+                call | {"index": index, "k_cache": k_cache, "c_kv_cache": c_kv_cache}
             )
 
 
@@ -106,7 +118,8 @@ def test_a_parameter_compiles_with_gradients_on_and_backward_fails(through):
 
     call = torch_call()
     call["gamma"] = torch.nn.Parameter(call["gamma"])
-    loss = torch.compile(step, backend="aot_eager", fullgraph=True)(call)
+    with pytest.warns(UserWarning, match="with gradients on, compiled code copies"):
+        loss = torch.compile(step, backend="aot_eager", fullgraph=True)(call)
     assert_tensors_written(call)
     with pytest.raises(RuntimeError, match=r"\[kv_rmsnorm_rope_cache\] has no backward pass"):
         (call["c_kv_cache"].sum() if "afterwards" in through else loss).backward()
@@ -123,6 +136,7 @@ class Layer(torch.nn.Module):
         )
 
 
+@pytest.mark.filterwarnings("ignore:.*with gradients on")
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_writes_after_saving_and_functionalising(strict):
     def inputs(call):
@@ -145,7 +159,7 @@ def test_an_exported_program_writes_after_saving_and_functionalising(strict):
 def test_a_cache_of_a_gibibyte_is_never_copied(dynamic):
     """Its pages are never touched, so a copy would show in the process's peak memory."""
     run_python(f"""
-        import resource, torch._inductor.config, latentops as lo
+        import resource, torch, latentops as lo
         from torch_support import assert_tensors_written, torch_call
 
         def apart(k_cache, c_kv_cache):
@@ -165,7 +179,6 @@ def test_a_cache_of_a_gibibyte_is_never_copied(dynamic):
         def peak():
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
-        torch._inductor.config.force_disable_caches = True
         compiled = torch.compile(step, fullgraph=True, dynamic={dynamic})
         pages = 2**30 // (16 * 512 * 2)
         for views, shapes in (

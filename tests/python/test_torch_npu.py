@@ -65,7 +65,7 @@ def on_npu(*shape):
 
 @pytest.fixture
 def vendor(monkeypatch):
-    module = Mock()
+    module = Mock(__name__="torch_npu")
     module.npu.get_device_name.return_value = "Ascend910B4"
     module.npu_kv_rmsnorm_rope_cache.return_value = ("k", "c", "k_rope", "c_kv")
     module.npu_kv_rmsnorm_rope_cache_v2.return_value = ("k_rope", "c_kv")
@@ -84,6 +84,13 @@ def test_npu_tensors_are_forwarded(vendor, write, mode):
     )
 
 
+def test_other_names_are_the_vendors(vendor, monkeypatch):
+    assert torch_npu.npu_rms_norm is vendor.npu_rms_norm
+    monkeypatch.setitem(sys.modules, "torch_npu", torch_npu)
+    with pytest.raises(AttributeError, match="npu_rms_norm needs the vendor's torch_npu"):
+        torch_npu.npu_rms_norm()
+
+
 def test_interleave_rope_is_forwarded(vendor):
     tensors = [on_npu() for _ in range(3)]
     assert torch_npu.npu_interleave_rope(*tensors) is vendor.npu_interleave_rope.return_value
@@ -95,22 +102,28 @@ OFFSET = {"c_kv_scale": on_npu(), "c_kv_offset": on_npu(), "cache_mode": "PA"}
 
 
 @pytest.mark.parametrize(
-    ("chip", "options", "cos_rows", "refused"),
+    ("chip", "options", "rows", "refused"),
     [
-        (A2, OFFSET, 3, "c_kv_offset"),
-        (A3, OFFSET, 3, "c_kv_offset"),
-        (A950, OFFSET, 3, None),
-        (A2, OFFSET | {"v": on_npu()}, 3, None),
-        (A950, {"v": on_npu()}, 3, "v"),
-        (A950, {"is_output_kv": True}, 3, "is_output_kv"),
-        (A2, {"k_rope_scale": on_npu()}, 3, "k_rope_scale"),
-        (A2, {"cache_mode": "PA_NZ"}, 1, "cos"),
-        (A2, {"cache_mode": "PA"}, 1, None),
+        (A2, OFFSET, (3, 3), "c_kv_offset"),
+        (A3, OFFSET, (3, 3), "c_kv_offset"),
+        (A950, OFFSET, (3, 3), None),
+        (A2, OFFSET | {"v": on_npu()}, (3, 3), None),
+        (A950, {"v": on_npu()}, (3, 3), "v"),
+        (A950, {"is_output_kv": True}, (3, 3), "is_output_kv"),
+        (A2, {"k_rope_scale": on_npu()}, (3, 3), "k_rope_scale"),
+        (A2, {"cache_mode": "PA_NZ"}, (1, 3), "cos"),
+        (A2, {"cache_mode": "PA_NZ"}, (3, 1), "sin"),
+        (A2, {"cache_mode": "PA"}, (1, 1), None),
     ],
 )
-def test_what_a_chip_would_get_wrong_is_refused(vendor, chip, options, cos_rows, refused):
+def test_what_a_chip_would_get_wrong_is_refused(vendor, chip, options, rows, refused):
     vendor.npu.get_device_name.return_value = chip
-    tensors = [on_npu(2, 1, 3, 576), on_npu(), *[on_npu(2, 1, cos_rows, 64)] * 5]
+    tensors = [
+        on_npu(2, 1, 3, 576),
+        on_npu(),
+        *(on_npu(2, 1, n, 64) for n in rows),
+        *[on_npu()] * 3,
+    ]
     if refused:
         with pytest.raises(ValueError, match=rf"\] {refused}: expected .* on {chip}"):
             V1(*tensors, **options)

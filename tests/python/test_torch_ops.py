@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import latentops as lo
-from support import assert_rounded, exact_norm, run_python
+from support import assert_rounded, exact_norm, is_untouched, run_python
 from torch_support import assert_tensors_written, to_numpy, torch_call
 
 OPS = torch.ops.latentops
@@ -89,6 +89,10 @@ def test_meta_tensors_get_shapes_and_errors():
     assert (c_kv.device.type, c_kv.dtype) == ("meta", torch.float16)
     with pytest.raises(ValueError, match="index: expected 5 elements"):
         lo.kv_rmsnorm_rope_cache(**call | {"index": call["index"][1:]})
+    with pytest.raises(ValueError, match="c_kv: expected shape"):
+        lo.kv_rmsnorm_rope_cache(**call, is_output_kv=True, out=(k_rope, k_rope))
+    with pytest.raises(ValueError, match="is_output_kv: expected true or false"):
+        lo.kv_rmsnorm_rope_cache(**call, is_output_kv=2)
     with pytest.raises(ValueError, match="cache_mode: expected"):
         lo.kv_rmsnorm_rope_cache(**call | {"cache_mode": 6})
 
@@ -120,13 +124,20 @@ def test_a_tracer_or_transform_sees_the_call(transform):
     assert_rounded(to_numpy(got), exact_norm(x, [2.0]))
 
 
-def test_a_negated_view_is_resolved_or_refused():
-    x = torch.ones(4, dtype=torch.complex64).mul(1j).conj().imag
-    with pytest.raises(ValueError, match="negated view"):
-        OPS.rms_norm(x, torch.ones(4))
-    with torch.inference_mode():
-        x = torch._neg_view(torch.ones(4))
-        assert OPS.rms_norm(x, torch.ones(4), 0.0).tolist() == [-1] * 4
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ["kv", "k_cache"])
+def test_a_negated_view_is_refused(mode, name):
+    with mode():
+        call = write_call()
+        call[name] = torch._neg_view(call[name])
+        with pytest.raises(ValueError, match=f"{name}: .*negated view"):
+            OPS.kv_rmsnorm_rope_cache(**call)
+    assert is_untouched(to_numpy(call["c_kv_cache"]))
+
+
+def test_a_gradient_transform_fails():
+    with pytest.raises(RuntimeError, match=r"\[rms_norm\] has no backward pass"):
+        torch.func.grad(lambda x: lo.rms_norm(x, sample(8)).sum())(sample(8))
 
 
 def test_backward_through_the_registered_operator_fails():

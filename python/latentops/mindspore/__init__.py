@@ -17,6 +17,10 @@ _WRITE = "kv_rmsnorm_rope_cache"
 _SCALES = ("k_rope_scale", "c_kv_scale", "k_rope_offset", "c_kv_offset")
 
 
+def __getattr__(name: str) -> Any:
+    return _ascend.vendors_own("ms_custom_ops", name, __all__)
+
+
 class _IsCompiling(ops.PrimitiveWithInfer):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__("LatentopsIsCompiling")
@@ -55,8 +59,7 @@ _vendor = _Vendor()
 def _prepare_vendor(mode: int, is_output_kv: bool, present: list[bool], *shapes: Any) -> Any:
     chip = MSContext.get_instance().get_ascend_soc_version()
     given = list(itertools.compress(_SCALES, present))
-    known = [None if shape is None or None in shape else shape for shape in shapes]
-    _ascend.check_write(_WRITE, chip, _ascend.mode_name(_WRITE, mode), is_output_kv, given, *known)
+    _ascend.check_write(_WRITE, chip, _ascend.mode_name(_WRITE, mode), is_output_kv, given, shapes)
     try:
         _vendor.module = importlib.import_module("ms_custom_ops")
     except ImportError as error:
@@ -88,7 +91,7 @@ def kv_rmsnorm_rope_cache(
     scales = (k_rope_scale, c_kv_scale, k_rope_offset, c_kv_offset)
     if _device(_WRITE, ("CPU", "Ascend")) == "Ascend":
         present = [scale is not None for scale in scales]
-        vendor = _prepare_vendor(cache_mode, is_output_kv, present, kv.shape, cos.shape)
+        vendor = _prepare_vendor(cache_mode, is_output_kv, present, kv.shape, cos.shape, sin.shape)
         write = vendor.module.kv_rmsnorm_rope_cache
         k_rope, c_kv = write(
             *inputs, k_cache, c_kv_cache, *scales, epsilon, cache_mode, is_output_kv

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import mindspore as ms
-from mindspore.common.api import _pynative_executor
+from mindspore.graph.api import _pynative_executor
+from mindspore.graph.jit_context import jit_context
 
 from latentops import _native
 from latentops._schema import Schema, pack
@@ -38,6 +39,8 @@ def run(name: str, values: Sequence[Any]) -> Any:
         raise RuntimeError(
             f"[{name}] has no backward pass; call it outside the gradient's function"
         )
+    if jit_context() is not None:
+        raise RuntimeError(f'[{name}] capture_mode="trace" would not record it; use "ast"')
     described = list(values)
     for position, (argument, value) in enumerate(zip(schema.inputs, values, strict=True)):
         if argument.is_tensor and value is not None:

@@ -6,7 +6,6 @@ arguments, so callers hand the caches to the node themselves.
 """
 
 import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -38,21 +37,20 @@ def _is_compiling_a_branch() -> bool:
     return frame.f_code.co_filename == __file__
 
 
-def _no_backward(*tensors: Any) -> NoReturn:
-    raise RuntimeError("[latentops] a cache write has no backward pass")
-
-
 class _Node(ops.Custom):  # type: ignore[misc]
     """bindings/mindspore/aot.cc describes its arguments and results."""
 
     def __init__(self, schema: Schema, outline: list[Any], order: list[int], recipe: str) -> None:
-        super().__init__(f"{_LIBRARY}:latentops_{schema.name}", (1,), ms.int8, "aot", _no_backward)
+        super().__init__(f"{_LIBRARY}:latentops_{schema.name}", (1,), ms.int8, "aot")
         self.schema, self.outline, self.order = schema, outline, order
         self.add_prim_attr("side_effect_mem", True)
         self.add_prim_attr("recipe", recipe)  # Nodes with equal attributes count as one.
         self.add_prim_attr("multi_output", True)
         self.add_prim_attr("cpp_infer_shape", True)  # Dynamic shapes need this and the next.
         self.add_prim_attr("reg_op_name", "Custom")
+
+    def get_bprop(self) -> NoReturn:
+        raise RuntimeError(f"[{self.schema.name}] has no backward pass")
 
     def __infer__(self, recipe: Abstract, *tensors: Abstract) -> Abstract:
         given = dict(zip(self.order, tensors, strict=False))  # A cache's later entry wins.
@@ -79,15 +77,13 @@ class _Node(ops.Custom):  # type: ignore[misc]
         recipe is declared as written only so that we can tell when that has happened.
         """
         name = self.schema.inputs[position].name
-        if cache["value"] is not None:
-            warnings.warn(
-                f"[{self.schema.name}] {name} is a constant to MindSpore: it is written, but reads"
-                " in the compiled function see its old values. Pass it in, or make it a Parameter.",
-                stacklevel=1,
+        # A constant may be a copy of the caller's tensor, and reads of it are folded away.
+        if cache["value"] is not None or (writes_traced and not _is_reference(cache)):
+            expected = (
+                "a Parameter, or a Tensor that is an argument of the compiled function (alone, or"
+                " in ms.mutable of a tuple)"
             )
-        if writes_traced and not _is_reference(cache):
-            expected = "a Parameter, or an argument of the compiled function"
-            got = "a tensor made inside it (reshape or index the cache before the call)"
+            got = "one that is captured, in another container, or made inside the function"
             raise ValueError(self.schema.error(name, expected, got))
         if self.outline[position] != _PARAMETER and _is_compiling_a_branch():
             expected = "a Parameter in a branch or loop that depends on a tensor"

@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
-from torch.utils.dlpack import to_dlpack
 
 
 def _increment_each(tensors: Iterable[torch.Tensor]) -> None:
@@ -28,8 +27,10 @@ is_jit_tracing = torch._C._is_tracing if hasattr(torch.jit, "trace") else None
 def export(tensor: torch.Tensor) -> tuple[object, str]:
     """For a torch with no exchange table. It cannot export fp8, so return that type's name too."""
     if tensor.itemsize == 1 and tensor.is_floating_point():
-        return to_dlpack(tensor.view(torch.int8)), str(tensor.dtype).removeprefix("torch.")
-    return to_dlpack(tensor), ""
+        return torch._C._to_dlpack(tensor.view(torch.int8)), str(tensor.dtype).removeprefix(
+            "torch."
+        )
+    return torch._C._to_dlpack(tensor), ""
 
 
 def is_abstract(tensor: torch.Tensor) -> bool:
@@ -109,6 +110,8 @@ def prepare(
         for name, tensor in targets.items()
         if recording and (sources or tensor.requires_grad)
     }
+    if (sources or tracked) and torch._C._are_functorch_transforms_active():
+        raise RuntimeError(f"[{op}] has no backward pass, which torch.func's gradients need")
     for name, tensor in tracked.items():
         if reason := _why_untrackable(tensor):
             raise ValueError(

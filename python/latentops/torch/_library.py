@@ -5,6 +5,8 @@ The default overload returns the outputs, with an empty tensor for each that was
 """
 
 import json
+import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,6 +56,8 @@ class _Overload:
         self.op = getattr(getattr(torch.ops.latentops, schema.name), "out" if fills else "default")
         _LIBRARY.impl(name, self.run, _DEVICE_KERNEL)
         _LIBRARY.impl(name, self.run_with_autograd, "Autograd", with_keyset=True)
+        # torch's own handling of negated views fails halfway through a write. We refuse them.
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Negative")
         torch.library.register_fake(f"latentops::{name}", self.run_fake, lib=_LIBRARY)
 
     def _signature(self) -> str:
@@ -80,6 +84,10 @@ class _Overload:
         pairs = zip(results, self.schema.outputs, strict=True)
         return tuple(values[o.like].new_empty(0) if got is None else got for got, o in pairs)
 
+    def _written(self, values: Sequence[Any]) -> dict[str, torch.Tensor]:
+        named = zip(self.arguments, values, strict=True)
+        return {a.name: v for a, v in named if a.role in ("updated", "output") and v is not None}
+
     def run(self, *given: Any, **out: Any) -> Any:
         values = self._values(given, out)
         return self._returned(self.kernel(*values), values)
@@ -88,20 +96,27 @@ class _Overload:
         values = self._values(given, out)
         if (results := self.direct(*values)) is not NotImplemented:
             return self._returned(results, values)
-        named = list(zip(self.arguments, values, strict=True))
-        read = {a.name: value for a, value in named if a.role == "input"}
-        written = {a.name: value for a, value in named if a.role in ("updated", "output")}
+        read = {a.name: v for a, v in zip(self.arguments, values, strict=True) if a.role == "input"}
+        written = self._written(values)
         join_graph = _eager.prepare(self.schema.name, read, written)
         with torch._C._AutoDispatchBelowAutograd():
             results = self.op.redispatch(keys & torch._C._after_autograd_keyset, *given, **out)
-        _eager.increment_versions([tensor for tensor in written.values() if tensor is not None])
+        _eager.increment_versions(list(written.values()))
         made = zip(unpack(results), self.schema.outputs, strict=False)
         join_graph(*(result for result, output in made if output.is_wanted(values)))
+        if torch.compiler.is_compiling() and any(t.requires_grad for t in written.values()):
+            warnings.warn(
+                f"[{self.schema.name}] with gradients on, compiled code copies the tensors that it"
+                " writes. Call it under torch.no_grad().",
+                stacklevel=1,
+            )
         return results
 
     def run_fake(self, *given: Any, **out: Any) -> Any:
         values = self._values(given, out)
         self._check(values)
+        if mend := sys.modules.get("latentops.torch._mend_aliases"):
+            mend.guard_offsets(list(self._written(values).values()))
         if self.fills:
             return None
         return pack([_empty_output(output, values) for output in self.schema.outputs])
@@ -131,7 +146,9 @@ def register(name: str) -> Callable[..., Any]:
     filling = _Overload(schema, fills=True).op if outputs else None
 
     def standard(argument: Argument, value: Any) -> Any:
-        if argument.numbered and isinstance(value, int):
+        if argument.role == "flag" and value not in (False, True):
+            raise ValueError(schema.error(argument.name, "true or false", value))
+        if argument.numbered and isinstance(value, int) and not isinstance(value, bool):
             # Comparing makes a symbolic number constant. The operator refuses an unknown one.
             names = [name for number, name in argument.numbered.items() if number == value]
             return names[0] if names else f"{value}"
