@@ -43,6 +43,11 @@ def _size_hint(size: int | torch.SymInt) -> int | None:
     return hint if isinstance(hint, int) else None
 
 
+def _is_compiling_to_run() -> bool:
+    is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # from torch 2.7
+    return torch.compiler.is_compiling() and not is_exporting()
+
+
 class _Overload:
     """The kernels of one overload. torch passes `out`'s tensors by keyword, and omits defaults."""
 
@@ -104,7 +109,7 @@ class _Overload:
         _eager.increment_versions(list(written.values()))
         made = zip(unpack(results), self.schema.outputs, strict=False)
         join_graph(*(result for result, output in made if output.is_wanted(values)))
-        if torch.compiler.is_compiling() and any(t.requires_grad for t in written.values()):
+        if _is_compiling_to_run() and any(t.requires_grad for t in written.values()):
             warnings.warn(
                 f"[{self.schema.name}] with gradients on, compiled code copies the tensors that it"
                 " writes. Call it under torch.no_grad().",
@@ -116,7 +121,7 @@ class _Overload:
         values = self._values(given, out)
         self._check(values)
         if mend := sys.modules.get("latentops.torch._mend_aliases"):
-            mend.guard_offsets(list(self._written(values).values()))
+            mend.watch(self.schema, self._written(values))
         if self.fills:
             return None
         return pack([_empty_output(output, values) for output in self.schema.outputs])

@@ -1,43 +1,75 @@
-"""Makes Dynamo recompile when overlapping views that we write have moved within their buffer.
+"""Looks at the graph inputs that share memory with a written tensor, once Dynamo knows them all."""
 
-torch replaces such inputs by their buffer and compiles their offsets in, with no guard. A graph
-made for two column views of `pool[0]` would go on writing `pool[0]` when given those of `pool[1]`.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._dynamo import symbolic_convert
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from latentops._schema import Schema
 
 
-def _storage_of(tensor: torch.Tensor) -> int | None:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else None
+def _storage_of(tensor: torch.Tensor | None) -> int | None:
+    if tensor is None or tensor.layout != torch.strided:
+        return None
+    return int(tensor.untyped_storage()._cdata)
 
 
-def guard_offsets(written: Sequence[torch.Tensor]) -> None:
+def _guard_offsets(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """torch replaces overlapping inputs by their buffer, and compiles their offsets in unguarded.
+
+    A graph made for two column views of `pool[0]` would write there when given those of `pool[1]`.
+    """
+    examples = [given.example for given in inputs]
+    if not compute_overlapping_tensors(examples, symbolic=False):
+        return
+    for given in inputs:
+        offset = CallFunctionNoArgsSource(AttrSource(given.source, "storage_offset"))
+        install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+    # The graph is the key of torch's disk cache, so the layout must show in it too.
+    layout = [(each.storage_offset(), each.untyped_storage().nbytes()) for each in examples]
+    with module.graph.inserting_before(module.graph.find_nodes(op="output")[0]):
+        module.graph.call_function(torch._assert, (True, f"views at {layout}"))
+    module.recompile()
+
+
+def _is_plain_slice(view: torch.Tensor, base: torch.Tensor) -> bool:
+    def differences(first: Sequence[Any], second: Sequence[Any]) -> int:
+        return sum(not statically_known_true(a == b) for a, b in zip(first, second, strict=True))
+
+    return (
+        view.dim() == base.dim()
+        and differences(view.stride(), base.stride()) == 0
+        and differences(view.shape, base.shape) <= 1
+    )
+
+
+def _would_be_misplaced(written: torch.Tensor, inputs: Sequence[Any]) -> bool:
+    """An older Inductor adds an input's offset twice to any view of it but a plain slice."""
+    return (
+        torch.__version__ < "2.16"
+        and any(given.example.storage_offset() != 0 for given in inputs)
+        and not any(_is_plain_slice(written, given.fake_tensor) for given in inputs)
+    )
+
+
+def watch(schema: Schema, written: Mapping[str, torch.Tensor]) -> None:
     """Call with an operator's fake tensors. It does nothing unless Dynamo is tracing."""
     tracer = getattr(symbolic_convert.tls, "current_tx", None)
     if tracer is None:
         return
-    storages = set(map(_storage_of, written))
 
     def finalise(module: torch.fx.GraphModule) -> None:
-        inputs = [given for given in tracer.output.graphargs if given.fake_tensor is not None]
-        for storage in storages:
-            group = [g for g in inputs if _storage_of(g.fake_tensor) == storage]
-            examples = [given.example for given in group]
-            if not compute_overlapping_tensors(examples, symbolic=False):
-                continue
-            for given in group:
-                offset = TensorPropertySource(given.source, TensorProperty.STORAGE_OFFSET)
-                install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
-            # The graph is the key of torch's disk cache, so the layout must show in it too.
-            layout = [(t.storage_offset(), t.untyped_storage().nbytes()) for t in examples]
-            with module.graph.inserting_before(module.graph.find_nodes(op="output")[0]):
-                module.graph.call_function(torch._assert, (True, f"views at {layout}"))
-            module.recompile()
+        for name, tensor in written.items():
+            storage = _storage_of(tensor)
+            inputs = [g for g in tracer.output.graphargs if _storage_of(g.fake_tensor) == storage]
+            if _would_be_misplaced(tensor, inputs):
+                expected = "at most one slice of an argument that is a view (or torch 2.16)"
+                raise ValueError(schema.error(name, expected, "another view of it"))
+            _guard_offsets(module, inputs)
 
     tracer.output.add_graph_finalizer(finalise)
