@@ -104,6 +104,7 @@ Shapes result_shapes(const Operator& op, const int* ranks, int64_t** shapes) {
   for (const Argument& output : op.arguments) {
     if (output.role != Role::output) continue;
     std::vector<int64_t> shape;
+    shape.reserve(output.rule.axes.size());
     for (const auto [source, axis] : output.rule.axes) {
       shape.push_back(axis < std::ssize(given[source]) ? given[source][axis] : 1);
     }
@@ -115,6 +116,11 @@ Shapes result_shapes(const Operator& op, const int* ranks, int64_t** shapes) {
 
 }  // namespace
 }  // namespace latentops
+
+// MindSpore finds a function by its C name, and yet expects a std::vector from it.
+#if defined(__clang__)
+#pragma clang diagnostic ignored "-Wreturn-type-c-linkage"
+#endif
 
 // A status would reach the user as a bare number, but MindSpore reports an exception's message.
 #define LATENTOPS_MINDSPORE_ENTRY(op)                                                              \
