@@ -7,6 +7,9 @@ from typing import Any, NoReturn
 
 from latentops._schema import Schema
 
+# The quantisation arguments, in the order of every vendor function.
+SCALES = ("k_rope_scale", "c_kv_scale", "k_rope_offset", "c_kv_offset")
+
 # As MindSpore and torch_npu name it. Any other chip is held to the rules of Atlas A2 and A3.
 _ASCEND_950 = ("ascend950", "ascend910_95")
 _WRITE = Schema("kv_rmsnorm_rope_cache")

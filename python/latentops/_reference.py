@@ -27,6 +27,12 @@ def rope(x: Array, cos: Array, sin: Array, style: str = "pairs_to_halves") -> Ar
     return rotated
 
 
+def rope_with_sizes(x: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
+    """Return the values, and their sizes: one that cancels is judged against its larger term."""
+    kept, turned = rope_terms(x, cos, sin, "pairs_to_halves")
+    return kept + turned, np.max(np.abs([kept, turned, kept + turned]), 0)
+
+
 def scatter(cache: Array, rows: Array, index: Array, mode: str, chunk: int) -> None:
     """Put rows [B, N, S, D] where `cache_mode` says. In NZ, `chunk` values lie together."""
     batches, heads, length, width = rows.shape

@@ -13,8 +13,7 @@ from latentops import _ascend
 __all__ = ["npu_interleave_rope", "npu_kv_rmsnorm_rope_cache", "npu_kv_rmsnorm_rope_cache_v2"]
 
 _POSITIONAL = ("kv", "gamma", "cos", "sin", "index", "k_cache", "ckv_cache")
-_SCALES = ("k_rope_scale", "c_kv_scale", "k_rope_offset", "c_kv_offset")
-_KEYWORDS = (*_SCALES, "v", "epsilon", "cache_mode", "is_output_kv")
+_KEYWORDS = (*_ascend.SCALES, "v", "epsilon", "cache_mode", "is_output_kv")
 
 
 def __getattr__(name: str) -> Any:

@@ -57,10 +57,8 @@ class Step:
         self.with_latentops(index)
         kv, gamma, cos, sin = self._inputs_as(np.float64)
         latent = _reference.rms_norm(kv[:, :LATENT], gamma)
-        kept, turned = _reference.rope_terms(kv[:, LATENT:], cos, sin, "pairs_to_halves")
-        exact = np.hstack([latent, kept + turned])
-        # A rotation that cancels is judged against its larger term.
-        size = np.maximum(abs(exact), np.hstack([latent, np.maximum(abs(kept), abs(turned))]))
+        key, key_size = _reference.rope_with_sizes(kv[:, LATENT:], cos, sin)
+        exact, size = np.hstack([latent, key]), np.hstack([abs(latent), key_size])
         caches = [cache.reshape(SLOTS, -1) for cache in (self.c_kv_cache, self.k_cache)]
         for cache in caches:
             changed = (cache.view(np.uint16) != np.float16(SENTINEL).view(np.uint16)).any(1)

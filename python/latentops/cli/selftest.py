@@ -32,12 +32,6 @@ def _step(size: Array, dtype: str) -> Array:
     return step
 
 
-def _rotation(x: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
-    """Return the values, and their sizes: one that cancels is judged against its larger term."""
-    kept, turned = _reference.rope_terms(x, cos, sin, "pairs_to_halves")
-    return kept + turned, np.max(np.abs([kept, turned, kept + turned]), 0)
-
-
 @dataclass
 class RopeCase:
     dtype: str
@@ -49,7 +43,7 @@ class RopeCase:
         random = np.random.default_rng(0)
         inputs = [_sample(random, BATCH, heads, LENGTH, ROTARY) for heads in (8, 1, 1)]
         got = device.get(device.rope(*(device.put(each, self.dtype) for each in inputs)))
-        exact, size = _rotation(*inputs)
+        exact, size = _reference.rope_with_sizes(*inputs)
         return float(np.max(abs(got - exact) / _step(size, self.dtype)))
 
 
@@ -79,8 +73,8 @@ class WriteCase:
         normed = _reference.rms_norm(kv[..., : len(gamma)], gamma)
         plain = np.stack([normed, abs(normed)])
         if self.extra != "v":
-            return [np.stack(_rotation(kv[..., len(gamma) :], *angles)), plain]
-        plain[..., :ROTARY] = _rotation(normed[..., :ROTARY], *angles)
+            return [np.stack(_reference.rope_with_sizes(kv[..., len(gamma) :], *angles)), plain]
+        plain[..., :ROTARY] = _reference.rope_with_sizes(normed[..., :ROTARY], *angles)
         return [plain, np.stack([v, abs(v)])]
 
     def error(self, device: Device) -> float:

@@ -14,7 +14,6 @@ from latentops.mindspore import _eager, _graph
 __all__ = ["kv_rmsnorm_rope_cache", "norm_rope_reshape"]
 
 _WRITE = "kv_rmsnorm_rope_cache"
-_SCALES = ("k_rope_scale", "c_kv_scale", "k_rope_offset", "c_kv_offset")
 
 
 def __getattr__(name: str) -> Any:
@@ -58,7 +57,7 @@ _vendor = _Vendor()
 @ops.constexpr(reuse_result=False, check=False)  # type: ignore[untyped-decorator]
 def _prepare_vendor(mode: int, is_output_kv: bool, present: list[bool], *shapes: Any) -> Any:
     chip = MSContext.get_instance().get_ascend_soc_version()
-    given = list(itertools.compress(_SCALES, present))
+    given = list(itertools.compress(_ascend.SCALES, present))
     _ascend.check_write(_WRITE, chip, _ascend.mode_name(_WRITE, mode), is_output_kv, given, shapes)
     try:
         _vendor.module = importlib.import_module("ms_custom_ops")

@@ -24,12 +24,15 @@ increment_versions = _fastest_increment()
 is_jit_tracing = torch._C._is_tracing if hasattr(torch.jit, "trace") else None
 
 
+def type_name(dtype: torch.dtype) -> str:
+    """Return NumPy's name for a torch type."""
+    return str(dtype).removeprefix("torch.")
+
+
 def export(tensor: torch.Tensor) -> tuple[object, str]:
     """For a torch with no exchange table. It cannot export fp8, so return that type's name too."""
     if tensor.itemsize == 1 and tensor.is_floating_point():
-        return torch._C._to_dlpack(tensor.view(torch.int8)), str(tensor.dtype).removeprefix(
-            "torch."
-        )
+        return torch._C._to_dlpack(tensor.view(torch.int8)), type_name(tensor.dtype)
     return torch._C._to_dlpack(tensor), ""
 
 

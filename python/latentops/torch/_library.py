@@ -138,7 +138,7 @@ class _Overload:
                 raise TypeError(self.schema.error(argument.name, expected, value.device))
             shape = [_size_hint(size) for size in value.shape]
             sizes_known &= None not in shape
-            described.append((str(value.dtype).removeprefix("torch."), shape))
+            described.append((_eager.type_name(value.dtype), shape))
         if sizes_known:
             self.schema.check(described)
 
