@@ -42,7 +42,7 @@ set(isas PORTABLE)
 if(LATENTOPS_FOR_X86_64)
   list(APPEND isas AVX2 AVX512 AVX512_BF16)
 elseif(LATENTOPS_FOR_AARCH64)
-  list(APPEND isas NEON)
+  list(APPEND isas NEON NEON_BF16)
 endif()
 
 foreach(isa IN LISTS isas)

@@ -20,7 +20,8 @@ static_assert(DType{LATENTOPS_NONE} == DType::none && DType{LATENTOPS_FP32} == D
               DType{LATENTOPS_FP8_E4M3FN} == DType::fp8_e4m3fn &&
               DType{LATENTOPS_FP8_E5M2} == DType::fp8_e5m2 &&
               DType{LATENTOPS_INT8} == DType::int8 && DType{LATENTOPS_INT32} == DType::int32 &&
-              DType{LATENTOPS_INT64} == DType::int64);
+              DType{LATENTOPS_INT64} == DType::int64 && DType{LATENTOPS_UINT8} == DType::uint8 &&
+              DType{LATENTOPS_BOOL} == DType::boolean);
 static_assert(DeviceType{LATENTOPS_CPU} == DeviceType::cpu &&
               DeviceType{LATENTOPS_CUDA} == DeviceType::cuda);
 static_assert(Role{LATENTOPS_ROLE_INPUT} == Role::input &&

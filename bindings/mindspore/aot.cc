@@ -105,7 +105,7 @@ Shapes result_shapes(const Operator& op, const int* ranks, int64_t** shapes) {
     if (output.role != Role::output) continue;
     std::vector<int64_t> shape;
     shape.reserve(output.rule.axes.size());
-    for (const auto [source, axis] : output.rule.axes) {
+    for (const auto [source, axis, computed] : output.rule.axes) {
       shape.push_back(axis < std::ssize(given[source]) ? given[source][axis] : 1);
     }
     results.push_back(output.rule.axes.empty() ? given[output.rule.like] : shape);

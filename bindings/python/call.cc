@@ -92,9 +92,7 @@ class PythonCall {
       if (declined_) return;
       why.raise(call_, argument);
     }
-    const bool is_integer =
-        view.dtype == DType::int64 || view.dtype == DType::int32 || view.dtype == DType::int8;
-    if (!is_integer) torch_floats_.add(value);
+    if (is_floating(view.dtype)) torch_floats_.add(value);
     if (argument.is_written()) torch_written_.add(value);
   }
 

@@ -59,6 +59,7 @@ NB_MODULE(_native, module) {
   module.def("direct", bind_operator<Entry::direct>);
   module.def("kernel", bind_operator<Entry::kernel>);
   module.def("check", check_call);
+  module.def("computed_size", computed_size);
   module.def("option", standard_option, nb::arg(), nb::arg(), nb::arg().none());
   module.def("arguments", describe_arguments);
   module.def("backends", list_backends);

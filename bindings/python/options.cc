@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "tensors.h"
@@ -23,6 +24,7 @@ nb::object plain_scalar(nb::handle value) {
 
 void set_option(Call& call, const Argument& argument, nb::handle value) {
   PyObject* object = value.ptr();
+  if (argument.optional && value.is_none()) return;
   if (PyFloat_Check(object)) {
     call.set_real(argument, PyFloat_AS_DOUBLE(object));
   } else if (std::string_view name; PyUnicode_Check(object) && nb::try_cast(value, name)) {
@@ -44,7 +46,10 @@ void set_option(Call& call, const Argument& argument, nb::handle value) {
 
 nb::object get_option(Call& call, const Argument& argument) {
   switch (argument.role) {
-    case Role::real: return nb::cast(call.field<double>(argument));
+    case Role::real: {
+      const double value = call.field<double>(argument);
+      return argument.optional && std::isnan(value) ? nb::none() : nb::cast(value);
+    }
     case Role::integer: return nb::cast(call.field<int64_t>(argument));
     case Role::flag: return nb::cast(call.field<bool>(argument));
     case Role::choice: {

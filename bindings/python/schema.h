@@ -14,6 +14,10 @@ nanobind::list describe_arguments(std::string_view op);
 // for each tensor.
 void check_call(std::string_view op, const nanobind::list& values);
 
+// The size that an output's rule computes for one axis, from the same values.
+int64_t computed_size(std::string_view op, const nanobind::list& values, std::string_view output,
+                      size_t axis);
+
 // An option's value in its standard form, such as the name of a numbered choice.
 nanobind::object standard_option(std::string_view op, std::string_view name,
                                  nanobind::handle value);

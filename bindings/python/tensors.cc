@@ -18,7 +18,7 @@ struct KnownType {
   std::string_view numpy_name;
 };
 
-constexpr std::array<KnownType, 8> kKnownTypes = {{
+constexpr std::array<KnownType, 10> kKnownTypes = {{
     {DType::fp16, dlpack::kFloat, "float16"},
     {DType::bf16, dlpack::kBfloat, "bfloat16"},
     {DType::fp32, dlpack::kFloat, "float32"},
@@ -27,6 +27,8 @@ constexpr std::array<KnownType, 8> kKnownTypes = {{
     {DType::int8, dlpack::kInt, "int8"},
     {DType::fp8_e4m3fn, dlpack::kFp8E4M3Fn, "float8_e4m3fn"},
     {DType::fp8_e5m2, dlpack::kFp8E5M2, "float8_e5m2"},
+    {DType::uint8, dlpack::kUInt, "uint8"},
+    {DType::boolean, dlpack::kBool, "bool"},
 }};
 
 // Set as the module loads, and never freed.

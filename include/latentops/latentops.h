@@ -38,7 +38,9 @@ enum {
   LATENTOPS_FP8_E5M2 = 5,
   LATENTOPS_INT8 = 6,
   LATENTOPS_INT32 = 7,
-  LATENTOPS_INT64 = 8
+  LATENTOPS_INT64 = 8,
+  LATENTOPS_UINT8 = 9,
+  LATENTOPS_BOOL = 10 /* one byte; nonzero is true */
 };
 
 /* Devices. */

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <string_view>
 
 #include "latentops/error.h"
@@ -106,6 +107,183 @@ struct NormRopeReshapeArgs {
   NormRopeReshapeParam param{};
 };
 LATENTOPS_API void norm_rope_reshape(const NormRopeReshapeArgs& args, const Context& context = {});
+
+// How a LatentCache encodes a row.
+enum class CacheFormat : int32_t {
+  automatic,  // as its tensors' types say
+  // Dv, then Dk values of that type. The 8-bit ones may be held in a uint8 tensor.
+  fp32,
+  fp16,
+  bf16,
+  fp8_e4m3fn,
+  fp8_e5m2,
+  int8,
+  // Bytes: Dv 8-bit values, an fp32 scale for each 128 of them, then Dk bf16 values.
+  fp8_ds_mla,
+  int8_tiled,
+};
+
+// The order of the values within a page.
+enum class PageLayout : int32_t {
+  nd,  // row after row
+  nz,  // the first 32 bytes of every row, then the next 32
+};
+
+// Where the rows of a paged MLA cache lie, and how they are encoded. It owns nothing.
+struct LatentCache {
+  Tensor latent{};  // [pages, P, (1,) Dv]; without `rope`, the whole rows
+  Tensor rope{};    // [pages, P, (1,) Dk]
+  // An 8-bit part stores value * scale + offset. Each has 1 or D elements.
+  Tensor latent_scale{};
+  Tensor latent_offset{};
+  Tensor rope_scale{};
+  Tensor rope_offset{};
+  // In place of those four: one element, and both parts store value / dequant_scale.
+  Tensor dequant_scale{};
+  int64_t latent_dim = 512;  // Dv, where `latent` holds whole rows
+  CacheFormat format = CacheFormat::automatic;
+  PageLayout layout = PageLayout::nd;
+};
+
+// The fused write, into a cache of any format.
+struct CacheWriteArgs {
+  static constexpr std::string_view kName = "cache_write";
+
+  LatentCache cache{};
+  Tensor kv{};     // [T, Dv + Dk]
+  Tensor gamma{};  // [Dv]; without it there is no norm
+  Tensor cos{};    // [T, Dk]; without these there is no rotation
+  Tensor sin{};
+  Tensor slots{};  // [T]; a negative entry skips its write
+  double epsilon = 1e-5;
+  RopeStyle rope = RopeStyle::pairs_to_halves;
+  Tensor positions{};  // [T]; with it, cos and sin are whole tables
+};
+LATENTOPS_API void cache_write(const CacheWriteArgs& args, const Context& context = {});
+
+// Decodes the rows at some slots.
+struct CacheReadArgs {
+  static constexpr std::string_view kName = "cache_read";
+
+  LatentCache cache{};
+  Tensor slots{};  // [T]; a negative entry reads zeros
+  DType dtype = DType::fp32;
+  Tensor latent{};  // [T, Dv]
+  Tensor rope{};    // [T, Dk]
+};
+LATENTOPS_API void cache_read(const CacheReadArgs& args, const Context& context = {});
+
+// A permutation of the rotary part, with h half of its width.
+enum class Reorder : int32_t {
+  none,
+  pairs_to_halves,  // (2i, 2i+1) to (i, h+i)
+  halves_to_pairs,  // and back
+};
+
+// Reads rows from one cache and writes them to another, which may differ in layout and format.
+struct CacheCopyArgs {
+  static constexpr std::string_view kName = "cache_copy";
+
+  LatentCache source{};
+  Tensor source_slots{};  // [T]; a negative entry reads zeros
+  LatentCache target{};
+  Tensor target_slots{};  // [T]; a negative entry skips its write
+  Reorder reorder = Reorder::none;
+};
+LATENTOPS_API void cache_copy(const CacheCopyArgs& args, const Context& context = {});
+
+// The value of a number that has not been given.
+inline constexpr double kNotGiven = std::numeric_limits<double>::quiet_NaN();
+
+// score = scale * (q_latent . latent + q_rope . rope), and out = softmax(score) . latent.
+// A query with nothing to attend to gets zeros, and an lse of -infinity.
+struct MlaAttentionArgs {
+  static constexpr std::string_view kName = "mla_attention";
+
+  Tensor q_latent{};  // [T, H, Dv], packed by sequence
+  Tensor q_rope{};    // [T, H, Dk]
+  LatentCache cache{};
+  Tensor block_table{};      // [B, pages of a sequence]
+  Tensor seq_lens{};         // [B], the queries' own tokens included
+  double scale = kNotGiven;  // required
+  Tensor query_lens{};       // [B]; ones if absent
+  bool causal = true;
+  Tensor out{};  // as q_latent
+  Tensor lse{};  // [T, H] in fp32: log(sum(exp(score)))
+};
+LATENTOPS_API void mla_attention(const MlaAttentionArgs& args, const Context& context = {});
+
+// The same over the slots that each token lists.
+struct SparseMlaAttentionArgs {
+  static constexpr std::string_view kName = "sparse_mla_attention";
+
+  Tensor q_latent{};  // [T, H, Dv]
+  Tensor q_rope{};    // [T, H, Dk]
+  LatentCache cache{};
+  Tensor slots{};            // [T, K]; a negative entry is masked
+  double scale = kNotGiven;  // required
+  Tensor out{};              // as q_latent
+  Tensor lse{};              // [T, H] in fp32
+};
+LATENTOPS_API void sparse_mla_attention(const SparseMlaAttentionArgs& args,
+                                        const Context& context = {});
+
+// out = softmax(scale * q . k + mask) . v
+struct AttentionArgs {
+  static constexpr std::string_view kName = "attention";
+
+  Tensor q{};                // [B, Nq, H, D]
+  Tensor k{};                // [B, Nk, Hk, D], where Hk divides H
+  Tensor v{};                // [B, Nk, Hk, Dv]
+  double scale = kNotGiven;  // 1 / sqrt(D) unless given
+  bool causal = false;       // aligned to the end
+  Tensor mask{};             // boolean (true attends) or additive; broadcasts to [B, H, Nq, Nk]
+  bool return_lse = false;
+  Tensor out{};  // [B, Nq, H, Dv]
+  Tensor lse{};  // with return_lse: [B, Nq, H] in fp32
+};
+LATENTOPS_API void attention(const AttentionArgs& args, const Context& context = {});
+
+// Attention over all keys, from attention over each of several parts of them.
+struct MergeAttentionArgs {
+  static constexpr std::string_view kName = "merge_attention";
+
+  Tensor outs{};  // [parts, T, H, D]
+  Tensor lses{};  // [parts, T, H] in fp32
+  Tensor out{};   // [T, H, D]
+  Tensor lse{};   // [T, H]
+};
+LATENTOPS_API void merge_attention(const MergeAttentionArgs& args, const Context& context = {});
+
+// Stores the keys that lightning_indexer reads.
+struct IndexerCacheWriteArgs {
+  static constexpr std::string_view kName = "indexer_cache_write";
+
+  // [pages, P, D] in a float type. Or uint8 [pages, P, D + 4]: a page is P * D fp8 values, then P
+  // fp32 scales.
+  Tensor key_cache{};
+  Tensor k{};      // [T, D]
+  Tensor slots{};  // [T]; a negative entry skips its write
+};
+LATENTOPS_API void indexer_cache_write(const IndexerCacheWriteArgs& args,
+                                       const Context& context = {});
+
+// Each token's best keys, by score = sum over heads of weights * max(0, q . key).
+struct LightningIndexerArgs {
+  static constexpr std::string_view kName = "lightning_indexer";
+
+  Tensor q{};          // [T, H, D]
+  Tensor weights{};    // [T, H]
+  Tensor key_cache{};  // as indexer_cache_write's
+  Tensor block_table{};
+  Tensor seq_lens{};
+  int64_t top_k = 2048;
+  Tensor query_lens{};
+  bool causal = true;
+  bool return_slots = false;  // in place of positions
+  Tensor out{};               // [T, top_k] in int32, best first, padded with -1
+};
+LATENTOPS_API void lightning_indexer(const LightningIndexerArgs& args, const Context& context = {});
 
 // The types and shapes that a call's outputs must have.
 template <class Args>

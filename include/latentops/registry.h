@@ -38,13 +38,19 @@ struct Choice {
 // Arguments are named by their positions in the schema.
 struct OutputRule {
   struct Axis {
-    int argument;
-    int axis;
+    int argument = 0;
+    int axis = 0;
+    // If set, it gives the size instead. It may read options, types and the last axes of tensors
+    // that are not indices, and must bear arguments that have not been checked.
+    int64_t (*compute)(const void* args) = nullptr;
   };
 
-  int like = 0;              // the input whose type it has, and whose shape if `axes` is empty
-  std::vector<Axis> axes{};  // where each of its sizes comes from
-  int only_if = -1;          // the flag that asks for it; negative for always
+  // The input whose type it has, or the choice that names its type. If `axes` is empty, it has
+  // that input's shape too.
+  int like = 0;
+  DType dtype = DType::none;  // its type, if that is fixed
+  std::vector<Axis> axes{};   // where each of its sizes comes from
+  int only_if = -1;           // the flag that asks for it; negative for always
 };
 
 // One field of an operator's argument struct.
@@ -53,7 +59,7 @@ struct Argument {
   Role role = Role::input;
   size_t offset = 0;
   std::span<const DType> types{};     // of a tensor
-  bool optional = false;              // an input that may be absent
+  bool optional = false;              // a tensor that may be absent, or a real that is then NaN
   std::span<const Choice> choices{};  // of a choice
   bool numbered = false;              // a choice that may be given by number too
   OutputRule rule{};                  // of an output

@@ -16,7 +16,7 @@ using ParallelFor = void (*)(void* pool, int workers, void (*work)(void* job, in
 
 // Every call takes a Context, so its tag is in every call's symbol. The tag changes with the layout
 // of any struct in these headers: a binary built for another layout then fails to load.
-struct [[gnu::abi_tag("layout1")]] Context {
+struct [[gnu::abi_tag("layout2")]] Context {
   // Scratch memory of at least workspace_size() bytes. Without it, the call allocates its own.
   std::span<std::byte> workspace{};
   // The most threads to use; 0 means num_threads().

@@ -13,7 +13,19 @@
 namespace latentops {
 
 // The numbers are part of the C ABI.
-enum class DType : int32_t { none, fp32, fp16, bf16, fp8_e4m3fn, fp8_e5m2, int8, int32, int64 };
+enum class DType : int32_t {
+  none,
+  fp32,
+  fp16,
+  bf16,
+  fp8_e4m3fn,
+  fp8_e5m2,
+  int8,
+  int32,
+  int64,
+  uint8,
+  boolean
+};
 enum class DeviceType : int32_t { cpu, cuda };
 
 LATENTOPS_API std::string_view name_of(DType type);
@@ -30,10 +42,14 @@ constexpr int64_t size_of(DType type) {
     case DType::fp8_e4m3fn:
     case DType::fp8_e5m2:
     case DType::int8:
+    case DType::uint8:
+    case DType::boolean:
     case DType::none: break;
   }
   return 1;
 }
+
+constexpr bool is_floating(DType type) { return type >= DType::fp32 && type <= DType::fp8_e5m2; }
 
 struct Device {
   DeviceType type = DeviceType::cpu;

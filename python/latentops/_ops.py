@@ -20,6 +20,15 @@ _rms_norm = _dispatch.operator("rms_norm")
 _rope = _dispatch.operator("rope")
 
 
+def pair(op: str, out: Any, names: str) -> tuple[Any, Any]:
+    """Return the two entries of an `out` argument."""
+    if out is None:
+        return None, None
+    if not isinstance(out, (tuple, list)) or len(out) != 2:
+        raise TypeError(f"[{op}] out: expected a pair ({names}), got {type(out).__name__}")
+    return out[0], out[1]
+
+
 def kv_rmsnorm_rope_cache(
     kv: T,
     gamma: Tensor,
@@ -71,14 +80,9 @@ def kv_rmsnorm_rope_cache(
     Raises:
         TypeError, ValueError, IndexError: For bad arguments, before anything is written.
     """
-    if out is None:
-        k_rope = c_kv = None
-    elif isinstance(out, (tuple, list)) and len(out) == 2:
-        k_rope, c_kv = out
-    else:
-        raise TypeError(
-            f"[kv_rmsnorm_rope_cache] out: expected a pair (k_rope, c_kv), got {type(out).__name__}"
-        )
+    k_rope, c_kv = (
+        (None, None) if out is None else pair("kv_rmsnorm_rope_cache", out, "k_rope, c_kv")
+    )
     results: tuple[T, T] | tuple[None, None] = _kv_rmsnorm_rope_cache(
         kv,
         gamma,

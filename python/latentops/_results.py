@@ -1,22 +1,63 @@
-"""Makes results of the same kind as a call's first tensor. The native module calls these."""
+"""Makes tensors of the same kind as another, such as a call's first."""
 
 import contextlib
+import math
 import sys
 from typing import Any
 
 import numpy as np
 
-_TYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+# Where ours differ from those of NumPy and torch.
+_LONG_NAMES = {
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp8_e4m3fn": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+}
+_LINE_BYTES = 64
+
+
+def long_name(dtype: str) -> str:
+    return _LONG_NAMES.get(dtype, dtype)
+
+
+def short_name(dtype: object) -> str:
+    """Return our name for a NumPy or torch type."""
+    name = str(dtype).removeprefix("torch.")
+    return {long: short for short, long in _LONG_NAMES.items()}.get(name, name)
+
+
+def _numpy_type(dtype: str) -> Any:
+    if dtype != "bf16":
+        return long_name(dtype)
+    import ml_dtypes  # Only here, as it takes longer to load than we do.
+
+    return ml_dtypes.bfloat16
+
+
+def _torch_for(like: Any) -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch is not None and isinstance(like, torch.Tensor) else None
 
 
 def allocate(like: Any, shape: list[int], dtype: str) -> Any:
     """Return an empty NumPy array or torch tensor, or None if `like` is neither."""
     if isinstance(like, np.ndarray):
-        return np.empty(shape, _TYPE_NAMES[dtype])
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(like, torch.Tensor):
-        return like.new_empty(shape, dtype=getattr(torch, _TYPE_NAMES[dtype]))
+        return np.empty(shape, _numpy_type(dtype))
+    if torch := _torch_for(like):
+        return like.new_empty(shape, dtype=getattr(torch, long_name(dtype)))
     return None
+
+
+def zeros(like: Any, shape: list[int], dtype: str) -> Any:
+    """Return a torch tensor if `like` is one, or else a NumPy array that starts on a cache line."""
+    if (torch := _torch_for(like)) is not None:
+        return like.new_zeros(shape, dtype=getattr(torch, long_name(dtype)))
+    size = math.prod(map(int, shape)) * np.dtype(_numpy_type(dtype)).itemsize
+    memory = np.zeros(size + _LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _LINE_BYTES
+    return memory[start : start + size].view(_numpy_type(dtype)).reshape(shape)
 
 
 def adopt(like: Any, buffer: Any) -> Any:

@@ -9,7 +9,7 @@ from latentops import _native
 
 @dataclass(frozen=True)
 class Argument:
-    """One argument. An output's `like`, `axes` and `only_if` are C++'s OutputRule."""
+    """One argument. An output's `like`, `dtype`, `axes` and `only_if` are C++'s OutputRule."""
 
     name: str
     role: Literal["input", "updated", "output", "real", "integer", "flag", "choice"]
@@ -17,7 +17,8 @@ class Argument:
     default: float | str | None
     numbered: dict[int, str]  # the names of the choices that have numbers
     like: int
-    axes: list[tuple[int, int]]
+    dtype: str
+    axes: list[tuple[int, int] | None]  # None for a size that C++ computes
     only_if: int
 
     @property
@@ -27,9 +28,14 @@ class Argument:
     def is_wanted(self, values: Sequence[Any]) -> bool:
         return self.only_if < 0 or bool(values[self.only_if])
 
-    def shape(self, shapes: Sequence[Any]) -> list[Any]:
+    @property
+    def is_computed(self) -> bool:
+        return any(axis is None for axis in self.axes)
+
+    def shape(self, shapes: Sequence[Any], computed: Sequence[int] = ()) -> list[Any]:
         """Return this output's shape, given each input's. Sizes may be symbolic."""
-        return [shapes[source][axis] for source, axis in self.axes] or list(shapes[self.like])
+        sizes = [shapes[at[0]][at[1]] if at else computed[i] for i, at in enumerate(self.axes)]
+        return sizes or list(shapes[self.like])
 
 
 class Schema:
@@ -44,6 +50,13 @@ class Schema:
     def check(self, values: Sequence[Any]) -> None:
         """Raise what the call would for its types and shapes, given (dtype, shape) for a tensor."""
         _native.check(self.name, list(values))
+
+    def computed_sizes(self, output: Argument, values: Sequence[Any]) -> list[int]:
+        """Return `computed` for an output's shape, from the same values as `check` takes."""
+        return [
+            0 if at else _native.computed_size(self.name, list(values), output.name, axis)
+            for axis, at in enumerate(output.axes)
+        ]
 
     def option(self, name: str, value: object) -> Any:
         """Return an option in its standard form, or raise what the call would."""

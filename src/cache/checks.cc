@@ -14,22 +14,31 @@ void check_token_count(std::string_view name, int64_t tokens) {
   refuse(ErrorKind::value, name, text("at most ", kMaxTokens, " tokens in a call"), text(tokens));
 }
 
+void check_width(std::string_view name, int64_t width, int64_t least) {
+  if (width >= least && width <= kMaxWidth) return;
+  refuse(ErrorKind::value, name, text("a width of ", least, " to ", kMaxWidth), text(width));
+}
+
 void check_encoding(Named cache, Named scale, Named offset, DType activations, int64_t heads) {
   const DType type = cache.tensor.dtype;
   if (!is_quantised(type) && type != activations) {
     refuse(ErrorKind::type, cache.name, text(activations, ", as the input, or an 8-bit type"),
            text(type));
   }
+  check_scales(cache.name, type, cache.tensor.shape[-1], scale, offset, heads);
+}
+
+void check_scales(std::string_view cache, DType type, int64_t width, Named scale, Named offset,
+                  int64_t heads) {
   if (is_quantised(type) && !scale.tensor) {
-    refuse(ErrorKind::value, scale.name, text("a scale, as ", cache.name, " is ", type), "none");
+    refuse(ErrorKind::value, scale.name, text("a scale, as ", cache, " is ", type), "none");
   }
   if (!is_quantised(type) && scale.tensor) {
-    refuse(ErrorKind::value, scale.name, text("none, as ", cache.name, " is ", type), "a scale");
+    refuse(ErrorKind::value, scale.name, text("none, as ", cache, " is ", type), "a scale");
   }
   if (offset.tensor && !scale.tensor) {
     refuse(ErrorKind::value, offset.name, text("none without ", scale.name), "an offset");
   }
-  const int64_t width = cache.tensor.shape[-1];
   for (const Named& table : {scale, offset}) {
     const int64_t count = table.tensor.elements();
     if (!table.tensor || count == 1 || count == width || count == heads * width) continue;
@@ -48,10 +57,14 @@ void check_nz(Named cache) {
            text("a width that is a multiple of ", chunk, " for NZ in ", tensor.dtype),
            text(tensor.shape[-1]));
   }
-  if (tensor.elements() > 0 && !is_dense(tensor.slice(0, 0, 1))) {
-    refuse(ErrorKind::value, cache.name, "dense pages for NZ",
-           text("shape ", tensor.shape, " with strides ", tensor.strides));
-  }
+  check_dense_pages(cache, "NZ");
+}
+
+void check_dense_pages(Named cache, std::string_view why) {
+  const Tensor& tensor = cache.tensor;
+  if (tensor.elements() == 0 || is_dense(tensor.slice(0, 0, 1))) return;
+  refuse(ErrorKind::value, cache.name, text("dense pages for ", why),
+         text("shape ", tensor.shape, " with strides ", tensor.strides));
 }
 
 void check_index_range(Named index, int64_t capacity, std::string_view what) {

@@ -15,17 +15,27 @@ inline constexpr std::array kCacheTypes = {DType::fp16, DType::bf16,       DType
 // Bounds the time to check an index, and the workspace, even for broadcast inputs.
 inline constexpr int64_t kMaxTokens = int64_t{1} << 28;
 
+// Bounds the workspace of the readers, whose tiles are as wide as the rows.
+inline constexpr int64_t kMaxWidth = int64_t{1} << 16;
+
 struct Named {
   std::string_view name;
   const Tensor& tensor;
 };
 
 void check_token_count(std::string_view name, int64_t tokens);
+void check_width(std::string_view name, int64_t width, int64_t least = 1);
 
 // A cache has the activations' type and no scale, or an 8-bit type and a scale.
 void check_encoding(Named cache, Named scale, Named offset, DType activations, int64_t heads);
 
-// NZ reorders the bytes of a whole page, so it needs them all, in rows of whole chunks.
+// The part of that check which concerns the scale and offset.
+void check_scales(std::string_view cache, DType type, int64_t width, Named scale, Named offset,
+                  int64_t heads);
+
+// `why` names the format that reorders the bytes of a whole page, and so needs them all.
+void check_dense_pages(Named cache, std::string_view why);
+// NZ needs that, and rows of whole chunks.
 void check_nz(Named cache);
 
 // `what` names the things counted, as in "slots".

@@ -16,6 +16,7 @@ TokenRows TokenRows::by_batch(const Tensor& tensor) {
 }
 
 TokenRows TokenRows::by_token(const Tensor& tensor) {
+  if (!tensor) return {};
   return {.data = static_cast<std::byte*>(tensor.data),
           .type = tensor.dtype,
           .width = tensor.shape[-1],

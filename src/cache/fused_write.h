@@ -58,10 +58,11 @@ struct FusedWrite {
   TokenRows rotary{};
   TokenRows value{};
 
-  const Tensor* gamma = nullptr;
+  const Tensor* gamma = nullptr;  // null for no norm
   double epsilon = 0;
-  TokenRows cos{};
+  TokenRows cos{};  // absent for no rotation
   TokenRows sin{};
+  const Tensor* positions = nullptr;  // each token's row of cos and sin, in a single batch
   RopeStyle style = RopeStyle::pairs_to_halves;
   int64_t rotary_group = 0;  // each run of this many values is rotated as a row of its own
 

@@ -13,8 +13,8 @@ namespace latentops {
 // NZ cuts a row into chunks of this many bytes, and keeps chunk c of all a page's rows together.
 inline constexpr int64_t kNzChunkBytes = 32;
 
-// Byte b of a row lies at row(slot, head) + b / 32 * chunk_stride + b % 32. Slot i is row
-// i % page_size of page i / page_size. Strides are in bytes.
+// Byte b of a row lies at row(slot, head) + offset_of(b). Slot i is row i % page_size of page
+// i / page_size. Strides are in bytes.
 struct CacheLayout {
   std::byte* data = nullptr;
   int64_t pages = 0;
@@ -23,8 +23,9 @@ struct CacheLayout {
   int64_t row_stride = 0;
   int64_t head_stride = 0;
   int64_t chunk_stride = kNzChunkBytes;
+  int64_t chunk_bytes = kNzChunkBytes;  // one element, if the last axis is strided
 
-  // A [pages, P, N, D] tensor, as its strides say.
+  // A [pages, P, N, D] tensor, as its strides say. A [P, N, D] one is a single page.
   static CacheLayout nd(const Tensor& cache);
   // The same with dense pages, each ordered [N, D / C, P, C].
   static CacheLayout nz(const Tensor& cache);
@@ -32,26 +33,67 @@ struct CacheLayout {
   static CacheLayout heads_first(const Tensor& cache);
 
   constexpr int64_t capacity() const { return pages * page_size; }
-  constexpr bool rows_are_contiguous() const { return chunk_stride == kNzChunkBytes; }
+  constexpr bool rows_are_contiguous() const { return chunk_stride == chunk_bytes; }
+
+  constexpr int64_t offset_of(int64_t byte) const {
+    return byte / chunk_bytes * chunk_stride + byte % chunk_bytes;
+  }
+
+  // The same rows from a byte on, which starts a chunk unless they are contiguous.
+  constexpr CacheLayout from_byte(int64_t byte) const {
+    CacheLayout rest = *this;
+    if (data != nullptr) rest.data += offset_of(byte);
+    return rest;
+  }
+
+  constexpr int64_t page_of(int64_t slot) const {
+    const auto size = static_cast<uint64_t>(page_size);
+    return (size & (size - 1)) == 0 ? slot >> std::countr_zero(size) : slot / page_size;
+  }
+
+  constexpr std::byte* row(int64_t page, int64_t row_of_page, int64_t head) const {
+    return data + (page * page_stride + row_of_page * row_stride + head * head_stride);
+  }
 
   constexpr std::byte* row(int64_t slot, int64_t head) const {
-    const auto size = static_cast<uint64_t>(page_size);
-    const int64_t page =
-        (size & (size - 1)) == 0 ? slot >> std::countr_zero(size) : slot / page_size;
-    return data + page * page_stride + (slot - page * page_size) * row_stride + head * head_stride;
+    const int64_t page = page_of(slot);
+    return row(page, slot - page * page_size, head);
   }
+
+  bool operator==(const CacheLayout&) const = default;
+};
+
+// Scales that the cache holds itself: an fp32 for each `width` values, which store value / scale.
+struct TileScales {
+  CacheLayout layout{};
+  int64_t width = 0;  // 0 if there are none
+  float least = 0;    // fp8 scales are powers of two, and no smaller than this
+
+  constexpr explicit operator bool() const { return width > 0; }
 };
 
 // One part of a cache, such as the latents or the rotary keys. Two parts may share a buffer.
 struct CachePart {
-  CacheLayout layout;
+  CacheLayout layout{};
   DType type = DType::none;
   int64_t width = 0;
   // An 8-bit type stores value * scale + offset. Each has 1, width or heads * width values.
   const Tensor* scale = nullptr;
   const Tensor* offset = nullptr;  // null for none
+  bool scale_divides = false;      // it stores value / scale instead
+  TileScales tiles{};              // in place of a scale
+
+  // The rows of a plain tensor; see CacheLayout::nd.
+  static CachePart of(const Tensor& tensor);
 
   constexpr int64_t row_bytes() const { return width * size_of(type); }
+  constexpr int64_t tile_count() const { return tiles ? width / tiles.width : 0; }
 };
+
+// Whether the same bytes mean the same values in two parts of one width. It reads their scales.
+bool encode_alike(const CachePart& a, const CachePart& b);
+
+// A view with one more axis, of size 1, at `position`.
+Tensor with_axis(const Tensor& tensor, int position);
 
 }  // namespace latentops

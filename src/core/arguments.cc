@@ -58,12 +58,18 @@ TensorSpec CheckedArguments::spec_of(const Argument& output) const {
   const auto tensor = [&](int position) -> const Tensor& {
     return field_of<Tensor>(args_, op_.arguments[position]);
   };
-  const Tensor& like = tensor(output.rule.like);
-  if (output.rule.axes.empty()) return {like.dtype, like.shape};
+  const OutputRule& rule = output.rule;
+  const Argument& like = op_.arguments[rule.like];
+  const DType type = rule.dtype != DType::none ? rule.dtype
+                     : like.is_tensor()        ? tensor(rule.like).dtype
+                                               : field_of<DType>(args_, like);
+  if (rule.axes.empty()) return {type, tensor(rule.like).shape};
   std::array<int64_t, kMaxRank> sizes{};
   size_t rank = 0;
-  for (const auto [source, axis] : output.rule.axes) sizes.at(rank++) = tensor(source).shape[axis];
-  return {like.dtype, Dims(std::span(sizes).first(rank))};
+  for (const auto [source, axis, compute] : rule.axes) {
+    sizes.at(rank++) = compute != nullptr ? compute(args_) : tensor(source).shape[axis];
+  }
+  return {type, Dims(std::span(sizes).first(rank))};
 }
 
 OutputSpecs CheckedArguments::outputs() const {

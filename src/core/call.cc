@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "core/arguments.h"
@@ -25,6 +26,7 @@ void Call::set_tensor(const Argument& argument, const Tensor& value) {
 
 void Call::set_real(const Argument& argument, double value) {
   if (argument.role != Role::real) refuse(ErrorKind::type, argument, text("the real ", value));
+  if (argument.optional && std::isnan(value)) refuse(ErrorKind::value, argument, "nan");
   field<double>(argument) = value;
 }
 

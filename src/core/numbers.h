@@ -88,6 +88,16 @@ constexpr T from_float(float value) {
   }
 }
 
+// The scale of a tile of 8-bit values, from its largest magnitude, which is NaN if any value is.
+constexpr float tile_scale(DType type, float largest, float least) {
+  if (type == DType::int8) return largest / 127;
+  const float scale = largest / 448;
+  if (scale > least) {  // Round up to a power of two.
+    return std::bit_cast<float>((std::bit_cast<uint32_t>(scale) + 0x7fffff) & 0x7f800000);
+  }
+  return scale <= least ? least : scale;
+}
+
 // A schema has let through a type that its kernels lack.
 [[noreturn, gnu::cold, gnu::noinline]] inline void no_kernel_for(std::string_view types) {
   throw std::logic_error("[latentops] no kernel is built for " + std::string(types));
@@ -125,5 +135,8 @@ constexpr bool is_quantised(DType type) {
 }
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 }  // namespace latentops

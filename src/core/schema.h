@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <initializer_list>
 #include <span>
@@ -18,6 +19,7 @@ namespace latentops {
 inline constexpr std::array kFloatTypes = {DType::fp16, DType::bf16, DType::fp32};
 inline constexpr std::array kIndexTypes = {DType::int32, DType::int64};
 inline constexpr std::array kFp32Only = {DType::fp32};
+inline constexpr std::array kResultTypes = {DType::fp16, DType::bf16, DType::fp32, DType::int32};
 
 // The operators compiled into the library.
 std::vector<const Operator*> builtin_operators();
@@ -47,22 +49,38 @@ class Schema {
     add(name, Role::updated, &field).types = types;
   }
 
-  struct AxisOf {
-    const Tensor& tensor;
-    int axis;
-  };
-  // It has the type of `like`, and that shape too unless `axes` lists another.
-  void output(std::string_view name, const Tensor& field, const Tensor& like,
-              std::initializer_list<AxisOf> axes = {}, const bool* only_if = nullptr) {
-    OutputRule rule{.like = position_of(&like)};
-    for (const AxisOf& each : axes) rule.axes.push_back({position_of(&each.tensor), each.axis});
-    if (only_if != nullptr) rule.only_if = position_of(only_if);
-    Argument& added = add(name, Role::output, &field);
-    added.types = op_.arguments.at(rule.like).types;
-    added.rule = std::move(rule);
+  void optional_updated(std::string_view name, const Tensor& field, std::span<const DType> types) {
+    updated(name, field, types);
+    op_.arguments.back().optional = true;
   }
 
-  void option(std::string_view name, const double& field) { add(name, Role::real, &field); }
+  // An output's size on one axis: that of an input's axis, or a computed one.
+  using Axis = OutputRule::Axis;
+  Axis axis(const Tensor& input, int number) const { return {position_of(&input), number}; }
+  template <int64_t (*kSize)(const Args&)>
+  static Axis computed() {
+    return {.compute = [](const void* a) { return kSize(typed(a)); }};
+  }
+
+  // It has the type of `like`, and that shape too unless `axes` lists another.
+  void output(std::string_view name, const Tensor& field, const Tensor& like,
+              std::initializer_list<Axis> axes = {}, const bool* only_if = nullptr) {
+    add_output(name, field, {.like = position_of(&like), .axes = axes}, only_if);
+  }
+  void output(std::string_view name, const Tensor& field, DType type,
+              std::initializer_list<Axis> axes, const bool* only_if = nullptr) {
+    add_output(name, field, {.dtype = type, .axes = axes}, only_if);
+  }
+  // Its type is the value of an option.
+  void output(std::string_view name, const Tensor& field, const DType* option,
+              std::initializer_list<Axis> axes) {
+    add_output(name, field, {.like = position_of(option), .axes = axes}, nullptr);
+  }
+
+  // One whose default is NaN has no value until it is given one.
+  void option(std::string_view name, const double& field) {
+    add(name, Role::real, &field).optional = std::isnan(field);
+  }
   void option(std::string_view name, const int64_t& field) { add(name, Role::integer, &field); }
   void option(std::string_view name, const bool& field) { add(name, Role::flag, &field); }
   template <class Enum>
@@ -123,6 +141,15 @@ class Schema {
   Argument& add(std::string_view name, Role role, const void* field) {
     op_.arguments.push_back({.name = name, .role = role, .offset = offset_of(field)});
     return op_.arguments.back();
+  }
+
+  void add_output(std::string_view name, const Tensor& field, OutputRule rule,
+                  const bool* only_if) {
+    if (only_if != nullptr) rule.only_if = position_of(only_if);
+    Argument& added = add(name, Role::output, &field);
+    added.types = op_.arguments.at(rule.like).types;
+    if (rule.dtype != DType::none || added.types.empty()) added.types = kResultTypes;
+    added.rule = std::move(rule);
   }
 
   Operator op_;

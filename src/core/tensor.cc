@@ -15,6 +15,8 @@ std::string_view name_of(DType type) {
     case DType::int8: return "int8";
     case DType::int32: return "int32";
     case DType::int64: return "int64";
+    case DType::uint8: return "uint8";
+    case DType::boolean: return "bool";
   }
   return "an unknown type";
 }

@@ -86,6 +86,13 @@ inline bool is_dense(const Tensor& tensor) {
   return true;
 }
 
+// Entry i, or (i, j), of an int32 or int64 tensor.
+inline int64_t index_at(const Tensor& index, int64_t i, int64_t j = 0) {
+  const int64_t offset = i * index.strides[0] + j * index.strides[1];
+  return index.dtype == DType::int32 ? static_cast<const int32_t*>(index.data)[offset]
+                                     : static_cast<const int64_t*>(index.data)[offset];
+}
+
 // Calls visit(value) for every element.
 template <class T, class Visit>
 void for_each_element(const Tensor& tensor, Visit visit) {

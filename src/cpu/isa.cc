@@ -2,6 +2,9 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
 #endif
 
 #include <algorithm>
@@ -39,7 +42,10 @@ bool can_run(Isa isa) {
   }
 }
 #elif defined(__aarch64__)
-bool can_run(Isa isa) { return isa == Isa::portable || isa == Isa::neon; }
+bool can_run(Isa isa) {
+  if (isa == Isa::neon_bf16) return (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+  return isa == Isa::portable || isa == Isa::neon;
+}
 #else
 bool can_run(Isa isa) { return isa == Isa::portable; }
 #endif

@@ -23,6 +23,7 @@ decltype(auto) visit_isa(Visitor visitor) {
     case Isa::avx512_bf16: return visitor(IsaTag<Isa::avx512_bf16>{});
 #elif defined(__aarch64__)
     case Isa::neon: return visitor(IsaTag<Isa::neon>{});
+    case Isa::neon_bf16: return visitor(IsaTag<Isa::neon_bf16>{});
 #endif
     default: return visitor(IsaTag<Isa::portable>{});
   }

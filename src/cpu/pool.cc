@@ -1,7 +1,6 @@
 #include <pthread.h>
 
 #include <atomic>
-#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <memory>
@@ -9,25 +8,10 @@
 #include <thread>
 
 #include "cpu/parallel.h"
+#include "cpu/spin.h"
 
 namespace latentops::cpu {
 namespace {
-
-// Waking a sleeping thread takes about 60 us, so a thread polls for about that long first.
-template <class Done>
-bool spin_until(Done done) {
-  using Clock = std::chrono::steady_clock;
-  const auto deadline = Clock::now() + std::chrono::microseconds(100);
-  while (!done()) {
-    if (Clock::now() > deadline) return false;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-  }
-  return true;
-}
 
 // One job at a time, as numbered tickets. The caller takes tickets too, so a job ends even if no
 // helper ever turns up. A pool and its helpers last as long as the process.
@@ -50,7 +34,7 @@ class Pool {
     }
     work(job, 0);
     take_tickets();
-    while (!spin_until([&] { return unfinished_ == 0; })) std::this_thread::yield();
+    wait_until([&] { return unfinished_ == 0; });
   }
 
  private:

@@ -8,10 +8,6 @@
 
 namespace latentops::cpu {
 
-const RowKernels& row_kernels() {
-  return visit_isa([](auto isa) -> const RowKernels& { return row_kernels_for<isa.value>(); });
-}
-
 StoreMode store_mode(bool would_pay, uint64_t address_bits, int64_t alignment) {
   if (!should_stream(would_pay) || address_bits % 16 != 0) return StoreMode::cached;
   return address_bits % alignment == 0 ? StoreMode::stream : StoreMode::stream_16;
@@ -36,13 +32,17 @@ void fill_table(const Tensor& tensor, int64_t length, float* table) {
   }
 }
 
-Rows RowReader::gather(const std::byte* first, int count) const {
+Rows RowReader::gather(const std::byte* first, int count, const int64_t* numbers) const {
   visit_float(type_, [&]<class T>(T) {
     T* dense = reinterpret_cast<T*>(dense_);
-    for (int r = 0; r < count; ++r) {
-      for (int64_t d = 0; d < width_; ++d) {
-        *dense++ = *reinterpret_cast<const T*>(first + r * row_stride_ + d * value_stride_);
+    for (int r = 0; r < count; ++r, dense += width_) {
+      const std::byte* row = first + (numbers != nullptr ? numbers[r] : r) * row_stride_;
+      if (is_dense()) {
+        std::copy_n(reinterpret_cast<const T*>(row), width_, dense);
+        continue;
       }
+      for (int64_t d = 0; d < width_; ++d)
+        dense[d] = *reinterpret_cast<const T*>(row + d * value_stride_);
     }
   });
   return {.data = dense_, .stride = width_ * size_of(type_), .count = count};

@@ -64,6 +64,11 @@ struct StoreJob {
   int64_t chunk_stride = kChunkBytes;
   std::array<std::byte*, kMaxBatch> to;  // null skips a row
 
+  // Or they store value / scale, with a scale of their own for each tile; see cpu/codec.h.
+  int64_t tile_width = 0;
+  float least_scale = 0;
+  std::array<std::byte*, kMaxBatch> scales_to;
+
   // The kernel's own: a group that it has measured ahead, and that group's factors.
   const void* measured_rows = nullptr;
   std::array<float, kGroup> factors{};
@@ -123,17 +128,22 @@ class RowReader {
  public:
   // Strides are in bytes.
   RowReader(DType type, int64_t width, int64_t row_stride, int64_t value_stride, int64_t rows,
-            int batch, Arena& arena)
+            int batch, Arena& arena, bool picks = false)
       : type_(type),
         width_(width),
         row_stride_(row_stride),
         value_stride_(value_stride),
         lookahead_(rows > kPrefetchFromRows ? kLookaheadRows * row_stride : 0),
-        dense_(is_dense() ? nullptr : arena.take(batch * width * size_of(type))) {}
+        dense_(is_dense() && !picks ? nullptr : arena.take(batch * width * size_of(type))) {}
 
   // The batch is `count` rows out of `available`.
   Rows read(const std::byte* first, int count, int64_t available) const {
     return is_dense() ? Rows{first, row_stride_, lookahead_, available} : gather(first, count);
+  }
+
+  // Rows by number, for a reader that was made to pick.
+  Rows pick(const std::byte* table, int count, const int64_t* numbers) const {
+    return gather(table, count, numbers);
   }
 
  private:
@@ -142,7 +152,7 @@ class RowReader {
   static constexpr int64_t kLookaheadRows = 24;
 
   bool is_dense() const { return width_ <= 1 || value_stride_ == size_of(type_); }
-  Rows gather(const std::byte* first, int count) const;
+  Rows gather(const std::byte* first, int count, const int64_t* numbers = nullptr) const;
 
   DType type_;
   int64_t width_;

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from latentops import _native
+from latentops._results import long_name
 from latentops._schema import Argument, Schema, pack, unpack
 from latentops.torch import _eager
 
@@ -22,19 +23,29 @@ _DEVICE_KERNEL = "CompositeExplicitAutograd"  # every device, so that the errors
 
 
 def _declare(argument: Argument, has_default: bool) -> str:
-    if argument.role == "input":
-        kind = "Tensor?" if argument.optional else "Tensor"
-    elif argument.is_tensor:
-        kind = f"Tensor({argument.name}!)" + "?" * (argument.only_if >= 0)
-    else:
-        kind = _OPTION_TYPES[argument.role]
+    kind = "Tensor" if argument.is_tensor else _OPTION_TYPES[argument.role]
+    if argument.role in ("updated", "output"):
+        kind += f"({argument.name}!)"
+    if argument.optional or argument.only_if >= 0:
+        kind += "?"
     default = json.dumps(argument.default) if argument.role == "choice" else argument.default
     return f"{kind} {argument.name}" + f"={default}" * has_default
 
 
-def _empty_output(output: Argument, values: Sequence[Any]) -> Any:
+def _empty_output(output: Argument, values: Sequence[Any], computed: Sequence[int] = ()) -> Any:
     shapes = [value.shape if isinstance(value, torch.Tensor) else None for value in values]
-    return values[output.like].new_empty(output.shape(shapes) if output.is_wanted(values) else [0])
+    like = values[output.like]
+    name = output.dtype or (like.lower() if isinstance(like, str) else "")
+    shape = output.shape(shapes, computed) if output.is_wanted(values) else [0]
+    return values[0].new_empty(shape, dtype=getattr(torch, long_name(name)) if name else like.dtype)
+
+
+def _with_fixed_width(value: Any) -> Any:
+    """Describe an argument by all that a computed size may depend on, and tie the graph to that."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    is_index = value.dtype in (torch.int32, torch.int64)
+    return _eager.type_name(value.dtype), [] if is_index else [int(n) for n in value.shape[-1:]]
 
 
 def _size_hint(size: int | torch.SymInt) -> int | None:
@@ -87,7 +98,7 @@ class _Overload:
         if not isinstance(results, tuple):
             return results
         pairs = zip(results, self.schema.outputs, strict=True)
-        return tuple(values[o.like].new_empty(0) if got is None else got for got, o in pairs)
+        return tuple(_empty_output(o, values) if got is None else got for got, o in pairs)
 
     def _written(self, values: Sequence[Any]) -> dict[str, torch.Tensor]:
         named = zip(self.arguments, values, strict=True)
@@ -124,7 +135,13 @@ class _Overload:
             mend.watch(self.schema, self._written(values))
         if self.fills:
             return None
-        return pack([_empty_output(output, values) for output in self.schema.outputs])
+        return pack([self._fake_output(output, values) for output in self.schema.outputs])
+
+    def _fake_output(self, output: Argument, values: Sequence[Any]) -> Any:
+        if not output.is_computed:
+            return _empty_output(output, values)
+        described = [_with_fixed_width(value) for value in values]
+        return _empty_output(output, values, self.schema.computed_sizes(output, described))
 
     def _check(self, values: Sequence[Any]) -> None:
         """Check all that needs no data. Sizes that are not known yet wait for the real call."""
@@ -166,7 +183,9 @@ def register(name: str) -> Callable[..., Any]:
             results = unpack(returning(*given))
             return pack([results[i] if o.is_wanted(given) else None for i, o in enumerate(outputs)])
         for i, output in enumerate(outputs):
-            if targets[i] is None and output.is_wanted(given):
+            if targets[i] is None and output.is_computed:  # Dynamo cannot trace its size.
+                targets[i] = unpack(returning(*given))[i]
+            elif targets[i] is None and output.is_wanted(given):
                 targets[i] = _empty_output(output, given)
         filling(*given, **{output.name: targets[i] for i, output in enumerate(outputs)})
         return pack(targets)

@@ -7,6 +7,7 @@
 #include "cache/cpu/part_writer.h"
 #include "cache/cpu/slots.h"
 #include "core/arena.h"
+#include "core/walk.h"
 #include "cpu/parallel.h"
 #include "cpu/rows.h"
 
@@ -25,8 +26,9 @@ int64_t row_bytes(const FusedWrite& write) {
 bool streaming_would_pay(const FusedWrite& write) {
   const int64_t slot_bytes =
       write.heads * (write.key_part.row_bytes() + write.latent_part.row_bytes());
-  return write.tokens() >= kStreamFromTokens &&
-         write.key_part.layout.capacity() >= kStreamFromCacheBytes / slot_bytes;
+  // A tiled row is not whole cache lines long.
+  return write.tokens() >= kStreamFromTokens && !write.latent_part.tiles &&
+         write.latent_part.layout.capacity() >= kStreamFromCacheBytes / slot_bytes;
 }
 
 bool is_empty(const FusedWrite& write) {
@@ -48,38 +50,46 @@ struct Plan {
   Plan(const FusedWrite& fused, int threads, Arena& arena)
       : write(fused),
         other(write.value ? write.value : write.rotary),
-        chunked(!write.key_part.layout.rows_are_contiguous()),
+        chunked(!write.latent_part.layout.rows_are_contiguous()),
+        widens(!PartWriter::takes(write.latent_part, write.normed.type) || write.latent_part.tiles),
         one_run(sequences_join_up(write)),
         workers(workers_for(write.tokens(), write.heads * row_bytes(write), threads)),
-        batch(batch_size(write.tokens(), write.key_part.width + write.latent_part.width)),
+        batch(batch_size(widens ? std::min<int64_t>(write.tokens(), 2 * kGroup) : write.tokens(),
+                         write.key_part.width + write.latent_part.width)),
         gamma(arena.take<float>(write.normed.width)),
         key(write.key_part, write.heads, arena),
         latent(write.latent_part, write.heads, arena),
-        slots(write, workers > 1, arena) {}
+        slots(*write.index, write.indexing, write.batches, write.length, write.latent_part.layout,
+              workers > 1, arena) {}
 
   void prepare() {
     const DType type = write.normed.type;
     const bool stream = streaming_would_pay(write);
     kernels = &row_kernels();
-    rotate = kernels->rotate(write.value ? DType::fp32 : type, write.cos.type, write.sin.type,
-                             write.style);
-    if (write.value) {
-      normalise = kernels->store({.from = type, .normalises = true});
-      copy = kernels->store({});
+    const bool normalises = write.gamma != nullptr && !write.value;
+    if (write.cos) {
+      rotate = kernels->rotate(write.value ? DType::fp32 : type, write.cos.type, write.sin.type,
+                               write.style);
     }
+    if (write.value || widens) {
+      widen = kernels->store({.from = type, .normalises = write.gamma != nullptr});
+    }
+    if (write.value || !write.cos)
+      copy = kernels->store({.from = write.value ? DType::fp32 : type});
     if (write.key_out) {
       key_out = kernels->store({.to = type});
-      latent_out = kernels->store({.from = type, .to = type, .normalises = !write.value});
+      latent_out = kernels->store({.from = type, .to = type, .normalises = normalises});
     }
-    key.prepare(*kernels, DType::fp32, false, stream);
-    latent.prepare(*kernels, type, !write.value, stream);
-    fill_table(*write.gamma, write.normed.width, gamma);
+    if (write.key_part.width > 0) key.prepare(*kernels, DType::fp32, false, stream);
+    latent.prepare(*kernels, widens ? DType::fp32 : type, normalises && !widens, stream);
+    if (write.gamma != nullptr) fill_table(*write.gamma, write.normed.width, gamma);
     slots.fill();
   }
 
   const FusedWrite& write;
   const TokenRows& other;  // the input that is not normalised
   bool chunked;
+  bool widens;  // the latents reach their writer by way of fp32
   bool one_run;
   int workers;
   int batch;
@@ -89,7 +99,7 @@ struct Plan {
   SlotPlan slots;
   const RowKernels* kernels = nullptr;
   RotateRows rotate = nullptr;
-  StoreRows normalise = nullptr;
+  StoreRows widen = nullptr;
   StoreRows copy = nullptr;
   StoreRows key_out = nullptr;
   StoreRows latent_out = nullptr;
@@ -103,10 +113,11 @@ class Worker {
         write_(plan.write),
         normed_(reader(write_.normed, arena)),
         other_(reader(plan.other, arena)),
-        cos_(reader(write_.cos, arena)),
-        sin_(reader(write_.sin, arena)),
+        cos_(reader(write_.cos, arena, write_.positions != nullptr)),
+        sin_(reader(write_.sin, arena, write_.positions != nullptr)),
         key_(arena.take<float>(plan.batch * write_.key_part.width)),
-        unrotated_(write_.value ? arena.take<float>(plan.batch * write_.cos.width) : nullptr) {
+        unrotated_(write_.value ? arena.take<float>(plan.batch * write_.cos.width) : nullptr),
+        wide_(plan.widens ? arena.take<float>(plan.batch * write_.normed.width) : nullptr) {
     latent_.gamma = plan.gamma;
     latent_.epsilon = write_.epsilon;
     latent_.spare = arena.take(write_.normed.width * size_of(write_.normed.type));
@@ -155,9 +166,25 @@ class Worker {
     return reader.read(first_row(rows, batch), batch.count, batch.available);
   }
 
-  RowReader reader(const TokenRows& rows, Arena& arena) const {
-    return {rows.type,   rows.width, stride_of(rows), rows.value_stride, write_.tokens(),
-            plan_.batch, arena};
+  // A token that is not written may have any position.
+  Rows read_angles(const RowReader& reader, const TokenRows& rows, const Batch& batch) const {
+    if (write_.positions == nullptr || rows.width == 0) return read(reader, rows, batch);
+    std::array<int64_t, kMaxBatch> numbers{};
+    for (int r = 0; r < batch.count; ++r) {
+      if (batch.slots[r] >= 0) numbers[r] = index_at(*write_.positions, batch.position + r);
+    }
+    return reader.pick(rows.data, batch.count, numbers.data());
+  }
+
+  RowReader reader(const TokenRows& rows, Arena& arena, bool picks = false) const {
+    return {rows.type,
+            rows.width,
+            picks ? rows.token_stride : stride_of(rows),
+            rows.value_stride,
+            write_.tokens(),
+            plan_.batch,
+            arena,
+            picks};
   }
 
   // In NZ an odd row shares its cache lines with the one before. Taking it alone lets the groups
@@ -172,8 +199,8 @@ class Worker {
     const int rows = batch.count;
     const int64_t key_width = write_.key_part.width;
     RotateJob rotation{.x = read(other_, plan_.other, batch),
-                       .cos = read(cos_, write_.cos, batch),
-                       .sin = read(sin_, write_.sin, batch),
+                       .cos = read_angles(cos_, write_.cos, batch),
+                       .sin = read_angles(sin_, write_.sin, batch),
                        .width = write_.cos.width,
                        .part = write_.rotary_group,
                        .out = key_,
@@ -181,34 +208,43 @@ class Worker {
     StoreJob& latent = latent_;
     latent.x = read(normed_, write_.normed, batch);
     if (write_.value) {
-      normalise_keys(latent, rows);
+      // Whole rows go to the key buffer, and their starts to be rotated.
+      to_fp32(plan_.widen, latent.x, key_, key_width, rows);
+      to_fp32(plan_.copy, fp32_rows(key_, key_width), unrotated_, write_.cos.width, rows);
       latent.x = std::exchange(rotation.x, fp32_rows(unrotated_, write_.cos.width));
     }
+    if (plan_.rotate == nullptr) to_fp32(plan_.copy, rotation.x, key_, key_width, rows);
     StoreJob key;
     key.x = fp32_rows(key_, key_width);
     plan_.key.locate(rows, batch.slots, batch.head, key);
-    plan_.latent.locate(rows, batch.slots, batch.head, latent);
+    StoreJob widened;
+    if (plan_.widens) {
+      to_fp32(plan_.widen, latent.x, wide_, write_.normed.width, rows);
+      widened.x = fp32_rows(wide_, write_.normed.width);
+    }
+    StoreJob& stored = plan_.widens ? widened : latent;
+    plan_.latent.locate(rows, batch.slots, batch.head, stored);
 
     for_each_group(rows, [&](int first, int count) {
-      plan_.rotate(rotation, first, count);
-      plan_.latent.store(latent, first, count);
-      plan_.key.store(key, first, count);
+      if (plan_.rotate != nullptr) plan_.rotate(rotation, first, count);
+      plan_.latent.store(stored, first, count);
+      if (key_width > 0) plan_.key.store(key, first, count);
     });
     if (!with_outputs) return;
     copy_out(plan_.key_out, key, write_.key_out, batch);
     copy_out(plan_.latent_out, latent, write_.latent_out, batch);
   }
 
-  // The form with `value`: whole rows go to the key buffer, and their starts to be rotated.
-  void normalise_keys(StoreJob job, int rows) const {
-    const auto store = [&](StoreRows kernel, float* buffer, int64_t width) {
-      job.width = width;
-      job.store_at(buffer, width * int64_t{sizeof(float)}, rows);
-      for_each_group(rows, [&](int first, int count) { kernel(job, first, count); });
-    };
-    store(plan_.normalise, key_, write_.key_part.width);
-    job.x = fp32_rows(key_, write_.key_part.width);
-    store(plan_.copy, unrotated_, write_.cos.width);
+  void to_fp32(StoreRows kernel, const Rows& from, float* to, int64_t width, int rows) const {
+    if (width == 0) return;
+    StoreJob job;
+    job.x = from;
+    job.width = width;
+    job.gamma = latent_.gamma;
+    job.epsilon = latent_.epsilon;
+    job.spare = latent_.spare;
+    job.store_at(to, width * int64_t{sizeof(float)}, rows);
+    for_each_group(rows, [&](int first, int count) { kernel(job, first, count); });
   }
 
   void copy_out(StoreRows kernel, StoreJob job, const TokenRows& out, const Batch& batch) const {
@@ -226,6 +262,7 @@ class Worker {
   RowReader sin_;
   float* key_;
   float* unrotated_;
+  float* wide_;
   StoreJob latent_;  // outlives a batch, since its kernel measures ahead
 };
 

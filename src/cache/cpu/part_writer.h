@@ -13,6 +13,9 @@ class PartWriter {
  public:
   PartWriter(const CachePart& part, int64_t heads, Arena& arena);
 
+  // Whether there is a kernel for such rows. Any part takes fp32, but a tiled one has no norm.
+  static bool takes(const CachePart& part, DType from);
+
   // Picks the kernel for rows of type `from`, and makes fp32 tables of the scales and offsets.
   void prepare(const RowKernels& kernels, DType from, bool normalises, bool stream);
 
@@ -36,11 +39,14 @@ class PartWriter {
       for (int r = 0; r < count; ++r)
         job.to[r] = slots[r] < 0 ? nullptr : layout.row(slots[r], head);
     }
+    if (part_.tiles) locate_scales(count, slots, job);
   }
 
   void store(StoreJob& job, int first, int count) const { store_(job, first, count); }
 
  private:
+  void locate_scales(int count, const int64_t* slots, StoreJob& job) const;
+
   const CachePart& part_;
   StoreMode mode_ = StoreMode::cached;
   StoreRows store_ = nullptr;

@@ -12,7 +12,9 @@ namespace latentops::cpu {
 // earlier one may have is held back, and those are written afterwards, in order, on one thread.
 class SlotPlan {
  public:
-  SlotPlan(const FusedWrite& write, bool in_parallel, Arena& arena);
+  // The tokens are `batches` runs of `length`.
+  SlotPlan(const Tensor& index, Indexing indexing, int64_t batches, int64_t length,
+           const CacheLayout& layout, bool in_parallel, Arena& arena);
 
   // Reads the index, which must be in range.
   void fill();
@@ -28,7 +30,11 @@ class SlotPlan {
   void hold_back_repeats();
   void hold_back(int64_t token);
 
-  const FusedWrite& write_;
+  const Tensor& index_;
+  Indexing indexing_;
+  int64_t tokens_;
+  int64_t length_;
+  const CacheLayout& layout_;
   const int64_t* slots_ = nullptr;  // the index itself for as long as that serves, or else own_
   int64_t* own_;
   int seen_bits_ = 0;  // log2 of the size of the filter below; 0 on one thread

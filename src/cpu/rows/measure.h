@@ -21,8 +21,8 @@ template <class T, class End>
 LATENTOPS_INLINE Vec add_squares(const T* x, int64_t at, End end, Vec sum) {
 #if defined(LATENTOPS_ISA_AVX512_BF16)
   if constexpr (std::is_same_v<T, Bf16> && std::is_same_v<End, Whole>) {
-    const auto pairs = __m512bh(load_as<Packed>(x + at));
-    return _mm512_dpbf16_ps(sum, pairs, pairs);
+    const auto pairs = load_as<Words>(x + at);
+    return dot_pairs(pairs, pairs, sum);
   }
 #endif
   const Two values = std::is_same_v<T, Bf16> ? load_pairs(x, at, end) : load_two(x, at, end);

@@ -26,6 +26,14 @@ LATENTOPS_INLINE Vec load(const Bf16* from) {
   return Vec(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(eight), Packed(to_high_halves)));
 }
 
+LATENTOPS_INLINE Shorts sign_extend(const int8_t* from) {
+  return Shorts(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
+}
+
+LATENTOPS_INLINE Vec load(const int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(__m128i{load_as<long long>(from), 0}));
+}
+
 LATENTOPS_INLINE Packed to_fp16(Vec a, Vec b) {
   return _mm256_setr_m128i(_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT),
                            _mm256_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT));

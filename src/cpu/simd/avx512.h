@@ -39,6 +39,14 @@ LATENTOPS_INLINE Two load_two(const Bf16* from, int64_t at, Whole /*end*/) {
   return {widen_bf16(values, 0), widen_bf16(values, kLanes)};
 }
 
+LATENTOPS_INLINE Shorts sign_extend(const int8_t* from) {
+  return Shorts(_mm512_cvtepi8_epi16(load_half_vector(from)));
+}
+
+LATENTOPS_INLINE Vec load(const int8_t* from) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_as<__m128i>(from)));
+}
+
 LATENTOPS_INLINE Packed to_fp16(Vec a, Vec b) {
   return _mm512_inserti64x4(_mm512_castsi256_si512(_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)),
                             _mm512_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT), 1);
@@ -46,6 +54,10 @@ LATENTOPS_INLINE Packed to_fp16(Vec a, Vec b) {
 
 #if defined(LATENTOPS_ISA_AVX512_BF16)
 LATENTOPS_INLINE Packed to_bf16(Vec a, Vec b) { return Packed(_mm512_cvtne2ps_pbh(b, a)); }
+
+LATENTOPS_INLINE Vec dot_pairs(Words a, Words b, Vec sum) {
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+}
 #else
 // Half 0 (low) or 1 (high) of each lane of a, then of b.
 LATENTOPS_INLINE Packed halves(Words a, Words b, uint32_t half) {

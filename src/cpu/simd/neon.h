@@ -1,4 +1,4 @@
-// The primitives in NEON.
+// The primitives in NEON, with or without its BF16 extension.
 #pragma once
 
 #include <arm_neon.h>
@@ -16,6 +16,21 @@ LATENTOPS_INLINE Vec load(const Fp16* from) { return vcvt_f32_f16(load_as<float1
 LATENTOPS_INLINE Vec load(const Bf16* from) {
   return Vec(vshll_n_u16(load_as<uint16x4_t>(from), 16));
 }
+
+LATENTOPS_INLINE Shorts sign_extend(const int8_t* from) { return Shorts(vmovl_s8(vld1_s8(from))); }
+
+LATENTOPS_INLINE Two load_two(const int8_t* from, int64_t at, Whole /*end*/) {
+  const auto shorts = int16x8_t(sign_extend(from + at));
+  return {vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts))), vcvtq_f32_s32(vmovl_high_s16(shorts))};
+}
+
+#if defined(LATENTOPS_BF16_DOT)
+// Not every compiler offers the intrinsic without a flag for the whole file.
+LATENTOPS_INLINE Vec dot_pairs(Words a, Words b, Vec sum) {
+  asm(".arch_extension bf16\n\tbfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+  return sum;
+}
+#endif
 
 LATENTOPS_INLINE Packed to_fp16(Vec a, Vec b) {
   return Packed(vcvt_high_f16_f32(vcvt_f16_f32(a), b));

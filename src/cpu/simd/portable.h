@@ -10,7 +10,6 @@ LATENTOPS_ISA_BEGIN
 
 static_assert(std::endian::native == std::endian::little);
 
-using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));
 using Octets = uint8_t __attribute__((vector_size(kVectorBytes)));
 
 LATENTOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
@@ -31,6 +30,15 @@ LATENTOPS_INLINE Vec load(const Fp16* from) {
   const Vec subnormal = Vec(Words(rebiased) + (1U << 23)) - 0x1p-14F;
   const Vec magnitude = shifted < 1 << 23 ? subnormal : Vec(rebiased);
   return Vec(Words(magnitude) | (bits & 0x80000000));
+}
+
+LATENTOPS_INLINE Shorts sign_extend(const int8_t* from) {
+  using Eight = int8_t __attribute__((vector_size(8)));
+  return __builtin_convertvector(load_as<Eight>(from), Shorts);
+}
+
+LATENTOPS_INLINE Vec load(const int8_t* from) {
+  return __builtin_convertvector(Ints{from[0], from[1], from[2], from[3]}, Vec);
 }
 
 LATENTOPS_INLINE Packed low_shorts(Words a, Words b) {

@@ -1,5 +1,6 @@
 // What vector kernels are written in: fp32 vectors, loaded from and packed into any storage type.
-// Each instruction set's file gives fma, at_most, fold, the 16-bit loads, and the narrowing steps.
+// Each instruction set's file gives fma, at_most, fold, the widening loads, and the narrowing
+// steps.
 #pragma once
 
 #include <type_traits>
@@ -13,7 +14,7 @@
 #include "cpu/simd/avx512.h"
 #elif LATENTOPS_VECTOR_BYTES == 32
 #include "cpu/simd/avx2.h"
-#elif defined(LATENTOPS_ISA_NEON)
+#elif defined(LATENTOPS_ISA_NEON) || defined(LATENTOPS_ISA_NEON_BF16)
 #include "cpu/simd/neon.h"
 #else
 #include "cpu/simd/portable.h"
@@ -51,6 +52,30 @@ template <class T, class End>
 LATENTOPS_INLINE Two load_two(const T* row, int64_t at, End end) {
   return {load(row, at, end), load(row, at + kLanes, end)};
 }
+
+LATENTOPS_INLINE Two from_fp16(Shorts codes) {
+  return load_two(reinterpret_cast<const Fp16*>(&codes), 0, Whole{});
+}
+
+// e5m2 is the high half of an fp16.
+LATENTOPS_INLINE Two load_two(const Fp8E5M2* row, int64_t at, Whole /*end*/) {
+  return from_fp16(sign_extend(reinterpret_cast<const int8_t*>(row + at)) << 8);
+}
+
+// An e4m3 code, placed in an fp16, has 1/256 of its value. The exponent's spare top bit starts as a
+// copy of the sign. Only NaN's code carries into it when 1 is added, and so ends with it set.
+LATENTOPS_INLINE Two load_256ths(const Fp8E4M3* row, int64_t at) {
+  const Shorts placed = sign_extend(reinterpret_cast<const int8_t*>(row + at)) << 7;
+  return from_fp16(placed ^ ((placed + 0x80) & 0x4000));
+}
+
+LATENTOPS_INLINE Two load_two(const Fp8E4M3* row, int64_t at, Whole /*end*/) {
+  const Two small = load_256ths(row, at);
+  return {small.a * 256, small.b * 256};
+}
+
+// NaN in `a` is dropped.
+LATENTOPS_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
 LATENTOPS_INLINE void store(float* row, int64_t at, Whole /*end*/, Vec value) {
   store(row + at, value);

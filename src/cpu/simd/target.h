@@ -16,6 +16,7 @@
 #if defined(LATENTOPS_ISA_AVX512_BF16)
 #define LATENTOPS_ISA_NAME avx512_bf16
 #define LATENTOPS_ISA_FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16"
+#define LATENTOPS_BF16_DOT
 #define LATENTOPS_VECTOR_BYTES 64
 #elif defined(LATENTOPS_ISA_AVX512)
 #define LATENTOPS_ISA_NAME avx512
@@ -25,6 +26,10 @@
 #define LATENTOPS_ISA_NAME avx2
 #define LATENTOPS_ISA_FEATURES "avx2,fma,f16c"
 #define LATENTOPS_VECTOR_BYTES 32
+#elif defined(LATENTOPS_ISA_NEON_BF16)
+#define LATENTOPS_ISA_NAME neon_bf16
+#define LATENTOPS_BF16_DOT
+#define LATENTOPS_VECTOR_BYTES 16
 #elif defined(LATENTOPS_ISA_NEON)
 #define LATENTOPS_ISA_NAME neon
 #define LATENTOPS_VECTOR_BYTES 16
@@ -55,6 +60,13 @@
 
 #define LATENTOPS_INLINE [[gnu::always_inline]] inline
 
+// For a loop whose unrolling changes only its speed. Sanitizers take minutes to compile that.
+#if defined(NDEBUG)
+#define LATENTOPS_UNROLL_FOR_SPEED(count) LATENTOPS_PRAGMA(GCC unroll count)
+#else
+#define LATENTOPS_UNROLL_FOR_SPEED(count) LATENTOPS_PRAGMA(GCC unroll 1)
+#endif
+
 LATENTOPS_ISA_BEGIN
 
 inline constexpr int64_t kVectorBytes = LATENTOPS_VECTOR_BYTES;
@@ -64,6 +76,7 @@ inline constexpr int64_t kLanes = kVectorBytes / sizeof(float);
 using Vec = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));
 // A full vector of stored values, whatever their type.
 using Packed = long long __attribute__((vector_size(kVectorBytes)));
 

@@ -181,7 +181,9 @@ const Operator& define() {
   schema.optional_input("v", args.v, kFloatTypes);
   schema.option("rope", args.rope, rope::kStyles);
   const auto rows_for = [&](std::string_view name, const Tensor& field, const Tensor& cache) {
-    schema.output(name, field, args.kv, {{args.kv, 0}, {args.kv, 1}, {args.kv, 2}, {cache, 3}},
+    schema.output(name, field, args.kv,
+                  {schema.axis(args.kv, 0), schema.axis(args.kv, 1), schema.axis(args.kv, 2),
+                   schema.axis(cache, 3)},
                   &args.is_output_kv);
   };
   rows_for("k_rope", args.k_rope, args.k_cache);

@@ -54,8 +54,7 @@ void check_indices(const Args& args) {
 
 FusedWrite as_fused_write(const Args& args) {
   const auto part = [&](int64_t first, int64_t width) {
-    const Tensor columns = args.key_cache.slice(3, first, first + width);
-    return CachePart{.layout = CacheLayout::nd(columns), .type = columns.dtype, .width = width};
+    return CachePart::of(args.key_cache.slice(3, first, first + width));
   };
   const int64_t latent = args.x.shape[2];
   const int64_t rotary = args.key_rope.shape[1];

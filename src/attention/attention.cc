@@ -1,0 +1,47 @@
+#include "attention/attention.h"
+
+#include <cmath>
+
+#include "cache/latent_cache.h"
+#include "core/check.h"
+#include "core/numbers.h"
+
+namespace latentops {
+
+void check_scale(double scale) {
+  if (std::isfinite(static_cast<float>(scale))) return;
+  refuse(ErrorKind::value, "scale", "a finite number", std::isnan(scale) ? "none" : text(scale));
+}
+
+void check_mla(const Tensor& q_latent, const Tensor& q_rope, const LatentCache& cache,
+               double scale) {
+  check_cache(kCacheNames, cache);
+  check_rank("q_latent", q_latent, 3, "[T, H, Dv]");
+  const int64_t tokens = q_latent.shape[0];
+  const int64_t heads = q_latent.shape[1];
+  check_shape("q_latent", q_latent, {tokens, heads, latent_width(cache)});
+  check_queries({"q_latent", q_latent});
+  check_type("q_rope", q_rope, q_latent.dtype);
+  check_shape("q_rope", q_rope, {tokens, heads, rope_width(cache)});
+  check_scale(scale);
+  const DType latent = cache.latent.dtype;
+  const DType rope = cache.rope ? cache.rope.dtype : latent;
+  if (size_of(latent) == 1 || size_of(rope) == 1) return;
+  if (q_latent.dtype != latent) {
+    refuse(ErrorKind::type, "q_latent", text(latent, ", as the cache"), text(q_latent.dtype));
+  }
+  if (rope != latent) refuse(ErrorKind::type, kCacheNames.rope, text(latent), text(rope));
+}
+
+Attention mla_of(const Tensor& q_latent, const Tensor& q_rope, const LatentCache& cache,
+                 double scale, const Tensor& out, const Tensor& lse) {
+  const CacheParts parts = parts_of(cache);
+  return {.scoring = {.heads = q_latent.shape[1],
+                      .queries = {CachePart::of(q_latent), CachePart::of(q_rope)},
+                      .keys = {parts.latent, parts.rope},
+                      .scale = scale},
+          .out = CachePart::of(out),
+          .lse = CachePart::of(with_axis(lse, 2))};
+}
+
+}  // namespace latentops

@@ -1,0 +1,75 @@
+// Attention as plain data. Every attention operator is a spelling of this one, and fills it in from
+// arguments that it has checked.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "attention/sequences.h"
+#include "cache/layout.h"
+#include "core/schema.h"
+#include "latentops/ops.h"
+
+namespace latentops {
+
+// score = scale * query . key. A row is one or two segments; an absent one has no width.
+struct Scoring {
+  Sequences sequences{};
+  int64_t heads = 0;
+  int64_t key_heads = 1;  // each serves heads / key_heads neighbouring heads
+  std::array<CachePart, 2> queries{};
+  std::array<CachePart, 2> keys{};
+  double scale = 1;
+
+  int64_t group() const { return heads / key_heads; }
+  int64_t depth() const { return keys[0].width + keys[1].width; }
+};
+
+struct Attention {
+  Scoring scoring{};
+  CachePart values{};            // absent if they are the keys' first segment
+  const Tensor* mask = nullptr;  // broadcasts to [sequences, heads, queries, keys]
+  CachePart out{};
+  CachePart lse{};  // rows of one value; may be absent
+
+  bool has_own_values() const { return values.type != DType::none; }
+};
+
+// The checks that the MLA operators share, and their Attention but for its sequences.
+void check_mla(const Tensor& q_latent, const Tensor& q_rope, const LatentCache& cache,
+               double scale);
+Attention mla_of(const Tensor& q_latent, const Tensor& q_rope, const LatentCache& cache,
+                 double scale, const Tensor& out, const Tensor& lse);
+
+void check_scale(double scale);
+
+void reference_attention(const Attention& attention);
+
+namespace cpu {
+
+size_t attention_workspace(const Attention& attention, int threads);
+void attend(const Attention& attention, const Context& context);
+
+}  // namespace cpu
+
+template <auto kAsAttention, class Args>
+struct AsAttention {
+  static void reference(const Args& args) { reference_attention(kAsAttention(args)); }
+  static void run(const Args& args, const Context& context) {
+    cpu::attend(kAsAttention(args), context);
+  }
+  static size_t workspace(const Args& args, int threads) {
+    return cpu::attention_workspace(kAsAttention(args), threads);
+  }
+};
+
+// Gives an operator attention as its reference, and as its kernel on every back end.
+template <auto kAsAttention, class Args>
+void add_attention_kernels(Schema<Args>& schema) {
+  using Kernels = AsAttention<kAsAttention, Args>;
+  schema.template reference<Kernels::reference>();
+  schema.template kernel<Kernels::run, Kernels::workspace>(DeviceType::cpu);
+}
+
+}  // namespace latentops

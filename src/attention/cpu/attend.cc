@@ -1,0 +1,218 @@
+#include <cmath>
+#include <cstring>
+
+#include "attention/attention.h"
+#include "attention/cpu/mask.h"
+#include "attention/cpu/scorer.h"
+#include "core/numbers.h"
+
+namespace latentops::cpu {
+namespace {
+
+// A tile is decoded once for this many queries.
+constexpr int64_t kBlockRows = 128;
+// For a single panel, bf16 values are interleaved this many columns at a time, and so stay in L1.
+constexpr int64_t kStripColumns = 96;
+
+const CachePart& values_of(const Attention& attention) {
+  return attention.has_own_values() ? attention.values : attention.scoring.keys[0];
+}
+
+// What all workers share. Construction only lays out the workspace.
+struct Plan {
+  Plan(const Attention& given, int threads, Arena& arena)
+      : attention(given),
+        scoring(given.scoring),
+        columns(values_of(given).width),
+        block(static_cast<int>(std::min(kBlockRows, scoring.sequences.tokens * scoring.group()))),
+        state_rows(Softmax::kHeaderRows + round_up(columns, kMaxLanes)),
+        state_bytes(round_up(block, kMaxLanes) * state_rows * sizeof(float)),
+        footprint({scoring.keys.data(), &scoring.keys[1], &given.values}),
+        schedule(scoring, block, scoring.depth() + columns, state_bytes, threads, arena) {}
+
+  bool may_round_to_bf16() const { return scoring.queries[0].type == DType::bf16; }
+
+  const Attention& attention;
+  const Scoring& scoring;
+  int64_t columns;
+  int block;
+  int64_t state_rows;
+  size_t state_bytes;
+  Footprint footprint;
+  Schedule schedule;
+};
+
+// A state is a Softmax for each panel of the task.
+class Worker {
+ public:
+  Worker(const Plan& plan, Arena& arena)
+      : plan_(plan),
+        attention_(plan.attention),
+        scorer_(plan.scoring, plan.block, arena),
+        own_values_(attention_.values, arena),
+        mask_(attention_.mask, plan.block, arena),
+        pitch_(decoded_pitch(plan.columns) + kMaxLanes),
+        spare_state_(arena.take(static_cast<int64_t>(plan.state_bytes))),
+        visible_(arena.take<int64_t>(plan.block)),
+        scratch_(arena.take<float>(std::max(kTileKeys / 2, kMaxPanel) * pitch_)) {}
+
+  void prepare(const TileKernels& kernels) {
+    kernels_ = &kernels;
+    scorer_.prepare(kernels, true);
+    own_values_.prepare(kernels.operand);
+    mask_.prepare();
+    store_ = row_kernels().store({.to = attention_.out.type});
+  }
+
+  const Footprint& footprint() const { return plan_.footprint; }
+  std::byte* spare_state() const { return spare_state_; }
+
+  void start(const Task& task) {
+    scorer_.pack_queries(task);
+    for_each_row(task, plan_.scoring.group(), 0, task.rows, [&](int r, int64_t query, int64_t) {
+      visible_[r] = plan_.scoring.sequences.visible(query, task.queries, task.length);
+    });
+  }
+
+  void clear(const Task& task, std::byte* state) const {
+    scorer_.for_each_panel(task, [&](int first, int, int width) {
+      const Softmax softmax = softmax_of(state, first, width);
+      std::fill_n(softmax.largest(), width, -kInfinity);
+      std::fill_n(softmax.sum(), (plan_.state_rows - 1) * width, 0);
+    });
+  }
+
+  void add(const Task& task, const KeyTile& tile, std::byte* state, PrefetchList& ahead) {
+    const bool is_masked = attention_.mask != nullptr;
+    if (is_masked && !mask_.load(task, plan_.scoring.group(), tile)) return;
+    const bool one_panel = task.rows <= kernels_->panel_width;
+    load(tile, task.key_head, one_panel);
+    if (in_pairs() && !one_panel) interleave(tile.count, 0, plan_.columns, pitch_);
+
+    scorer_.for_each_panel(task, [&](int first, int rows, int width) {
+      const auto keys_of = [&](int r) {
+        return static_cast<int>(
+            std::clamp<int64_t>(visible_[first + r] - tile.first, 0, tile.count));
+      };
+      const int count = keys_of(rows - 1);
+      if (count == 0) return;
+      std::array<int32_t, kMaxPanel> visible;
+      std::array<float, kMaxPanel> rescale;
+      const bool is_cut = keys_of(0) < count;
+      for (int r = 0; is_cut && r < width; ++r) visible[r] = r < rows ? keys_of(r) : 0;
+      const WeighJob job{.scores = scorer_.score(first, width, count, ahead),
+                         .count = count,
+                         .bias = is_masked ? mask_.terms(*kernels_, first, width, count) : nullptr,
+                         .visible = is_cut ? visible.data() : nullptr,
+                         .softmax = softmax_of(state, first, width),
+                         .rescale = rescale.data()};
+      kernels_->weigh(job);
+      accumulate(job, one_panel, ahead);
+    });
+  }
+
+  void fold(const Task& task, std::byte* total, std::byte* state) const {
+    scorer_.for_each_panel(task, [&](int first, int, int width) {
+      kernels_->fold(softmax_of(total, first, width), softmax_of(state, first, width),
+                     plan_.columns);
+    });
+  }
+
+  void finish(const Task& task, std::byte* total) const {
+    scorer_.for_each_panel(task, [&](int first, int rows, int width) {
+      const Softmax softmax = softmax_of(total, first, width);
+      kernels_->normalise(softmax, plan_.columns);
+      kernels_->transpose(softmax.out().data, width, plan_.columns, width, scratch_, pitch_);
+      StoreJob job;
+      job.x = fp32_rows(scratch_, pitch_);
+      job.width = plan_.columns;
+      for_each_row(
+          task, plan_.scoring.group(), first, rows, [&](int r, int64_t query, int64_t head) {
+            job.to[r] = attention_.out.layout.row(task.page, task.first_query + query, head);
+            if (attention_.lse.width == 0) return;
+            const float lse = softmax.largest()[r] + std::log(softmax.sum()[r]);
+            std::memcpy(attention_.lse.layout.row(task.page, task.first_query + query, head), &lse,
+                        sizeof lse);
+          });
+      for_each_group(rows, [&](int row, int count) { store_(job, row, count); });
+    });
+  }
+
+ private:
+  static_assert(kMaxPanel <= kMaxBatch);
+
+  bool in_pairs() const { return kernels_->operand == DType::bf16; }
+
+  OperandRows& values() { return attention_.has_own_values() ? own_values_ : scorer_.keys(0); }
+
+  Softmax softmax_of(std::byte* state, int first_row, int width) const {
+    return {{reinterpret_cast<float*>(state) + first_row * plan_.state_rows, width}};
+  }
+
+  // Copying pays if several panels read the rows. fp32 values must be evenly spaced. The value of
+  // a key that no row sees may be NaN, which a weight of 0 would not hide.
+  void load(const KeyTile& tile, int64_t head, bool one_panel) {
+    values().load(tile, head, in_pairs() && (one_panel || attention_.has_own_values()),
+                  mask_.seen());
+    if (attention_.has_own_values()) scorer_.keys(0).load(tile, head, one_panel);
+    scorer_.keys(1).load(tile, head, one_panel);
+  }
+
+  void interleave(int count, int64_t first, int64_t end, int64_t pitch) {
+    kernels_->interleave(values().rows(), (count + 1) / 2, first, end,
+                         reinterpret_cast<std::byte*>(scratch_), pitch * kWordBytes);
+  }
+
+  void accumulate(const WeighJob& weighed, bool one_panel, PrefetchList& ahead) {
+    const bool in_strips = in_pairs() && one_panel;
+    const int64_t strip = in_strips ? kStripColumns : plan_.columns;
+    const int64_t pitch = in_strips ? std::min(kStripColumns, pitch_) : pitch_;
+    for (int64_t first = 0; first < plan_.columns; first += strip) {
+      const int64_t end = std::min(first + strip, plan_.columns);
+      if (in_strips) interleave(weighed.count, first, end, pitch);
+      kernels_->accumulate(
+          {.values = in_pairs() ? reinterpret_cast<std::byte*>(scratch_) : values().rows()[0],
+           .stride = in_pairs() ? pitch * kWordBytes : values().stride(),
+           .columns = round_up(end - first, kRowStep),
+           .depth = in_pairs() ? (weighed.count + 1) / 2 : weighed.count,
+           .weights = weighed.scores,
+           .rescale = weighed.rescale,
+           .out = weighed.softmax.out().from_row(first)},
+          ahead);
+    }
+  }
+
+  const Plan& plan_;
+  const Attention& attention_;
+  const TileKernels* kernels_ = nullptr;
+  StoreRows store_ = nullptr;
+  Scorer scorer_;
+  OperandRows own_values_;
+  MaskTile mask_;
+  int64_t pitch_;
+  std::byte* spare_state_;
+  int64_t* visible_;  // for each row of the task, how many of the first keys it sees
+  float* scratch_;    // interleaved values, or a panel's results as rows
+};
+
+bool is_empty(const Attention& attention) {
+  return attention.scoring.sequences.tokens == 0 || attention.scoring.heads == 0;
+}
+
+}  // namespace
+
+size_t attention_workspace(const Attention& attention, int threads) {
+  if (is_empty(attention)) return 0;
+  Arena arena;
+  const Plan plan(attention, threads, arena);
+  return arena.size() + plan.schedule.most_workers() * worker_bytes<Worker>(plan);
+}
+
+void attend(const Attention& attention, const Context& context) {
+  if (is_empty(attention)) return;
+  Arena arena(context.workspace);
+  Plan plan(attention, context.threads, arena);
+  run_workers<Worker>(plan, arena, context);
+}
+
+}  // namespace latentops::cpu

@@ -1,0 +1,101 @@
+#include "attention/cpu/key_tile.h"
+
+#include <algorithm>
+
+#include "core/numbers.h"
+
+namespace latentops::cpu {
+
+void KeyTile::find(const Sequences& sequences, int64_t sequence, const CacheLayout& layout,
+                   int64_t begin, int64_t limit) {
+  first = end = begin;
+  count = 0;
+  run_count = 0;
+  while (end < limit && count < kTileKeys) {
+    const int64_t slot = sequences.slot_of(sequence, end, layout.page_size);
+    int64_t rows = 1;
+    if (slot >= 0) {
+      const int64_t page = layout.page_of(slot);
+      const int64_t row = slot - page * layout.page_size;
+      if (sequences.order != KeyOrder::listed) {
+        rows = std::min<int64_t>({layout.page_size - row, limit - end, kTileKeys - count});
+      }
+      all_runs[run_count++] = {page, row, static_cast<int>(rows)};
+      count += static_cast<int>(rows);
+    }
+    end += rows;
+  }
+}
+
+Footprint::Footprint(std::initializer_list<const CachePart*> parts) {
+  for (const CachePart* part : parts) {
+    add(part->layout, part->row_bytes());
+    add(part->tiles.layout, part->tile_count() * int64_t{sizeof(float)});
+  }
+}
+
+void Footprint::add(const CacheLayout& layout, int64_t bytes) {
+  const bool is_nz = layout.chunk_bytes == kNzChunkBytes;
+  if (bytes == 0 || (!is_nz && !layout.rows_are_contiguous())) return;
+  Span* const last = count_ > 0 ? &spans_[count_ - 1] : nullptr;
+  if (last != nullptr && layout.rows_are_contiguous() && last->layout.rows_are_contiguous() &&
+      last->layout.from_byte(last->bytes) == layout) {
+    last->bytes += bytes;
+  } else {
+    spans_.at(count_++) = {layout, bytes};
+  }
+}
+
+void Footprint::list(const KeyTile& tile, int64_t head, PrefetchList& ahead) const {
+  ahead.clear();
+  for (const auto& [layout, bytes] : std::span(spans_).first(count_)) {
+    for (const KeyTile::Run& run : tile.runs()) {
+      const std::byte* const first = layout.row(run.page, run.row, head);
+      if (!layout.rows_are_contiguous()) {
+        // A few rows of NZ are many scraps of lines, for which a piece is too large.
+        for (int64_t chunk = 0; run.count >= kRowStep && chunk < bytes / kNzChunkBytes; ++chunk)
+          ahead.add(first + chunk * layout.chunk_stride, run.count * kNzChunkBytes);
+      } else if (layout.row_stride == bytes) {
+        ahead.add(first, run.count * bytes);
+      } else {
+        for (int r = 0; r < run.count; ++r) ahead.add(first + r * layout.row_stride, bytes);
+      }
+    }
+  }
+}
+
+OperandRows::OperandRows(const CachePart& part, Arena& arena)
+    : part_(part),
+      reader_(part, kTileKeys, arena),
+      rows_(arena.take<const std::byte*>(kTileKeys)),
+      decoded_(arena.take(kTileKeys * decoded_pitch(part.width) * kWordBytes)),
+      zeros_(arena.take(decoded_pitch(part.width) * kWordBytes)) {}
+
+void OperandRows::prepare(DType operand, bool applies_tile_scales) {
+  reader_.prepare(operand, applies_tile_scales);
+  stride_ = decoded_pitch(part_.width) * size_of(operand);
+  is_operand_ = part_.type == operand && part_.row_bytes() % kWordBytes == 0;
+  std::fill_n(zeros_, stride_, std::byte{0});
+}
+
+void OperandRows::load(const KeyTile& tile, int64_t head, bool may_borrow, const uint8_t* wanted) {
+  if (part_.width == 0) return;
+  int count = 0;
+  for (const KeyTile::Run& run : tile.runs()) {
+    reader_.point(count, run.count, run.page, run.row, head);
+    count += run.count;
+  }
+  for (int r = 0; wanted != nullptr && r < count; ++r) {
+    if (wanted[r] == 0) reader_.point(r, nullptr);
+  }
+  if (may_borrow && is_operand_) {
+    const std::byte* const* stored = reader_.stored(count);
+    for (int r = 0; r < count; ++r) rows_[r] = stored[r] != nullptr ? stored[r] : zeros_;
+  } else {
+    reader_.decode(count, decoded_, stride_);
+    for (int r = 0; r < count; ++r) rows_[r] = decoded_ + r * stride_;
+  }
+  std::fill(rows_ + count, rows_ + round_up(count, kRowStep), zeros_);
+}
+
+}  // namespace latentops::cpu

@@ -1,0 +1,84 @@
+// A tile of keys: where they lie, and their rows as operands.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+
+#include "attention/sequences.h"
+#include "cache/cpu/part_reader.h"
+#include "cpu/tiles.h"
+
+namespace latentops::cpu {
+
+inline constexpr int kTileKeys = 96;
+
+struct KeyTile {
+  // Neighbouring rows of a page.
+  struct Run {
+    int64_t page;
+    int64_t row;
+    int count;
+  };
+
+  // Takes the first keys of positions [begin, limit) of a sequence, leaving out gaps.
+  void find(const Sequences& sequences, int64_t sequence, const CacheLayout& layout, int64_t begin,
+            int64_t limit);
+
+  std::span<const Run> runs() const { return std::span(all_runs).first(run_count); }
+
+  int64_t first = 0;  // position
+  int64_t end = 0;
+  int count = 0;
+  size_t run_count = 0;
+  std::array<Run, kTileKeys> all_runs;
+};
+
+// The bytes that a key has in a cache. Parts that follow each other in a row count as one.
+class Footprint {
+ public:
+  Footprint(std::initializer_list<const CachePart*> parts);
+
+  void list(const KeyTile& tile, int64_t head, PrefetchList& ahead) const;
+
+ private:
+  struct Span {
+    CacheLayout layout;
+    int64_t bytes = 0;
+  };
+
+  void add(const CacheLayout& layout, int64_t bytes);
+
+  std::array<Span, 6> spans_;
+  size_t count_ = 0;
+};
+
+// One segment of a tile's keys or values, in the operand type.
+class OperandRows {
+ public:
+  OperandRows(const CachePart& part, Arena& arena);
+
+  void prepare(DType operand, bool applies_tile_scales = true);
+
+  // With `may_borrow`, rows that are stored as operands are used where they lie. Rows whose flag in
+  // `wanted` is 0 become zeros.
+  void load(const KeyTile& tile, int64_t head, bool may_borrow, const uint8_t* wanted = nullptr);
+
+  // Padded with rows of zeros to a multiple of kRowStep.
+  const std::byte* const* rows() const { return rows_; }
+  // Between rows that are not borrowed.
+  int64_t stride() const { return stride_; }
+  const PartReader& reader() const { return reader_; }
+
+ private:
+  const CachePart& part_;
+  PartReader reader_;
+  const std::byte** rows_;
+  std::byte* decoded_;
+  std::byte* zeros_;
+  int64_t stride_ = 0;
+  bool is_operand_ = false;
+};
+
+}  // namespace latentops::cpu

@@ -1,0 +1,115 @@
+#include "attention/cpu/schedule.h"
+
+#include <algorithm>
+#include <bit>
+#include <memory>
+
+#include "core/numbers.h"
+#include "cpu/tiles.h"
+
+namespace latentops::cpu {
+namespace {
+
+// A fold costs as much as a few keys, so parts are not much shorter than this.
+constexpr int64_t kPartKeys = 512;
+constexpr int64_t kMaxParts = 128;
+// Fewer multiplications are done sooner than another thread could be woken for them.
+constexpr double kCostPerWorker = 2e6;
+
+// A power of two, as that is shared evenly by most counts of threads.
+int parts_for(int64_t keys) {
+  return static_cast<int>(
+      std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(keys / kPartKeys, 1, kMaxParts))));
+}
+
+// Few rows take as long as a vector of them.
+double work_of(int64_t rows, double keys) {
+  return static_cast<double>(round_up(rows, kMaxLanes)) * (keys + 1);
+}
+
+}  // namespace
+
+int64_t Task::start_of(int part) const {
+  return std::min(keys, part * round_up(ceil_div(keys, parts), kRowStep));
+}
+
+Schedule::Schedule(const Scoring& scoring, int block, int64_t row_cost, size_t state_bytes,
+                   int threads, Arena& arena)
+    : scoring_(scoring),
+      block_(block),
+      row_cost_(row_cost),
+      state_bytes_(state_bytes),
+      most_workers_(
+          workers_for(work_of(scoring.group(), static_cast<double>(scoring.sequences.max_length)) *
+                          static_cast<double>(scoring.sequences.tokens * scoring.key_heads),
+                      threads)),
+      totals_(arena.take<Total>(most_workers_)),
+      states_(arena.take(most_workers_ * static_cast<int64_t>(state_bytes))) {}
+
+int Schedule::workers_for(double rows_by_keys, int most) const {
+  return static_cast<int>(
+      std::clamp<double>(rows_by_keys * static_cast<double>(row_cost_) / kCostPerWorker, 1, most));
+}
+
+int Schedule::start() {
+  const Sequences& sequences = scoring_.sequences;
+  for (int64_t b = 0; b < sequences.count; ++b) {
+    const int64_t queries = sequences.queries_of(b);
+    const int64_t length = sequences.length_of(b);
+    const auto mean_keys = static_cast<double>(sequences.visible(0, queries, length) + length) / 2;
+    work_left_ +=
+        work_of(queries * scoring_.group(), mean_keys) * static_cast<double>(scoring_.key_heads);
+  }
+  workers_ = workers_for(work_left_, most_workers_);
+  for (int i = 0; i < workers_; ++i)
+    std::construct_at(totals_ + i)->state = states_ + i * state_bytes_;
+  open_.task.sequence = -1;
+  return workers_;
+}
+
+bool Schedule::open_next_task() {
+  const Sequences& sequences = scoring_.sequences;
+  const int64_t group = scoring_.group();
+  Task& task = open_.task;
+  if (task.sequence == sequences.count) return false;
+  task.first_row += task.rows;
+  if (task.first_row == task.queries * group) task.first_row = 0, ++task.key_head;
+  while (task.queries == 0 || task.key_head == scoring_.key_heads) {
+    if (++task.sequence == sequences.count) return false;
+    const bool is_packed = sequences.order != KeyOrder::dense;
+    task.page = is_packed ? 0 : task.sequence;
+    task.first_query += is_packed ? task.queries : 0;
+    task.queries = sequences.queries_of(task.sequence);
+    task.length = sequences.length_of(task.sequence);
+    task.key_head = 0;
+  }
+  ++task.number;
+  task.rows = static_cast<int>(std::min<int64_t>(block_, task.queries * group - task.first_row));
+  task.keys =
+      sequences.visible((task.first_row + task.rows - 1) / group, task.queries, task.length);
+  task.parts = parts_for(task.keys);
+  return true;
+}
+
+bool Schedule::renew(Ticket& ticket) {
+  const std::scoped_lock lock(mutex_);
+  if (ticket.total != nullptr && ticket.end_part == ticket.task.parts) ticket.total->in_use = false;
+  if (open_.end_part < open_.task.parts) {
+    open_.first_part = open_.end_part++;
+  } else if (open_next_task()) {
+    // Every other total in use has a ticket that another worker holds, so one is free.
+    open_.total = std::ranges::find(totals_, totals_ + workers_, false, &Total::in_use);
+    open_.total->in_use = true;
+    open_.total->parts_folded = 0;
+    const double work = work_of(open_.task.rows, static_cast<double>(open_.task.keys));
+    work_left_ = std::max(0.0, work_left_ - work);
+    open_.first_part = 0;
+    open_.end_part = work_left_ >= work * (workers_ - 1) ? open_.task.parts : 1;
+  } else {
+    return false;
+  }
+  ticket = open_;
+  return true;
+}
+
+}  // namespace latentops::cpu

@@ -1,0 +1,83 @@
+// How attention is shared among threads, such that its bits do not depend on them.
+//
+// A task is a block of one sequence's queries. Its keys are cut into parts by their number alone.
+// Each part is computed from nothing, and then folded into the task's total, in order. While there
+// is plenty of work a thread takes a whole task; the last ones are shared part by part.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+
+#include "attention/attention.h"
+#include "core/arena.h"
+
+namespace latentops::cpu {
+
+// Row i of a sequence and key head is head i % group of that head's group, for query i / group.
+struct Task {
+  int64_t number = -1;
+  int64_t sequence = 0;
+  int64_t queries = 0;  // of the sequence
+  int64_t length = 0;
+  int64_t page = 0;  // where its first query lies
+  int64_t first_query = 0;
+  int64_t key_head = 0;
+  int64_t first_row = 0;
+  int rows = 0;
+  int64_t keys = 0;  // that its last row sees
+  int parts = 0;
+
+  int64_t start_of(int part) const;
+};
+
+// A task's total, while the task is in progress.
+struct alignas(Arena::kAlignment) Total {
+  std::byte* state = nullptr;
+  std::atomic<int> parts_folded = 0;
+  bool in_use = false;
+};
+
+struct Ticket {
+  Task task;
+  int first_part = 0;
+  int end_part = 0;
+  Total* total = nullptr;
+};
+
+class Schedule {
+ public:
+  // A task has at most `block` rows. `row_cost` is the multiplications for one row and one key.
+  // Construction reads no tensor, and lays out the workspace for the most workers.
+  Schedule(const Scoring& scoring, int block, int64_t row_cost, size_t state_bytes, int threads,
+           Arena& arena);
+
+  int most_workers() const { return most_workers_; }
+
+  // Returns how many workers the lengths are worth.
+  int start();
+  int workers() const { return workers_; }
+
+  // Hands back a ticket that is done, if any, and gets the next. False if there is none.
+  bool renew(Ticket& ticket);
+
+ private:
+  int workers_for(double rows_by_keys, int most) const;
+  bool open_next_task();
+
+  const Scoring& scoring_;
+  int block_;
+  int64_t row_cost_;
+  size_t state_bytes_;
+  int most_workers_;
+  int workers_ = 1;
+  Total* totals_;
+  std::byte* states_;
+
+  std::mutex mutex_;
+  Ticket open_;           // the last that was given out
+  double work_left_ = 0;  // rows times keys, in the tasks that follow it
+};
+
+}  // namespace latentops::cpu

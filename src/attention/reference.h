@@ -1,0 +1,22 @@
+// What the reference kernels of attention and of the indexer share.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "attention/attention.h"
+
+namespace latentops {
+
+struct Query {
+  int64_t sequence;
+  int64_t number;   // within its sequence
+  int64_t token;    // within the call
+  int64_t visible;  // how many of the first keys it sees
+};
+
+void for_each_query(const Sequences& sequences, const std::function<void(const Query&)>& visit);
+
+double reference_score(const Scoring& scoring, int64_t token, int64_t head, int64_t slot);
+
+}  // namespace latentops

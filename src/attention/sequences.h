@@ -1,0 +1,69 @@
+// Which keys each query of a call sees, and where they lie.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cache/checks.h"
+#include "cache/layout.h"
+#include "core/walk.h"
+
+namespace latentops {
+
+// Bounds the workspace of the indexer, which holds all of a token's heads at once.
+inline constexpr int64_t kMaxHeads = int64_t{1} << 16;
+
+enum class KeyOrder {
+  dense,   // Sequence b is page b, of the queries too.
+  paged,   // Row b of the table lists its pages. The queries are packed in one page.
+  listed,  // It is query b alone, and row b of the table lists its slots. Negative ones are gaps.
+};
+
+struct Sequences {
+  KeyOrder order = KeyOrder::dense;
+  int64_t count = 0;
+  int64_t tokens = 0;      // queries in all
+  int64_t max_length = 0;  // keys in one
+  const Tensor* table = nullptr;
+  const Tensor* lengths = nullptr;        // null if all have max_length
+  const Tensor* query_lengths = nullptr;  // null if all have as many
+  bool causal = false;
+
+  static Sequences paged(int64_t tokens, const Tensor& block_table, const Tensor& seq_lens,
+                         const Tensor& query_lens, int64_t page_size, bool causal);
+
+  int64_t queries_of(int64_t sequence) const {
+    return query_lengths != nullptr ? index_at(*query_lengths, sequence) : tokens / count;
+  }
+
+  // Gaps at the end of a list are left out, so that padding changes no bits.
+  int64_t length_of(int64_t sequence) const {
+    if (lengths != nullptr) return index_at(*lengths, sequence);
+    int64_t length = max_length;
+    while (order == KeyOrder::listed && length > 0 && index_at(*table, sequence, length - 1) < 0)
+      --length;
+    return length;
+  }
+
+  // How many of the first keys one of a sequence's queries sees.
+  int64_t visible(int64_t query, int64_t queries, int64_t length) const {
+    return causal ? std::max<int64_t>(0, length - queries + query + 1) : length;
+  }
+
+  // Negative for a gap.
+  int64_t slot_of(int64_t sequence, int64_t position, int64_t page_size) const {
+    if (order == KeyOrder::listed) return index_at(*table, sequence, position);
+    const int64_t page =
+        order == KeyOrder::dense ? sequence : index_at(*table, sequence, position / page_size);
+    return page * page_size + position % page_size;
+  }
+};
+
+// `queries` is [T, H, D].
+void check_queries(Named queries);
+void check_paged_shapes(Named queries, const Tensor& block_table, const Tensor& seq_lens,
+                        const Tensor& query_lens);
+// The lengths, and the pages that they reach.
+void check_paged_indices(const Sequences& sequences, int64_t pages, int64_t page_size);
+
+}  // namespace latentops

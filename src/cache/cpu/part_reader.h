@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+
+#include "cache/layout.h"
+#include "core/arena.h"
+#include "cpu/codec.h"
+
+namespace latentops::cpu {
+
+// Finds a batch of rows in one part of a cache, and decodes them. Each thread needs its own.
+class PartReader {
+ public:
+  PartReader(const CachePart& part, int max_rows, Arena& arena);
+
+  // Picks the kernel, and makes fp32 tables of the scales and offsets.
+  void prepare(DType to, bool applies_tile_scales = true);
+
+  // Makes rows [first, first + count) of the batch those from `row` on, in one page.
+  void point(int first, int count, int64_t page, int64_t row, int64_t head);
+  // A negative slot gives a row of zeros.
+  void point_at_slots(int count, const int64_t* slots);
+  // Null gives a row of zeros.
+  void point(int r, const std::byte* row) { rows_[r] = row; }
+
+  // Each of these ends the batch. Rows that are not contiguous are gathered first.
+  const std::byte* const* stored(int count) { return gathered(count, part_.width); }
+  void decode(int count, void* to, int64_t stride) { decode(count, part_.width, to, stride); }
+  void decode(int count, int64_t width, void* to, int64_t stride);
+
+  // Where a row's tile scales lie, once the batch has ended.
+  const std::byte* scales(int r) const { return scales_[r]; }
+
+ private:
+  const std::byte* const* gathered(int count, int64_t width);
+
+  const CachePart& part_;
+  const std::byte** rows_;
+  const std::byte** scales_;
+  std::byte* dense_ = nullptr;
+  float* factor_ = nullptr;
+  float* offset_ = nullptr;
+  DecodeRows decode_ = nullptr;
+};
+
+// Values in a buffer for one decoded row. Rows of a power of two would compete for cache sets.
+constexpr int64_t decoded_pitch(int64_t width) {
+  const int64_t steps = (width + kDecodeStep - 1) / kDecodeStep;
+  return (steps > 0 && steps % 4 == 0 ? steps + 1 : steps) * kDecodeStep;
+}
+
+}  // namespace latentops::cpu

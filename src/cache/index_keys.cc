@@ -1,0 +1,34 @@
+#include "cache/index_keys.h"
+
+#include "cache/checks.h"
+#include "core/check.h"
+
+namespace latentops {
+namespace {
+
+constexpr int64_t kScaleBytes = sizeof(float);
+constexpr float kLeastScale = 0x1p-22F;  // 1e-4 / 448, rounded up to a power of two
+
+}  // namespace
+
+void check_index_keys(const Tensor& key_cache, int64_t width) {
+  const bool is_fp8 = key_cache.dtype == DType::uint8;
+  check_rank("key_cache", key_cache, 3, is_fp8 ? "[pages, P, D + 4]" : "[pages, P, D]");
+  const Dims& shape = key_cache.shape;
+  check_shape("key_cache", key_cache, {shape[0], shape[1], width + (is_fp8 ? kScaleBytes : 0)});
+  if (is_fp8) check_dense_pages({"key_cache", key_cache}, "fp8 keys");
+}
+
+CachePart index_keys(const Tensor& key_cache) {
+  CachePart part = CachePart::of(with_axis(key_cache, 2));
+  if (part.type != DType::uint8) return part;
+  part.type = DType::fp8_e4m3fn;
+  part.width -= kScaleBytes;
+  part.layout.row_stride = part.width;
+  const int64_t values = part.layout.pages == 0 ? 0 : part.layout.page_size * part.width;
+  part.tiles = {part.layout.from_byte(values), part.width, kLeastScale};
+  part.tiles.layout.row_stride = kScaleBytes;
+  return part;
+}
+
+}  // namespace latentops

@@ -1,0 +1,187 @@
+#include "cache/latent_cache.h"
+
+#include <algorithm>
+
+#include "cache/checks.h"
+#include "core/check.h"
+#include "core/numbers.h"
+
+namespace latentops {
+namespace {
+
+constexpr int64_t kTileWidth = 128;
+constexpr float kLeastTileScale = 0x1p-13F;  // 1e-4, rounded up to a power of two
+
+// The plain formats have the numbers of their types.
+static_assert(static_cast<int>(CacheFormat::fp32) == static_cast<int>(DType::fp32) &&
+              static_cast<int>(CacheFormat::int8) == static_cast<int>(DType::int8));
+
+bool is_tiled(const LatentCache& cache) { return cache.format > CacheFormat::int8; }
+
+std::string_view format_name(const LatentCache& cache) {
+  return kCacheFormats.at(static_cast<size_t>(cache.format)).name;
+}
+
+int64_t last_size(const Tensor& tensor) { return tensor.rank() == 0 ? 0 : tensor.shape[-1]; }
+
+// The latents and their scales, in a tiled row.
+int64_t tiled_bytes(int64_t width) { return width + width / kTileWidth * int64_t{sizeof(float)}; }
+
+// The type of the values that a tensor of the cache holds.
+DType stored_type(const LatentCache& cache, const Tensor& tensor) {
+  switch (cache.format) {
+    case CacheFormat::automatic: return tensor.dtype;
+    case CacheFormat::fp8_ds_mla: return DType::fp8_e4m3fn;
+    case CacheFormat::int8_tiled: return DType::int8;
+    default: return static_cast<DType>(cache.format);
+  }
+}
+
+void check_pages(const CacheNames& names, const LatentCache& cache, Named part) {
+  const Tensor& tensor = part.tensor;
+  if (tensor.rank() != 3 && (tensor.rank() != 4 || tensor.shape[2] != 1)) {
+    refuse(ErrorKind::value, part.name, "shape [pages, P, D] or [pages, P, 1, D]",
+           text(tensor.shape));
+  }
+  const Dims& first = cache.latent.shape;
+  if (tensor.shape[0] != first[0] || tensor.shape[1] != first[1]) {
+    refuse(ErrorKind::value, part.name,
+           text(first[0], " pages of ", first[1], " rows, as ", names.latent), text(tensor.shape));
+  }
+  const DType stored = stored_type(cache, tensor);
+  if (stored == DType::uint8) {
+    refuse(ErrorKind::value, names.format,
+           "fp8_ds_mla, int8_tiled, fp8_e4m3fn, fp8_e5m2 or int8, to say what uint8 rows hold",
+           "none");
+  }
+  const bool is_raw = is_tiled(cache) ? size_of(tensor.dtype) == 1
+                                      : tensor.dtype == DType::uint8 && is_quantised(stored);
+  if (tensor.dtype != stored && !is_raw) {
+    refuse(ErrorKind::type, part.name,
+           text(is_tiled(cache) ? DType::uint8 : stored, " for format ", format_name(cache)),
+           text(tensor.dtype));
+  }
+  if (cache.layout == PageLayout::nz && !is_tiled(cache)) check_nz(part);
+}
+
+void check_tiled(const CacheNames& names, const LatentCache& cache) {
+  const auto refuse_it = [&](std::string_view name, std::string_view expected, const auto& got) {
+    refuse(ErrorKind::value, name, text(expected, " for format ", format_name(cache)), text(got));
+  };
+  if (cache.rope) refuse_it(names.rope, "none", "a tensor");
+  if (cache.layout != PageLayout::nd) refuse_it(names.layout, "nd", "nz");
+  if (cache.latent_dim % kTileWidth != 0) {
+    refuse_it(names.latent_dim, text("a multiple of ", kTileWidth), cache.latent_dim);
+  }
+  const int64_t before_rope = tiled_bytes(cache.latent_dim);
+  const int64_t bytes = cache.latent.shape[-1];
+  if (bytes < before_rope || bytes % 2 != 0) {
+    refuse_it(names.latent, text("rows of ", before_rope, " + 2 * Dk bytes"), bytes);
+  }
+}
+
+void check_whole_rows(const CacheNames& names, const LatentCache& cache) {
+  const int64_t width = cache.latent.shape[-1];
+  if (cache.latent_dim > width) {
+    refuse(ErrorKind::value, names.latent_dim, text("at most the rows' width, ", width),
+           text(cache.latent_dim));
+  }
+  const int64_t chunk = kNzChunkBytes / size_of(cache.latent.dtype);
+  if (cache.layout == PageLayout::nz && cache.latent_dim % chunk != 0) {
+    refuse(ErrorKind::value, names.latent_dim, text("a multiple of ", chunk, " for NZ"),
+           text(cache.latent_dim));
+  }
+}
+
+void check_all_scales(const CacheNames& names, const LatentCache& cache) {
+  const Named latent_scale{names.latent_scale, cache.latent_scale};
+  const Named latent_offset{names.latent_offset, cache.latent_offset};
+  const Named rope_scale{names.rope_scale, cache.rope_scale};
+  const Named rope_offset{names.rope_offset, cache.rope_offset};
+  const Named dequant{names.dequant_scale, cache.dequant_scale};
+  const DType latent = stored_type(cache, cache.latent);
+  const DType rope = cache.rope ? stored_type(cache, cache.rope) : latent;
+  const auto refuse_if_given = [&](Named table, std::string_view why) {
+    if (table.tensor) refuse(ErrorKind::value, table.name, text("none, as ", why), "a tensor");
+  };
+  if (is_tiled(cache) || dequant.tensor) {
+    const auto* why = is_tiled(cache) ? "the rows hold their own scales" : "dequant_scale is given";
+    for (const Named& table : {latent_scale, latent_offset, rope_scale, rope_offset})
+      refuse_if_given(table, why);
+    if (is_tiled(cache)) return refuse_if_given(dequant, why);
+    if (!is_quantised(latent) || !is_quantised(rope))
+      refuse_if_given(dequant, "the cache is not 8-bit");
+    if (dequant.tensor.elements() == 1) return;
+    refuse(ErrorKind::value, dequant.name, "1 element", text(dequant.tensor.elements()));
+  }
+  if (!cache.rope && is_quantised(latent) && !cache.latent_scale) {
+    refuse(ErrorKind::value, dequant.name, text("a scale, as the rows are ", latent), "none");
+  }
+  check_scales(names.latent, latent, latent_width(cache), latent_scale, latent_offset, 1);
+  if (rope_width(cache) > 0)
+    check_scales(names.rope, rope, rope_width(cache), rope_scale, rope_offset, 1);
+}
+
+CacheLayout layout_of(const LatentCache& cache, const Tensor& tensor) {
+  const Tensor pages = tensor.rank() == 4 ? tensor : with_axis(tensor, 2);
+  return cache.layout == PageLayout::nz ? CacheLayout::nz(pages) : CacheLayout::nd(pages);
+}
+
+}  // namespace
+
+int64_t latent_width(const LatentCache& cache) {
+  return cache.rope ? last_size(cache.latent) : std::clamp<int64_t>(cache.latent_dim, 0, kMaxWidth);
+}
+
+int64_t rope_width(const LatentCache& cache) {
+  if (cache.rope) return last_size(cache.rope);
+  const int64_t row = last_size(cache.latent);
+  const int64_t latent = latent_width(cache);
+  return std::max<int64_t>(0, is_tiled(cache) ? (row - tiled_bytes(latent)) / 2 : row - latent);
+}
+
+void check_cache(const CacheNames& names, const LatentCache& cache) {
+  check_pages(names, cache, {names.latent, cache.latent});
+  if (cache.rope) {
+    check_pages(names, cache, {names.rope, cache.rope});
+    check_width(names.latent, cache.latent.shape[-1]);
+  } else {
+    check_width(names.latent_dim, cache.latent_dim);
+  }
+  if (is_tiled(cache)) {
+    check_tiled(names, cache);
+  } else if (!cache.rope) {
+    check_whole_rows(names, cache);
+  }
+  check_width(cache.rope ? names.rope : names.latent, rope_width(cache), 0);
+  check_all_scales(names, cache);
+}
+
+CacheParts parts_of(const LatentCache& cache) {
+  const auto part = [&](const Tensor& tensor, int64_t width, const Tensor& scale,
+                        const Tensor& offset) {
+    const Tensor& factor = cache.dequant_scale ? cache.dequant_scale : scale;
+    return CachePart{.layout = layout_of(cache, tensor),
+                     .type = stored_type(cache, tensor),
+                     .width = width,
+                     .scale = factor && width > 0 ? &factor : nullptr,
+                     .offset = offset ? &offset : nullptr,
+                     .scale_divides = static_cast<bool>(cache.dequant_scale)};
+  };
+  CacheParts parts{part(cache.latent, latent_width(cache), cache.latent_scale, cache.latent_offset),
+                   part(cache.rope ? cache.rope : cache.latent, rope_width(cache), cache.rope_scale,
+                        cache.rope_offset)};
+  const CacheLayout& rows = parts.latent.layout;
+  const int64_t latent = parts.latent.width;
+  if (is_tiled(cache)) {
+    parts.latent.tiles = {rows.from_byte(latent), kTileWidth, kLeastTileScale};
+    parts.rope.type = DType::bf16;
+  }
+  if (!cache.rope && parts.rope.width > 0) {
+    parts.rope.layout =
+        rows.from_byte(is_tiled(cache) ? tiled_bytes(latent) : parts.latent.row_bytes());
+  }
+  return parts;
+}
+
+}  // namespace latentops

@@ -1,0 +1,82 @@
+// A LatentCache as an operator's argument: its fields in a schema, their checks, and its two parts.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "cache/layout.h"
+#include "core/schema.h"
+#include "latentops/ops.h"
+
+namespace latentops {
+
+// What a cache's fields are called as arguments.
+struct CacheNames {
+  std::string_view latent, rope, latent_scale, latent_offset, rope_scale, rope_offset;
+  std::string_view dequant_scale, latent_dim, format, layout;
+};
+
+// clang-format off
+#define LATENTOPS_CACHE_NAMES(prefix) CacheNames{ \
+    prefix "_latent", prefix "_rope", prefix "_latent_scale", prefix "_latent_offset", \
+    prefix "_rope_scale", prefix "_rope_offset", prefix "_dequant_scale", prefix "_latent_dim", \
+    prefix "_format", prefix "_layout"}
+// clang-format on
+
+inline constexpr auto kCacheNames = LATENTOPS_CACHE_NAMES("cache");
+
+inline constexpr std::array kLatentCacheTypes = {DType::fp16, DType::bf16,       DType::fp32,
+                                                 DType::int8, DType::fp8_e4m3fn, DType::fp8_e5m2,
+                                                 DType::uint8};
+
+// In the order of the enums.
+inline constexpr std::array<Choice, 9> kCacheFormats = {{
+    {"automatic", 0},
+    {"fp32", 1},
+    {"fp16", 2},
+    {"bf16", 3},
+    {"fp8_e4m3fn", 4},
+    {"fp8_e5m2", 5},
+    {"int8", 6},
+    {"fp8_ds_mla", 7},
+    {"int8_tiled", 8},
+}};
+inline constexpr std::array<Choice, 2> kPageLayouts = {{{"nd", 0}, {"nz", 1}}};
+
+template <class Args>
+void add_cache(Schema<Args>& schema, const CacheNames& names, const LatentCache& cache, Role role) {
+  if (role == Role::updated) {
+    schema.updated(names.latent, cache.latent, kLatentCacheTypes);
+    schema.optional_updated(names.rope, cache.rope, kLatentCacheTypes);
+  } else {
+    schema.input(names.latent, cache.latent, kLatentCacheTypes);
+    schema.optional_input(names.rope, cache.rope, kLatentCacheTypes);
+  }
+  schema.optional_input(names.latent_scale, cache.latent_scale, kFp32Only);
+  schema.optional_input(names.latent_offset, cache.latent_offset, kFp32Only);
+  schema.optional_input(names.rope_scale, cache.rope_scale, kFp32Only);
+  schema.optional_input(names.rope_offset, cache.rope_offset, kFp32Only);
+  schema.optional_input(names.dequant_scale, cache.dequant_scale, kFp32Only);
+  schema.option(names.latent_dim, cache.latent_dim);
+  schema.option(names.format, cache.format, kCacheFormats);
+  schema.option(names.layout, cache.layout, kPageLayouts);
+}
+
+void check_cache(const CacheNames& names, const LatentCache& cache);
+
+// Dv and Dk. These two bear a cache that has not been checked.
+int64_t latent_width(const LatentCache& cache);
+int64_t rope_width(const LatentCache& cache);
+
+inline int64_t slot_count(const LatentCache& cache) {
+  return cache.latent.shape[0] * cache.latent.shape[1];
+}
+
+// They point into `cache`.
+struct CacheParts {
+  CachePart latent;
+  CachePart rope;
+};
+CacheParts parts_of(const LatentCache& cache);
+
+}  // namespace latentops

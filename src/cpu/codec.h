@@ -1,0 +1,49 @@
+// The kernels that decode stored rows, and the one that stores rows with a scale for each tile.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cpu/isa.h"
+#include "cpu/rows.h"
+
+namespace latentops::cpu {
+
+// A decoded row is written in whole vectors, so its buffer is a multiple of this many values long.
+// What is written past the row's end is zero.
+inline constexpr int64_t kDecodeStep = 32;
+
+enum class Scaling {
+  none,     // A boolean decodes as a mask's term: 0 for true, and -infinity for false.
+  columns,  // (stored - offset[d]) * factor[d]
+  tiles,    // stored * the scale of its tile
+};
+
+struct DecodeJob {
+  const std::byte* const* from = nullptr;  // contiguous rows at any address; null gives zeros
+  int count = 0;
+  int64_t width = 0;
+  const float* factor = nullptr;  // these two are padded with zeros as a decoded row is
+  const float* offset = nullptr;
+  const std::byte* const* scales = nullptr;
+  int64_t tile_width = 0;  // a multiple of kDecodeStep, or the whole width
+  std::byte* to = nullptr;
+  int64_t to_stride = 0;  // in bytes
+};
+
+using DecodeRows = void (*)(const DecodeJob& job);
+
+struct CodecKernels {
+  // To fp32, or to bf16 where tile_kernels() multiplies that.
+  DecodeRows (*decode)(DType from, Scaling scaling, DType to);
+  // From fp32, to int8 or fp8 e4m3.
+  StoreRows (*store_tiles)(DType to);
+};
+
+template <Isa kIsa>
+const CodecKernels& codec_kernels_for();
+
+// Those of the active instruction set.
+const CodecKernels& codec_kernels();
+
+}  // namespace latentops::cpu

@@ -1,0 +1,64 @@
+#include "ops/cache_copy/op.h"
+
+#include "cache/checks.h"
+#include "cache/latent_cache.h"
+#include "core/check.h"
+
+namespace latentops::ops::cache_copy {
+namespace {
+
+constexpr auto kSourceNames = LATENTOPS_CACHE_NAMES("source");
+constexpr auto kTargetNames = LATENTOPS_CACHE_NAMES("target");
+constexpr std::array<Choice, 3> kReorders = {
+    {{"none", 0}, {"pairs_to_halves", 1}, {"halves_to_pairs", 2}}};
+
+void check(const Args& args) {
+  check_cache(kSourceNames, args.source);
+  check_cache(kTargetNames, args.target);
+  const int64_t rotary = rope_width(args.source);
+  if (latent_width(args.target) != latent_width(args.source) || rope_width(args.target) != rotary) {
+    refuse(ErrorKind::value, "target",
+           text("rows of ", latent_width(args.source), " + ", rotary, ", as source"),
+           text(latent_width(args.target), " + ", rope_width(args.target)));
+  }
+  check_rank("source_slots", args.source_slots, 1, "[T]");
+  check_token_count("source_slots", args.source_slots.shape[0]);
+  check_shape("target_slots", args.target_slots, args.source_slots.shape);
+  if (args.reorder != Reorder::none && rotary % 2 != 0) {
+    refuse(ErrorKind::value, "reorder", text("none, as the rotary width is ", rotary),
+           "a permutation of pairs");
+  }
+}
+
+void check_indices(const Args& args) {
+  check_index_range({"source_slots", args.source_slots}, slot_count(args.source), "slots");
+  check_index_range({"target_slots", args.target_slots}, slot_count(args.target), "slots");
+}
+
+const Operator& define() {
+  Schema<Args> schema;
+  const Args& args = schema.args;
+  add_cache(schema, kSourceNames, args.source, Role::input);
+  schema.input("source_slots", args.source_slots, kIndexTypes);
+  add_cache(schema, kTargetNames, args.target, Role::updated);
+  schema.input("target_slots", args.target_slots, kIndexTypes);
+  schema.option("reorder", args.reorder, kReorders);
+  schema.check<check>();
+  schema.check_indices<check_indices>();
+  schema.reference<reference>();
+  schema.kernel<run_on_cpu, cpu_workspace>(DeviceType::cpu);
+  return schema.finish();
+}
+
+}  // namespace
+
+const Operator& definition() {
+  static const Operator& op = define();
+  return op;
+}
+
+}  // namespace latentops::ops::cache_copy
+
+void latentops::cache_copy(const CacheCopyArgs& args, const Context& context) {
+  ops::cache_copy::definition().run(&args, context);
+}

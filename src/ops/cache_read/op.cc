@@ -1,0 +1,56 @@
+#include "ops/cache_read/op.h"
+
+#include "cache/checks.h"
+#include "cache/latent_cache.h"
+#include "core/check.h"
+
+namespace latentops::ops::cache_read {
+namespace {
+
+constexpr std::array<Choice, 3> kTypes = {{
+    {"fp32", static_cast<int32_t>(DType::fp32)},
+    {"fp16", static_cast<int32_t>(DType::fp16)},
+    {"bf16", static_cast<int32_t>(DType::bf16)},
+}};
+
+int64_t latent_size(const Args& args) { return latent_width(args.cache); }
+int64_t rope_size(const Args& args) { return rope_width(args.cache); }
+
+void check(const Args& args) {
+  check_cache(kCacheNames, args.cache);
+  check_rank("slots", args.slots, 1, "[T]");
+  check_token_count("slots", args.slots.shape[0]);
+}
+
+void check_indices(const Args& args) {
+  check_index_range({"slots", args.slots}, slot_count(args.cache), "slots");
+}
+
+const Operator& define() {
+  Schema<Args> schema;
+  const Args& args = schema.args;
+  add_cache(schema, kCacheNames, args.cache, Role::input);
+  schema.input("slots", args.slots, kIndexTypes);
+  schema.option("dtype", args.dtype, kTypes);
+  const auto tokens = schema.axis(args.slots, 0);
+  schema.output("latent", args.latent, &args.dtype, {tokens, schema.computed<latent_size>()});
+  schema.output("rope", args.rope, &args.dtype, {tokens, schema.computed<rope_size>()});
+  schema.check<check>();
+  schema.check_indices<check_indices>();
+  schema.reference<reference>();
+  schema.kernel<run_on_cpu, cpu_workspace>(DeviceType::cpu);
+  return schema.finish();
+}
+
+}  // namespace
+
+const Operator& definition() {
+  static const Operator& op = define();
+  return op;
+}
+
+}  // namespace latentops::ops::cache_read
+
+void latentops::cache_read(const CacheReadArgs& args, const Context& context) {
+  ops::cache_read::definition().run(&args, context);
+}

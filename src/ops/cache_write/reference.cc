@@ -1,0 +1,28 @@
+#include "cache/reference.h"
+#include "cache/latent_cache.h"
+#include "ops/cache_write/op.h"
+#include "ops/rms_norm/op.h"
+#include "ops/rope/op.h"
+
+namespace latentops::ops::cache_write {
+
+void reference(const Args& args) {
+  const CacheParts parts = parts_of(args.cache);
+  for (int64_t token = 0; token < args.kv.shape[0]; ++token) {
+    const int64_t slot = read_index(args.slots, token);
+    if (slot < 0) continue;
+    const Row kv = read_row(args.kv, token);
+    Row latent(kv.begin(), kv.begin() + parts.latent.width);
+    Row key(kv.begin() + parts.latent.width, kv.end());
+    if (args.gamma) latent = rms_norm::normalised(latent, read_row(args.gamma, 0), args.epsilon);
+    if (args.cos) {
+      const int64_t row = args.positions ? read_index(args.positions, token) : token;
+      key = rope::rotated(key, read_row(args.cos, row), read_row(args.sin, row), args.rope,
+                          parts.rope.width);
+    }
+    write_slot(parts.latent, slot, latent);
+    write_slot(parts.rope, slot, key);
+  }
+}
+
+}  // namespace latentops::ops::cache_write

@@ -1,0 +1,64 @@
+#include "ops/lightning_indexer/best_keys.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/numbers.h"
+
+namespace latentops::ops::lightning_indexer {
+namespace {
+
+uint64_t rank_of(float score, int64_t position) {
+  const auto bits = std::bit_cast<uint32_t>(score + 0.0F);  // -0 becomes 0
+  const uint32_t falling = score != score ? ~0U : bits >> 31 != 0 ? bits : bits ^ 0x7fffffff;
+  return uint64_t{falling} << 32 | static_cast<uint64_t>(position);
+}
+
+}  // namespace
+
+int64_t BestKeys::capacity_for(int64_t kept) { return round_up(2 * kept + 256, 8); }
+
+size_t BestKeys::bytes_for(int64_t kept) {
+  return sizeof(BestKeys) + capacity_for(kept) * sizeof(Rank);
+}
+
+// With no branch on the ranks, since they cannot be predicted.
+template <class RankAt>
+void BestKeys::gather(int64_t count, RankAt rank_at) {
+  const int64_t capacity = capacity_for(kept_);
+  for (int64_t i = 0; i < count;) {
+    if (capacity - count_ < std::min<int64_t>(count - i, 128)) prune();
+    const Rank bar = bar_;
+    Rank* next = ranks() + count_;
+    for (const int64_t end = std::min(count, i + capacity - count_); i < end; ++i) {
+      *next = rank_at(i);
+      next += *next < bar ? 1 : 0;
+    }
+    count_ = next - ranks();
+  }
+}
+
+void BestKeys::offer(std::span<const float> scores, int64_t first_position) {
+  gather(std::ssize(scores), [&](int64_t i) { return rank_of(scores[i], first_position + i); });
+}
+
+void BestKeys::offer(BestKeys& other) {
+  gather(other.count_, [theirs = other.ranks()](int64_t i) { return theirs[i]; });
+}
+
+void BestKeys::prune() {
+  if (count_ <= kept_) return;
+  std::nth_element(ranks(), ranks() + kept_, ranks() + count_);
+  bar_ = ranks()[kept_];
+  count_ = kept_;
+}
+
+int64_t BestKeys::write_positions(int32_t* to) {
+  prune();
+  std::sort(ranks(), ranks() + count_);
+  std::transform(ranks(), ranks() + count_, to,
+                 [](Rank rank) { return static_cast<int32_t>(rank); });
+  return count_;
+}
+
+}  // namespace latentops::ops::lightning_indexer

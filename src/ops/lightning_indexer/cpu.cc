@@ -1,0 +1,124 @@
+#include <cstring>
+
+#include "attention/cpu/scorer.h"
+#include "core/numbers.h"
+#include "ops/lightning_indexer/best_keys.h"
+#include "ops/lightning_indexer/op.h"
+
+namespace latentops::ops::lightning_indexer {
+namespace {
+
+using namespace cpu;
+
+// A task is one token, with all its heads. Construction only lays out the workspace.
+struct Plan {
+  Plan(const Args& given, int threads, Arena& arena)
+      : args(given),
+        scoring(scoring_of(given)),
+        heads(static_cast<int>(scoring.heads)),
+        kept(std::min(given.top_k, scoring.sequences.max_length)),
+        weights(CachePart::of(with_axis(given.weights, 1))),
+        footprint({scoring.keys.data()}),
+        schedule(scoring, heads, scoring.depth(), BestKeys::bytes_for(kept), threads, arena) {}
+
+  // Only where that rounds nothing: fp8 keys are scaled after the product.
+  bool may_round_to_bf16() const {
+    const DType keys = args.key_cache.dtype;
+    return args.q.dtype == DType::bf16 && (keys == DType::bf16 || keys == DType::uint8);
+  }
+
+  const Args& args;
+  Scoring scoring;
+  int heads;
+  int64_t kept;
+  CachePart weights;
+  Footprint footprint;
+  Schedule schedule;
+};
+
+// A state is a BestKeys.
+class Worker {
+ public:
+  Worker(const Plan& plan, Arena& arena)
+      : plan_(plan),
+        scorer_(plan.scoring, plan.heads, arena),
+        weight_reader_(plan.weights, 1, arena),
+        weights_(arena.take<float>(decoded_pitch(plan.heads))),
+        spare_state_(arena.take(static_cast<int64_t>(BestKeys::bytes_for(plan.kept)))) {}
+
+  void prepare(const TileKernels& kernels) {
+    kernels_ = &kernels;
+    scorer_.prepare(kernels, false);
+    weight_reader_.prepare(DType::fp32);
+    scales_.fill(1);
+  }
+
+  const Footprint& footprint() const { return plan_.footprint; }
+  std::byte* spare_state() const { return spare_state_; }
+
+  void start(const Task& task) {
+    scorer_.pack_queries(task);
+    weight_reader_.point(0, plan_.weights.layout.row(0, token_of(task), 0));
+    weight_reader_.decode(1, weights_, 0);
+  }
+
+  void clear(const Task& /*task*/, std::byte* state) const { BestKeys::make(state, plan_.kept); }
+
+  void add(const Task& task, const KeyTile& tile, std::byte* state, PrefetchList& ahead) {
+    OperandRows& keys = scorer_.keys(0);
+    keys.load(tile, 0, true);
+    for (int r = 0; plan_.scoring.keys[0].tiles && r < tile.count; ++r)
+      std::memcpy(&scales_[r], keys.reader().scales(r), sizeof(float));
+    std::array<float, kTileKeys> totals{};
+    scorer_.for_each_panel(task, [&](int first, int, int width) {
+      kernels_->add_rectified(scorer_.score(first, width, tile.count, ahead), tile.count,
+                              scales_.data(), weights_ + first, totals.data());
+    });
+    BestKeys::at(state).offer(std::span(totals).first(tile.count), tile.first);
+  }
+
+  static void fold(const Task& /*task*/, std::byte* total, std::byte* state) {
+    BestKeys::at(total).offer(BestKeys::at(state));
+  }
+
+  void finish(const Task& task, std::byte* total) const {
+    const Args& args = plan_.args;
+    int32_t* const out =
+        static_cast<int32_t*>(args.out.data) + token_of(task) * args.out.strides[0];
+    const int64_t count = BestKeys::at(total).write_positions(out);
+    for (int64_t i = 0; args.return_slots && i < count; ++i) {
+      out[i] = static_cast<int32_t>(
+          plan_.scoring.sequences.slot_of(task.sequence, out[i], args.key_cache.shape[1]));
+    }
+    std::fill(out + count, out + args.top_k, -1);
+  }
+
+ private:
+  int64_t token_of(const Task& task) const {
+    return task.first_query + task.first_row / plan_.heads;
+  }
+
+  const Plan& plan_;
+  const TileKernels* kernels_ = nullptr;
+  Scorer scorer_;
+  PartReader weight_reader_;
+  float* weights_;
+  std::byte* spare_state_;
+  std::array<float, kTileKeys> scales_{};
+};
+
+}  // namespace
+
+size_t cpu_workspace(const Args& args, int threads) {
+  Arena arena;
+  const Plan plan(args, threads, arena);
+  return arena.size() + plan.schedule.most_workers() * worker_bytes<Worker>(plan);
+}
+
+void run_on_cpu(const Args& args, const Context& context) {
+  Arena arena(context.workspace);
+  Plan plan(args, context.threads, arena);
+  run_workers<Worker>(plan, arena, context);
+}
+
+}  // namespace latentops::ops::lightning_indexer

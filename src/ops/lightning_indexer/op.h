@@ -1,0 +1,18 @@
+#pragma once
+
+#include "attention/attention.h"
+#include "latentops/ops.h"
+
+namespace latentops::ops::lightning_indexer {
+
+using Args = LightningIndexerArgs;
+
+const Operator& definition();
+
+Scoring scoring_of(const Args& args);
+
+void reference(const Args& args);
+size_t cpu_workspace(const Args& args, int threads);
+void run_on_cpu(const Args& args, const Context& context);
+
+}  // namespace latentops::ops::lightning_indexer

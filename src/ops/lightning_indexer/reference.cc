@@ -1,0 +1,36 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "attention/reference.h"
+#include "core/elements.h"
+#include "ops/lightning_indexer/op.h"
+
+namespace latentops::ops::lightning_indexer {
+
+void reference(const Args& args) {
+  const Scoring scoring = scoring_of(args);
+  for_each_query(scoring.sequences, [&](const Query& query) {
+    const auto slot_of = [&](int64_t position) {
+      return scoring.sequences.slot_of(query.sequence, position, args.key_cache.shape[1]);
+    };
+    const Row weights = read_row(args.weights, query.token);
+    Row scores(query.visible);
+    for (int64_t j = 0; j < query.visible; ++j) {
+      for (int64_t head = 0; head < scoring.heads; ++head)
+        scores[j] +=
+            weights[head] * std::max(reference_score(scoring, query.token, head, slot_of(j)), 0.0);
+    }
+    std::vector<int64_t> order(query.visible);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, [&](int64_t a, int64_t b) {
+      return scores[a] > scores[b] || (std::isnan(scores[b]) && !std::isnan(scores[a]));
+    });
+    int32_t* const out = static_cast<int32_t*>(args.out.data) + query.token * args.out.strides[0];
+    std::fill_n(out, args.top_k, -1);
+    for (int64_t i = 0; i < std::min(args.top_k, query.visible); ++i)
+      out[i] = static_cast<int32_t>(args.return_slots ? slot_of(order[i]) : order[i]);
+  });
+}
+
+}  // namespace latentops::ops::lightning_indexer

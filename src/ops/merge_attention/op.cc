@@ -1,0 +1,62 @@
+#include "ops/merge_attention/op.h"
+
+#include <cmath>
+
+#include "cache/checks.h"
+#include "core/check.h"
+#include "core/numbers.h"
+#include "core/schema.h"
+
+namespace latentops::ops::merge_attention {
+namespace {
+
+constexpr int64_t kMaxParts = int64_t{1} << 16;
+
+void check(const Args& args) {
+  check_rank("outs", args.outs, 4, "[parts, T, H, D]");
+  const Dims& shape = args.outs.shape;
+  if (shape[0] > kMaxParts) {
+    refuse(ErrorKind::value, "outs", text("at most ", kMaxParts, " parts"), text(shape[0]));
+  }
+  check_width("outs", shape[3]);
+  check_shape("lses", args.lses, {shape[0], shape[1], shape[2]});
+}
+
+const Operator& define() {
+  Schema<Args> schema;
+  const Args& args = schema.args;
+  schema.input("outs", args.outs, kFloatTypes);
+  schema.input("lses", args.lses, kFp32Only);
+  const auto of_outs = [&](int axis) { return schema.axis(args.outs, axis); };
+  schema.output("out", args.out, args.outs, {of_outs(1), of_outs(2), of_outs(3)});
+  schema.output("lse", args.lse, args.lses, {of_outs(1), of_outs(2)});
+  schema.check<check>();
+  schema.reference<reference>();
+  schema.kernel<run_on_cpu, cpu_workspace>(DeviceType::cpu);
+  return schema.finish();
+}
+
+}  // namespace
+
+double to_shares(std::span<double> lses) {
+  double largest = -kInfinity;
+  for (const double lse : lses) largest = std::max(largest, lse);
+  double sum = 0;
+  for (double& lse : lses) {
+    lse = lse == -kInfinity ? 0 : lse == largest ? 1 : std::exp(lse - largest);
+    sum += lse;
+  }
+  for (double& share : lses) share = sum == 0 ? 0 : share / sum;
+  return largest + std::log(sum);
+}
+
+const Operator& definition() {
+  static const Operator& op = define();
+  return op;
+}
+
+}  // namespace latentops::ops::merge_attention
+
+void latentops::merge_attention(const MergeAttentionArgs& args, const Context& context) {
+  ops::merge_attention::definition().run(&args, context);
+}

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <span>
+
+#include "latentops/ops.h"
+
+namespace latentops::ops::merge_attention {
+
+using Args = MergeAttentionArgs;
+
+const Operator& definition();
+
+// Turns each part's lse into its share of the result, and returns the lse of them all. A part at
+// -infinity has no share, and parts at +infinity share everything.
+double to_shares(std::span<double> lses);
+
+void reference(const Args& args);
+size_t cpu_workspace(const Args& args, int threads);
+void run_on_cpu(const Args& args, const Context& context);
+
+}  // namespace latentops::ops::merge_attention

@@ -1,0 +1,60 @@
+#include "ops/mla_attention/op.h"
+
+#include "attention/attention.h"
+#include "cache/latent_cache.h"
+
+namespace latentops::ops::mla_attention {
+namespace {
+
+Sequences sequences_of(const Args& args) {
+  return Sequences::paged(args.q_latent.shape[0], args.block_table, args.seq_lens, args.query_lens,
+                          args.cache.latent.shape[1], args.causal);
+}
+
+void check(const Args& args) {
+  check_mla(args.q_latent, args.q_rope, args.cache, args.scale);
+  check_paged_shapes({"q_latent", args.q_latent}, args.block_table, args.seq_lens, args.query_lens);
+}
+
+void check_indices(const Args& args) {
+  check_paged_indices(sequences_of(args), args.cache.latent.shape[0], args.cache.latent.shape[1]);
+}
+
+Attention as_attention(const Args& args) {
+  Attention mla = mla_of(args.q_latent, args.q_rope, args.cache, args.scale, args.out, args.lse);
+  mla.scoring.sequences = sequences_of(args);
+  return mla;
+}
+
+const Operator& define() {
+  Schema<Args> schema;
+  const Args& args = schema.args;
+  schema.input("q_latent", args.q_latent, kFloatTypes);
+  schema.input("q_rope", args.q_rope, kFloatTypes);
+  add_cache(schema, kCacheNames, args.cache, Role::input);
+  schema.input("block_table", args.block_table, kIndexTypes);
+  schema.input("seq_lens", args.seq_lens, kIndexTypes);
+  schema.option("scale", args.scale);
+  schema.optional_input("query_lens", args.query_lens, kIndexTypes);
+  schema.option("causal", args.causal);
+  schema.output("out", args.out, args.q_latent);
+  schema.output("lse", args.lse, DType::fp32,
+                {schema.axis(args.q_latent, 0), schema.axis(args.q_latent, 1)});
+  schema.check<check>();
+  schema.check_indices<check_indices>();
+  add_attention_kernels<as_attention>(schema);
+  return schema.finish();
+}
+
+}  // namespace
+
+const Operator& definition() {
+  static const Operator& op = define();
+  return op;
+}
+
+}  // namespace latentops::ops::mla_attention
+
+void latentops::mla_attention(const MlaAttentionArgs& args, const Context& context) {
+  ops::mla_attention::definition().run(&args, context);
+}
