@@ -4,6 +4,7 @@ project(latentops VERSION 0.1.0 LANGUAGES C CXX)
 option(LATENTOPS_TESTS "Build the C++ tests" OFF)
 option(LATENTOPS_PYTHON "Build the Python module" OFF)
 option(LATENTOPS_WERROR "Treat warnings as errors" OFF)
+option(LATENTOPS_EMULATE_AVX512 "For tests: run the AVX-512 kernels, slowly, on AVX2" OFF)
 
 if((CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
    OR (CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 14))
@@ -29,6 +30,8 @@ add_library(latentops_options INTERFACE)
 target_include_directories(latentops_options INTERFACE include src)
 target_compile_options(latentops_options INTERFACE
   -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow $<$<BOOL:${LATENTOPS_WERROR}>:-Werror>)
+target_compile_definitions(latentops_options INTERFACE
+  $<$<BOOL:${LATENTOPS_EMULATE_AVX512}>:LATENTOPS_EMULATE_AVX512>)
 
 # A source named *.simd.cc is compiled once for each instruction set; see src/cpu/simd/target.h.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc bindings/c/*.cc)
@@ -54,6 +57,11 @@ foreach(isa IN LISTS isas)
   target_compile_options(latentops_${isa} PRIVATE
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
   target_link_libraries(latentops_${isa} PRIVATE latentops_options)
+  if(LATENTOPS_EMULATE_AVX512 AND isa MATCHES AVX512)
+    target_compile_options(latentops_${isa} PRIVATE
+      -include ${PROJECT_SOURCE_DIR}/tests/cpp/emulated_avx512.h
+      -mavx2 -mfma -mf16c -O1 -Wno-psabi -Wno-ignored-attributes)
+  endif()
   list(APPEND objects $<TARGET_OBJECTS:latentops_${isa}>)
 endforeach()
 add_library(latentops_common OBJECT ${sources})

@@ -25,6 +25,9 @@ constexpr std::array<std::string_view, 6> kNames = {"portable",    "avx2", "avx5
 // The builtin also asks whether the operating system saves the registers. Not every compiler's
 // knows F16C, which needs no registers of its own.
 bool can_run(Isa isa) {
+#if defined(LATENTOPS_EMULATE_AVX512)
+  if (isa == Isa::avx512 || isa == Isa::avx512_bf16) isa = Isa::avx2;
+#endif
   __builtin_cpu_init();
   std::array<unsigned, 4> leaf{};
   __get_cpuid(1, leaf.data(), &leaf[1], &leaf[2], &leaf[3]);

@@ -169,7 +169,11 @@ TEST_F(CAbi, ListsOperatorsAndTheirArguments) {
   const char* name = nullptr;
   while (latentops_operator_at(names.size(), &name) == LATENTOPS_OK && name != nullptr)
     names.emplace_back(name);
-  EXPECT_EQ(names, (std::vector<std::string>{kOp, "norm_rope_reshape", "rms_norm", "rope"}));
+  EXPECT_EQ(names,
+            (std::vector<std::string>{"attention", "cache_copy", "cache_read", "cache_write",
+                                      "indexer_cache_write", kOp, "lightning_indexer",
+                                      "merge_attention", "mla_attention", "norm_rope_reshape",
+                                      "rms_norm", "rope", "sparse_mla_attention"}));
   int32_t role = -1;
   ASSERT_EQ(latentops_argument_at("rms_norm", 3, &name, &role), LATENTOPS_OK);
   EXPECT_STREQ(name, "out");

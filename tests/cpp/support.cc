@@ -118,7 +118,7 @@ void Array::allocate(bool guard_after) {
   reset();
 }
 
-void Array::reset() const { std::ranges::fill(memory_, kSentinel); }
+void Array::reset(std::byte value) const { std::ranges::fill(memory_, value); }
 
 std::byte* Array::address(int64_t position) const {
   int64_t offset = 0;
@@ -134,8 +134,8 @@ uint32_t Array::code(int64_t position) const {
 }
 
 void Array::set(int64_t position, double value) const {
-  const bool is_index = dtype == DType::int32 || dtype == DType::int64;
-  const int64_t bits = is_index ? static_cast<int64_t>(value) : encode(dtype, value);
+  const bool is_whole = !is_floating(dtype) && dtype != DType::int8;
+  const int64_t bits = is_whole ? static_cast<int64_t>(value) : encode(dtype, value);
   std::memcpy(address(position), &bits, size_of(dtype));
 }
 
@@ -214,17 +214,19 @@ ExactRow exact_rope(ExactRow x, const std::vector<double>& cos, const std::vecto
   return x;
 }
 
-testing::AssertionResult is_close(const Array& array, int64_t position, Exact expected) {
-  const DType type = array.dtype;
-  const double got = array.get(position);
+testing::AssertionResult is_close(DType type, double got, Exact expected) {
   const double value = saturated(type, expected.value);
   if (std::isnan(value)
           ? std::isnan(got)
           : std::abs(got - value) <= step_at(type, value) / 2 + 1e-5 * expected.size) {
     return testing::AssertionSuccess();
   }
-  return testing::AssertionFailure()
-         << name_of(type) << " at " << position << ": expected " << value << ", got " << got;
+  return testing::AssertionFailure() << name_of(type) << ": expected " << value << ", got " << got;
+}
+
+testing::AssertionResult is_close(const Array& array, int64_t position, Exact expected) {
+  auto result = is_close(array.dtype, array.get(position), expected);
+  return result ? result : result << " at " << position;
 }
 
 testing::AssertionResult row_is_close(const Array& array, int64_t row, const ExactRow& expected,
@@ -255,7 +257,7 @@ std::vector<std::string> isas_of_this_architecture() {
 #if defined(__x86_64__)
   return {"reference", "portable", "avx2", "avx512", "avx512_bf16"};
 #elif defined(__aarch64__)
-  return {"reference", "portable", "neon"};
+  return {"reference", "portable", "neon", "neon_bf16"};
 #else
   return {"reference", "portable"};
 #endif

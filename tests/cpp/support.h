@@ -73,7 +73,7 @@ class Array : public Tensor {
   std::vector<double> row(int64_t index) const;
   // All of the memory, gaps included.
   std::vector<std::byte> bytes() const { return {memory_.begin(), memory_.end()}; }
-  void reset() const;
+  void reset(std::byte value = kSentinel) const;
   // Fails unless every byte outside the listed positions is still the sentinel.
   testing::AssertionResult only_wrote(const std::vector<int64_t>& positions) const;
 
@@ -101,6 +101,7 @@ ExactRow exact_rope(ExactRow x, const std::vector<double>& cos, const std::vecto
                     RopeStyle style, int64_t part);
 
 // Half a step for the one rounding, plus 1e-5 of the size for fp32 arithmetic.
+testing::AssertionResult is_close(DType type, double got, Exact expected);
 testing::AssertionResult is_close(const Array& array, int64_t position, Exact expected);
 // The row is checked value by value, and its positions are added to `written`.
 testing::AssertionResult row_is_close(const Array& array, int64_t row, const ExactRow& expected,
@@ -127,6 +128,16 @@ std::vector<std::string> isas_of_this_architecture();
 #define LATENTOPS_ON_EACH_ISA(Suite)                                                      \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(test::isas_of_this_architecture()), \
                            [](const auto& each) { return each.param; })
+
+// Gives the call just the workspace that it asks for: NaN bytes that end at a guard page.
+template <class Args>
+void run_in_exact_workspace(const Args& args, Context context) {
+  const size_t bytes = workspace_size(args, context);
+  const Array workspace(DType::uint8, {static_cast<int64_t>(bytes)});
+  workspace.reset(std::byte{0xff});
+  context.workspace = {static_cast<std::byte*>(workspace.data), bytes};
+  find_operator(Args::kName).run(&args, context);
+}
 
 // The message of the Error that `call` throws, which must be of this kind.
 std::string refusal(ErrorKind kind, const std::function<void()>& call);

@@ -16,7 +16,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-VECTOR_ISAS = {"x86_64": ["avx2", "avx512", "avx512_bf16"], "aarch64": ["neon"]}
+VECTOR_ISAS = {"x86_64": ["avx2", "avx512", "avx512_bf16"], "aarch64": ["neon", "neon_bf16"]}
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -30,6 +30,7 @@ def test_the_instruction_sets_are_those_that_linux_reports():
     needs = {"portable": set(), "neon": {"asimd"}, "avx2": {"avx2", "fma", "f16c"}}
     needs["avx512"] = needs["avx2"] | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
     needs["avx512_bf16"] = needs["avx512"] | {"avx512_bf16"}
+    needs["neon_bf16"] = {"asimd", "bf16"}
     reported = set(Path("/proc/cpuinfo").read_text().split())
     assert lo.info()["available_isas"] == [isa for isa in needs if needs[isa] <= reported]
 

@@ -39,7 +39,7 @@
 #endif
 
 #define LATENTOPS_PRAGMA(words) _Pragma(#words)
-#if !defined(LATENTOPS_ISA_FEATURES)
+#if !defined(LATENTOPS_ISA_FEATURES) || defined(LATENTOPS_EMULATE_AVX512)
 #define LATENTOPS_PUSH_TARGET(features)
 #define LATENTOPS_POP_TARGET
 #elif defined(__clang__)

@@ -1,0 +1,213 @@
+// attention and merge_attention.
+#include <cmath>
+#include <limits>
+
+#include "exact_attention.h"
+#include "test_cache.h"
+
+namespace latentops::test {
+namespace {
+
+class Attention : public OnEachIsa {};
+LATENTOPS_ON_EACH_ISA(Attention);
+
+struct Call {
+  Array q;
+  Array k;
+  Array v;
+  bool causal = false;
+  Array mask{};
+  double scale = kNotGiven;
+
+  double term(std::array<int64_t, 4> at) const {
+    if (causal && at[3] > k.shape[1] - q.shape[1] + at[2]) return -INFINITY;
+    if (!mask) return 0;
+    int64_t position = 0;
+    for (int axis = -mask.rank(); axis < 0; ++axis)
+      position = position * mask.shape[axis] + at.at(4 + axis) % mask.shape[axis];
+    if (mask.dtype != DType::boolean) return mask.get(position);
+    return mask.code(position) != 0 ? 0 : -INFINITY;
+  }
+
+  ExactAttention exact() const {
+    const int64_t heads = q.shape[2];
+    const int64_t group = heads / k.shape[2];
+    std::vector<Values> keys;
+    std::vector<Values> values;
+    for (int64_t row = 0; row < k.elements() / k.shape[3]; ++row) {
+      keys.push_back(k.row(row));
+      values.push_back(v.row(row));
+    }
+    ExactAttention expected;
+    for (int64_t row = 0; row < q.elements() / q.shape[3]; ++row) {
+      const int64_t b = row / heads / q.shape[1];
+      const Values query = q.row(row);
+      Values scores;
+      std::vector<const Values*> seen;
+      for (int64_t j = 0; j < k.shape[1]; ++j) {
+        const int64_t key = (b * k.shape[1] + j) * k.shape[2] + row % heads / group;
+        const double added = term({b, row % heads, row / heads % q.shape[1], j});
+        const double factor = std::isnan(scale) ? 1 / std::sqrt(q.shape[3]) : scale;
+        scores.push_back(added == -INFINITY ? added : factor * dot(query, keys[key]) + added);
+        seen.push_back(&values[key]);
+      }
+      expected.add(scores, seen, v.shape[3]);
+    }
+    return expected;
+  }
+
+  testing::AssertionResult is_right(Random& random, const Context& context) const {
+    const Dims& shape = q.shape;
+    const Array out = random_output(q.dtype, {shape[0], shape[1], shape[2], v.shape[3]}, random);
+    const Array lse = random.one_in(3)
+                          ? Array()
+                          : random_output(DType::fp32, {shape[0], shape[1], shape[2]}, random);
+    run_in_exact_workspace(
+        AttentionArgs{q, k, v, scale, causal, mask, static_cast<bool>(lse), out, lse}, context);
+    return exact().matches(out, lse);
+  }
+};
+
+Array random_mask(const Dims& scores, Random& random) {
+  std::vector<int64_t> sizes(scores.end() - random.between(0, 4), scores.end());
+  for (int64_t& size : sizes) size = random.one_in(3) ? 1 : size;
+  const DType type =
+      random.pick({DType::boolean, DType::boolean, DType::fp16, DType::bf16, DType::fp32});
+  const Array mask(type, Dims(sizes),
+                   random.pick({Spacing::dense, Spacing::gaps, Spacing::everywhere}), random);
+  const int64_t rarity = random.pick({2, 5, 100});
+  const bool mostly_hidden = random.one_in(3);
+  return mask.fill([&](int64_t) {
+    const bool hidden = random.one_in(rarity) != mostly_hidden;
+    if (type == DType::boolean) return hidden ? 0.0 : random.pick({1.0, 255.0});
+    return hidden ? -INFINITY : random.real(-1, 1);
+  });
+}
+
+TEST_P(Attention, MatchesFloat64) {
+  for_each_seed(90, [&](Random& random) {
+    const DType type = kFloats.at(random.between(0, 2));
+    const int64_t batches = random.between(1, 2);
+    const int64_t key_heads = random.between(1, 2);
+    const int64_t heads = key_heads * random.pick({1, 1, 3});
+    const int64_t queries = random.pick({1, 1, 2, 7, 19, 50, 135});
+    const int64_t keys = random.pick({0, 1, 5, 77, 97, queries > 2 ? 110 : 1100});
+    const int64_t depth = queries > 20 ? random.pick({3, 8}) : random.pick({1, 15, 40, 64});
+    Call call{
+        unit_array(type, {batches, queries, heads, depth}, random),
+        unit_array(type, {batches, keys, key_heads, depth}, random),
+        unit_array(type, {batches, keys, key_heads, random.pick({depth, int64_t{13}})}, random),
+        random.one_in(2)};
+    if (random.one_in(2)) call.mask = random_mask({batches, heads, queries, keys}, random);
+    if (random.one_in(4)) call.scale = random.pick({0.0, -0.1});
+    ASSERT_TRUE(call.is_right(random, context(2)));
+  });
+}
+
+TEST_P(Attention, TheWidthsOfMlaPrefill) {
+  Random random(0);
+  for (const DType type : kFloats) {
+    const Call call{unit_array(type, {1, 40, 1, 192}, random),
+                    unit_array(type, {1, 100, 1, 192}, random),
+                    unit_array(type, {1, 100, 1, 128}, random), true};
+    EXPECT_TRUE(call.is_right(random, context()));
+  }
+}
+
+TEST_P(Attention, MaskedPaddingMayHoldNan) {
+  Random random(0);
+  for (const DType type : kFloats) {
+    for (const int64_t queries : {1, 40}) {
+      Call call{unit_array(type, {1, queries, 1, 8}, random),
+                unit_array(type, {1, 300, 1, 8}, random), unit_array(type, {1, 300, 1, 8}, random)};
+      const auto is_padding = [](int64_t key) { return key < 101 || key % 7 == 0; };
+      call.mask =
+          Array(DType::boolean, {300}).fill([&](int64_t key) { return is_padding(key) ? 0 : 1; });
+      for (const Array* rows : {&call.k, &call.v})
+        rows->fill([&](int64_t i) { return is_padding(i / 8) ? NAN : rows->get(i); });
+      EXPECT_TRUE(call.is_right(random, context()));
+    }
+  }
+}
+
+TEST_P(Attention, ScoresOfAnySizeAreSafe) {
+  const Array q = Array(DType::fp32, {1, 1, 1, 1}).fill(1);
+  const Array v = Array(DType::fp32, {1, 200, 1, 1}).fill([](int64_t key) { return key; });
+  const Array out(DType::fp32, q.shape);
+  for (const double size : {1e3, 1e30}) {
+    const Array k =
+        Array(DType::fp32, v.shape).fill([&](int64_t key) { return key == 150 ? size : -size; });
+    attention({.q = q, .k = k, .v = v, .out = out}, context());
+    EXPECT_EQ(out.get(0), 150);
+  }
+  // Frameworks write "masked" as the lowest finite number. A row of those is uniform there too.
+  const Array lowest = Array(DType::fp32, {1}).fill(std::numeric_limits<float>::lowest());
+  attention({.q = q, .k = v, .v = v, .mask = lowest, .out = out}, context());
+  EXPECT_NEAR(out.get(0), 99.5, 1e-4);
+}
+
+TEST_P(Attention, ANanInAVisibleKeyShows) {
+  Random random(0);
+  for (const DType type : kFloats) {
+    const Array k = unit_array(type, {1, 120, 1, 4}, random);
+    k.set(13, NAN);
+    const Array out(type, {1, 1, 1, 4});
+    attention({.q = unit_array(type, out.shape, random),
+               .k = k,
+               .v = unit_array(type, k.shape, random),
+               .out = out},
+              context());
+    EXPECT_TRUE(std::isnan(out.get(0)));
+  }
+}
+
+TEST_P(Attention, MergingMatchesFloat64AtAnySizeOfLse) {
+  for_each_seed(40, [&](Random& random) {
+    const DType type = kFloats.at(random.between(0, 2));
+    const Dims shape = {random.between(0, 5), random.between(0, 4), random.between(1, 3),
+                        random.pick({1, 33, 128})};
+    const int64_t rows = shape[1] * shape[2];
+    const double centre = random.pick({0.0, 500.0, -500.0});
+    const Array lses = random_array(DType::fp32, {shape[0], shape[1], shape[2]}, random);
+    lses.fill([&](int64_t i) { return random.one_in(3) ? -INFINITY : centre + lses.get(i); });
+    const Array outs = unit_array(type, shape, random);
+    outs.fill([&](int64_t i) { return lses.get(i / shape[3]) == -INFINITY ? NAN : outs.get(i); });
+    const Array out = random_output(type, {shape[1], shape[2], shape[3]}, random);
+    const Array lse = random_output(DType::fp32, {shape[1], shape[2]}, random);
+    run_in_exact_workspace(MergeAttentionArgs{outs, lses, out, lse}, context(2));
+
+    ExactAttention expected;
+    for (int64_t row = 0; row < rows; ++row) {
+      Values scores;
+      std::vector<Values> parts(shape[0]);
+      std::vector<const Values*> seen;
+      for (int64_t part = 0; part < shape[0]; ++part) {
+        scores.push_back(lses.get(part * rows + row));
+        parts[part] = outs.row(part * rows + row);
+        seen.push_back(&parts[part]);
+      }
+      expected.add(scores, seen, shape[3]);
+    }
+    ASSERT_TRUE(expected.matches(out, lse));
+  });
+}
+
+TEST_P(Attention, MergingAtTheEndsOfFp32) {
+  const Array outs = Array(DType::fp32, {2, 1, 1, 1}).fill([](int64_t part) { return part + 1; });
+  const Array out(DType::fp32, {1, 1, 1});
+  const Array lse(DType::fp32, {1, 1});
+  const std::vector<std::array<double, 4>> cases = {{0x1p127, 0x1p127, 1.5, 0x1p127},
+                                                    {-0x1p127, 0x1p127, 2, 0x1p127},
+                                                    {-0x1p127, -INFINITY, 1, -0x1p127},
+                                                    {INFINITY, 3, 1, INFINITY}};
+  for (const auto& each : cases) {
+    merge_attention(
+        {outs, Array(DType::fp32, {2, 1, 1}).fill([&](int64_t i) { return each.at(i); }), out, lse},
+        context());
+    EXPECT_EQ(out.get(0), each[2]);
+    EXPECT_EQ(lse.get(0), each[3]);
+  }
+}
+
+}  // namespace
+}  // namespace latentops::test

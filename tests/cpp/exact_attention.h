@@ -1,0 +1,29 @@
+// Attention in float64, and the errors that each type is allowed.
+#pragma once
+
+#include <vector>
+
+#include "support.h"
+
+namespace latentops::test {
+
+using Values = std::vector<double>;
+
+double dot(const Values& a, const Values& b);
+
+// Gathers the expected results of a call, query by query.
+class ExactAttention {
+ public:
+  // Takes the first `width` values of each row. A score of -infinity leaves its row out.
+  void add(const Values& scores, const std::vector<const Values*>& rows, int64_t width);
+
+  // `lse` may be absent.
+  testing::AssertionResult matches(const Array& out, const Array& lse) const;
+
+ private:
+  Values out_;
+  Values lse_;
+  Values spread_;  // for each value of out_, the sum of its terms' squares
+};
+
+}  // namespace latentops::test
