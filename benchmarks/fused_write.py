@@ -1,10 +1,8 @@
 """Times the fused write beside the memory floor and torch. docs/performance.md has the method."""
 
 import argparse
-import ctypes
 import json
 import os
-import platform
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import product
@@ -16,11 +14,10 @@ from torch._inductor.cpu_vec_isa import pick_vec_isa
 
 import latentops as lo
 from contestants import Contestant, floors, from_cpp, from_python, from_torch, race
+from machine import BUILD, describe, keep_freed_memory
 from native import Native
 from report import Race, draw_chart, ratios, ratios_table, times_table
 from workload import Workload
-
-BUILD = Path(__file__).parents[1] / "build" / "bench"
 
 
 def write_contestants(native: Native, tokens: int, shuffled: bool) -> list[Contestant]:
@@ -65,21 +62,6 @@ def races(native: Native, options: argparse.Namespace, console: Console) -> Iter
         yield Race(kind, tokens, shuffled, threads, seconds, variants)
 
 
-def keep_freed_memory() -> None:
-    """Otherwise torch would pay for fresh pages in every call."""
-    trim_threshold, mmap_max = -1, -4
-    libc = ctypes.CDLL(None)
-    libc.mallopt(mmap_max, 0)
-    libc.mallopt(trim_threshold, 2**31 - 1)
-
-
-def cpu_name() -> str:
-    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    facts = {key.strip(): value.strip() for key, _, value in lines}
-    family = f" (family {facts['cpu family']}, model {facts['model']})" if "model" in facts else ""
-    return facts.get("model name", platform.machine()) + family
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[64, 4096, 65536])
@@ -95,8 +77,7 @@ def main() -> None:
 
     keep_freed_memory()
     console = Console(highlight=False, markup=False)
-    machine = {"cpu": cpu_name(), "isa": lo.info()["isa"], "torch": str(torch.__version__)}
-    machine["torch.compile isa"] = str(pick_vec_isa())
+    machine = describe() | {"torch.compile isa": str(pick_vec_isa())}
     results = list(races(Native(BUILD / "libnative.so"), options, console))
     summary = ratios(results)
 

@@ -1,0 +1,171 @@
+"""The attention workloads: ours, the plain torch formulations, and each one's check."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+import latentops as lo
+
+PAGE_SIZE, LATENT, ROTARY = 64, 512, 64
+SCALE = (LATENT + ROTARY) ** -0.5
+TOLERANCES = {torch.bfloat16: 5e-3, torch.float32: 1e-5}
+
+Run = Callable[[], Tensor]
+
+
+@dataclass
+class Case:
+    """`ours` and `torch` map a variant's name to a call. Of torch's, the fastest counts."""
+
+    kind: str
+    shape: str
+    dtype: torch.dtype
+    operations: int
+    ours: dict[str, Run]
+    torch: dict[str, Run]
+    error: Callable[[str, Tensor], float]  # of a variant's result, against float64
+
+    def check(self, variant: str, result: Tensor) -> float:
+        # torch may round its scores to bf16, and then selects slightly other keys.
+        allowed = TOLERANCES[self.dtype] if variant in self.ours else 0.2
+        error = self.error(variant, result)
+        if not error <= allowed:
+            raise SystemExit(f"{self.kind} {self.shape}: {variant} has an error of {error:.2g}")
+        return error
+
+
+def _relative_error(got: Tensor, exact: Tensor) -> float:
+    return float((got.double() - exact).norm() / exact.norm())
+
+
+def _filled_cache(rows: Tensor, slots: Tensor, format: Any) -> lo.LatentCache:
+    cache = lo.LatentCache.allocate(len(slots) // PAGE_SIZE, PAGE_SIZE, format=format, like=rows)
+    lo.cache_write(cache, rows, None, None, None, slots)
+    return cache
+
+
+def _shuffled_pages(batch: int, length: int) -> tuple[Tensor, Tensor]:
+    """Return a block table, and every token's slot."""
+    table = torch.randperm(batch * length // PAGE_SIZE).view(batch, -1)
+    return table, (table[..., None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten()
+
+
+def _exact_mla(q: Tensor, cache: lo.LatentCache, slots: Tensor) -> Tensor:
+    rows = torch.cat(lo.cache_read(cache, slots), 1).double()
+    return (q.double() @ rows.T * SCALE).softmax(-1) @ rows[:, :LATENT]
+
+
+def _absorbed(q: Tensor, rows: Tensor) -> dict[str, Run]:
+    """torch gets contiguous rows [B, N, 576], and in fp32 too if that suits the CPU better."""
+
+    def heads_first(q: Tensor, rows: Tensor) -> Tensor:
+        return (q * SCALE @ rows.mT).softmax(-1) @ rows[..., :LATENT]
+
+    def keys_first(q: Tensor, rows: Tensor) -> Tensor:
+        return (rows @ (q * SCALE).mT).mT.softmax(-1) @ rows[..., :LATENT]
+
+    def fused(q: Tensor, rows: Tensor) -> Tensor:
+        q, rows = q[:, None], rows[:, None]
+        return scaled_dot_product_attention(q, rows, rows, scale=SCALE)[:, 0, :, :LATENT]
+
+    def bind(form: Callable[[Tensor, Tensor], Tensor], q: Tensor, rows: Tensor) -> Run:
+        return lambda: form(q, rows)
+
+    inputs = {"bf16": (q, rows), "fp32": (q.float(), rows.float())}
+    forms = {"bmm": heads_first, "bmm, keys first": keys_first, "SDPA": fused}
+    return {f"{name}, {t}": bind(form, *inputs[t]) for name, form in forms.items() for t in inputs}
+
+
+def mla_decode(batch: int, length: int, heads: int, formats: tuple[str, ...] = ("bf16",)) -> Case:
+    rows = torch.randn(batch, length, LATENT + ROTARY, dtype=torch.bfloat16)
+    q = torch.randn(batch, heads, LATENT + ROTARY, dtype=torch.bfloat16)
+    table, slots = _shuffled_pages(batch, length)
+    lengths = torch.full((batch,), length)
+    caches = {format: _filled_cache(rows.flatten(0, 1), slots, format) for format in formats}
+    exact = {name: _exact_mla(q[-1], cache, slots[-length:]) for name, cache in caches.items()}
+    q_latent, q_rope = q[..., :LATENT], q[..., LATENT:]
+
+    def ours(cache: lo.LatentCache) -> Run:
+        return lambda: lo.mla_attention(q_latent, q_rope, cache, table, lengths, scale=SCALE)[0]
+
+    return Case(
+        f"MLA, {heads} heads",
+        f"{batch} x {length:,}",
+        q.dtype,
+        2 * batch * length * heads * (2 * LATENT + ROTARY),
+        {name: ours(cache) for name, cache in caches.items()},
+        _absorbed(q, rows),
+        lambda variant, got: _relative_error(got[-1], exact.get(variant, exact["bf16"])),
+    )
+
+
+def sparse_decode(length: int, top_k: int = 2048, index_heads: int = 64, heads: int = 128) -> Case:
+    """One step of DeepSeek V3.2, from its fp8 caches. torch gets contiguous float ones."""
+    table, slots = _shuffled_pages(1, length)
+    lengths = torch.tensor([length])
+    cache = _filled_cache(torch.randn(length, LATENT + ROTARY), slots, "fp8_ds_mla")
+    rows = torch.cat(lo.cache_read(cache, slots), 1)
+    keys = torch.randn(length, 128).to(torch.float8_e4m3fn).float()  # which the cache holds exactly
+    key_cache = torch.zeros(length // PAGE_SIZE, PAGE_SIZE, 132, dtype=torch.uint8)
+    lo.indexer_cache_write(key_cache, keys, slots)
+    index_q, weights = torch.randn(1, index_heads, 128).bfloat16(), torch.randn(1, index_heads)
+    q = torch.randn(1, heads, LATENT + ROTARY).bfloat16()
+
+    def ours() -> Tensor:
+        best = lo.lightning_indexer(
+            index_q, weights, key_cache, table, lengths, top_k=top_k, return_slots=True
+        )
+        return lo.sparse_mla_attention(q[..., :LATENT], q[..., LATENT:], cache, best, scale=SCALE)[
+            0
+        ]
+
+    def plain(dtype: torch.dtype, keys_first: bool) -> Run:
+        iq, w, k, mq, r = (t.to(dtype) for t in (index_q[0], weights[0], keys, q, rows))
+
+        def run() -> Tensor:
+            scores = (k @ iq.T).relu_() @ w if keys_first else w @ (iq @ k.T).relu_()
+            best = r.index_select(0, scores.topk(top_k).indices)
+            return (mq * SCALE @ best.T).softmax(-1) @ best[:, :LATENT]
+
+        return run
+
+    exact = plain(torch.float64, True)()
+    types = {"bf16": torch.bfloat16, "fp32": torch.float32}
+    orders = {"keys first": True, "heads first": False}
+    return Case(
+        "indexer + sparse",
+        f"{length:,}",
+        q.dtype,
+        2 * (length * index_heads * 128 + top_k * heads * (2 * LATENT + ROTARY)),
+        {"fp8": ours},
+        {f"{o}, {t}": plain(types[t], orders[o]) for o in orders for t in types},
+        lambda variant, got: _relative_error(got, exact),
+    )
+
+
+def tiled(
+    heads: int, length: int, depth: int, width: int, causal: bool, dtype: torch.dtype
+) -> Case:
+    q, k, v = (torch.randn(1, length, heads, d).to(dtype) for d in (depth, depth, width))
+    # torch's fused kernel wants heads first, and values as wide as the keys.
+    padded = torch.nn.functional.pad(v, (0, depth - width))
+    tq, tk, tv = (t.transpose(1, 2).contiguous() for t in (q, k, padded))
+    last = (t[:, -1:].double() for t in (tq, tk, tv))
+    exact = scaled_dot_product_attention(*last, is_causal=causal)[0, 0, :, :width]
+
+    def fused() -> Tensor:
+        return scaled_dot_product_attention(tq, tk, tv, is_causal=causal).transpose(1, 2)
+
+    return Case(
+        f"tiled, {'fp32' if dtype == torch.float32 else 'bf16'}",
+        f"{heads} x {length:,} x {depth}" + f"/{width}" * (width != depth),
+        dtype,
+        heads * length * (length + 1 if causal else 2 * length) * (depth + width),
+        {"ours": lambda: lo.attention(q, k, v, causal=causal)},
+        {"SDPA": fused},
+        lambda variant, got: _relative_error(got[0, :, -1, :width], exact),
+    )
