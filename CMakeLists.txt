@@ -53,6 +53,8 @@ foreach(isa IN LISTS isas)
   target_compile_definitions(latentops_${isa} PRIVATE LATENTOPS_ISA_${isa})
   # The kernels are unrolled by hand. -O3 only makes them larger.
   target_compile_options(latentops_${isa} PRIVATE $<$<CONFIG:Release>:-O2>)
+  # On Arm, GCC would hoist the micro-kernels' loads until their sums spill.
+  target_compile_options(latentops_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   # GCC 12 and 13 warn about the undefined values inside their own AVX-512 intrinsics.
   target_compile_options(latentops_${isa} PRIVATE
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)

@@ -141,6 +141,8 @@ class LatentCache:
             _cache_read(*fields, no_slots, "fp32", None, None)
         except (TypeError, ValueError) as error:
             message = re.sub(r"\bcache_latent\b", first_name, str(error))
+            if first_name == "latent":  # Only from_rows has that argument.
+                message = message.replace("dequant_scale", "latent_scale")
             message = re.sub(r"\bcache_", "", message.replace("[cache_read]", "[LatentCache]"))
             raise type(error)(message) from None
 

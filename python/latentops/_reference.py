@@ -52,25 +52,9 @@ def scatter(cache: Array, rows: Array, index: Array, mode: str, chunk: int) -> N
             page[row] = rows[b, :, s]
 
 
-def attend(scores: Array, values: Array) -> tuple[Array, Array]:
-    """Return softmax(scores) @ values, and the lse. A row of -inf gives zeros and -inf."""
-    largest = scores.max(-1, keepdims=True, initial=-np.inf)
-    pivot = np.where(largest == -np.inf, 0, largest)
-    weights = np.exp(scores - pivot)
-    total = weights.sum(-1, keepdims=True)
-    divisor = np.where(total == 0, 1, total)
-    return weights @ values / divisor, (largest + np.log(divisor))[..., 0]
-
-
-def mla_attention(
-    queries: Array, rows: Array, latent_dim: int, scale: float
-) -> tuple[Array, Array]:
+def mla_attention(queries: Array, rows: Array, latent_dim: int, scale: float) -> Array:
     """Attend from queries [..., H, Dv + Dk] over all of rows [..., N, Dv + Dk]."""
-    return attend(scale * (queries @ rows.swapaxes(-1, -2)), rows[..., :latent_dim])
-
-
-def relative_error(got: Array, exact: Array) -> float:
-    """Return the relative L2 error."""
-    return float(
-        np.linalg.norm(got.astype(np.float64) - exact) / max(np.linalg.norm(exact), 1e-300)
-    )
+    scores = scale * queries @ rows.swapaxes(-1, -2)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    attended: Array = weights @ rows[..., :latent_dim] / weights.sum(-1, keepdims=True)
+    return attended

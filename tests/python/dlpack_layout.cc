@@ -36,7 +36,8 @@ static_assert(same(ours::kMajorVersion, DLPACK_MAJOR_VERSION));
 static_assert(same(ours::kCpu, kDLCPU) && same(ours::kCuda, kDLCUDA) &&
               same(ours::kPinnedHost, kDLCUDAHost));
 static_assert(same(ours::kInt, kDLInt) && same(ours::kFloat, kDLFloat) &&
-              same(ours::kBfloat, kDLBfloat));
+              same(ours::kBfloat, kDLBfloat) && same(ours::kUInt, kDLUInt) &&
+              same(ours::kBool, kDLBool));
 static_assert(same(ours::kFp8E4M3Fn, kDLFloat8_e4m3fn) && same(ours::kFp8E5M2, kDLFloat8_e5m2));
 static_assert(same(ours::kReadOnly, DLPACK_FLAG_BITMASK_READ_ONLY) &&
               same(ours::kIsCopy, DLPACK_FLAG_BITMASK_IS_COPIED));

@@ -9,15 +9,21 @@ from latentops.cli import demo, main, selftest
 from support import run
 
 
-def test_the_demo_checks_and_times_both_steps(capsys):
+def test_the_demo_checks_and_times_each_step(capsys):
     assert main(["demo"]) == 0
     printed = capsys.readouterr().out
-    assert all(words in printed for words in (lo.info()["isa"], "decode", "prefill", "OK"))
+    assert all(
+        words in printed for words in (lo.info()["isa"], "decode", "prefill", "fp8_ds_mla", "OK")
+    )
 
 
-def test_the_demo_fails_on_a_wrong_result(capsys, monkeypatch):
-    right = lo.kv_rmsnorm_rope_cache
-    monkeypatch.setattr(lo, "kv_rmsnorm_rope_cache", lambda *a, **k: right(*a, **k, epsilon=0.01))
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [("kv_rmsnorm_rope_cache", {"epsilon": 0.01}), ("mla_attention", {"scale": 0.04})],
+)
+def test_the_demo_fails_on_a_wrong_result(capsys, monkeypatch, name, fault):
+    right = getattr(lo, name)
+    monkeypatch.setattr(lo, name, lambda *tensors, **options: right(*tensors, **options | fault))
     monkeypatch.setattr(demo, "STEPS", demo.STEPS[:1])
     assert main(["demo"]) == 1
     assert "FAILED" in capsys.readouterr().out

@@ -29,6 +29,11 @@ def test_the_int8_example_is_within_half_a_step():
     assert run(sys.executable, ROOT / "examples" / "int8_cache.py") == "largest error: 0.02\n"
 
 
+def test_continuous_batching_gives_each_request_its_own_bits():
+    printed = run(sys.executable, ROOT / "examples" / "continuous_batching.py")
+    assert printed.splitlines()[-1] == "same bits: True"
+
+
 @pytest.mark.parametrize("example", ["torch_compile", "torch_npu_on_cpu"])
 def test_a_torch_example_writes_its_rows(example):
     printed = run(sys.executable, ROOT / "examples" / f"{example}.py")

@@ -18,7 +18,17 @@ from support import assert_written, paged_call, run_python
 def test_a_function_has_its_schemas_arguments_and_defaults(name):
     parameters = dict(inspect.signature(getattr(lo, name)).parameters)
     schema = Schema(name)
-    inputs = {argument.name: argument.default for argument in schema.inputs}
+    inputs = {}
+    for argument in schema.inputs:  # A LatentCache stands for all the arguments with its prefix.
+        owner = argument.name.partition("_")[0]
+        if (
+            owner in ("cache", "source", "target")
+            and owner in parameters
+            and argument.name not in parameters
+        ):
+            inputs[owner] = None
+        else:
+            inputs[argument.name] = None if argument.default == "none" else argument.default
     assert (parameters.pop("out", None) is not None) == bool(schema.outputs)
     assert list(parameters) == list(inputs)
     for argument, parameter in parameters.items():

@@ -33,7 +33,25 @@ WITH_V = {
     "is_output_kv": True,
 }
 TARGETS = {"k_rope": sample(5, 1, 1, 16).half(), "c_kv": sample(5, 1, 1, 32).half()}
+ROWS = lo.LatentCache.from_rows(sample(2, 4, 12), 8).fields
+SPLIT = lo.LatentCache(sample(2, 4, 8).half(), sample(2, 4, 4).half()).fields
+SLOTS = torch.tensor([5, -1, 2])
+QUERIES = (sample(3, 2, 8), sample(3, 2, 4), *ROWS)
+PAGED = (torch.tensor([[1], [0], [1]]), torch.tensor([4, 1, 2]))
 CALLS = [
+    (OPS.cache_write.default, (*SPLIT, sample(3, 12), None, None, None, SLOTS), {}),
+    (OPS.cache_read.default, (*ROWS, SLOTS, "bf16"), {}),
+    (OPS.cache_copy.default, (*SPLIT, SLOTS, *ROWS, SLOTS), {}),
+    (OPS.mla_attention.default, (*QUERIES, *PAGED, 0.5), {}),
+    (OPS.sparse_mla_attention.default, (*QUERIES, SLOTS.expand(3, 3), 0.5), {}),
+    (OPS.attention.default, (sample(1, 3, 2, 4), sample(1, 5, 1, 4), sample(1, 5, 1, 6)), {}),
+    (OPS.merge_attention.default, (sample(2, 3, 1, 4).half(), sample(2, 3, 1)), {}),
+    (OPS.indexer_cache_write.default, (sample(2, 4, 8), sample(3, 8), SLOTS), {}),
+    (
+        OPS.lightning_indexer.default,
+        (sample(3, 2, 8), sample(3, 2), sample(2, 4, 8), *PAGED, 3),
+        {},
+    ),
     (OPS.kv_rmsnorm_rope_cache.default, (), write_call()),
     (OPS.kv_rmsnorm_rope_cache.default, (), write_call(**INT8, is_output_kv=True)),
     (OPS.kv_rmsnorm_rope_cache.default, (), write_call(**WITH_V, cache_mode="PA_NZ")),

@@ -1,4 +1,4 @@
-"""`latentops demo`: the fused write at DeepSeek V3's sizes, checked and timed against NumPy."""
+"""`latentops demo`: the fused write and attention at DeepSeek's sizes, checked and timed."""
 
 import itertools
 import statistics
@@ -13,6 +13,7 @@ from rich.table import Table
 import latentops as lo
 from latentops import _reference
 from latentops._reference import Array
+from latentops.cli import demo_decode
 
 PAGES, PAGE_SIZE, LATENT, ROTARY = 576, 128, 512, 64
 SLOTS = PAGES * PAGE_SIZE
@@ -20,6 +21,7 @@ SENTINEL = 1234.0
 
 # Each step's name, batch and sequence length.
 STEPS = (("decode, batch 64", 64, 1), ("prefill, 4,096 tokens", 1, 4096))
+FORMATS = ("fp16", "fp8_ds_mla")
 
 
 class Step:
@@ -38,11 +40,15 @@ class Step:
         order = random.permutation(SLOTS // run)[:, None] * run + np.arange(run)
         self.indices = itertools.cycle(order.reshape(-1, batch * length))
 
-    def with_latentops(self, index: Array) -> None:
+    def with_latentops(self) -> Array:
+        """Return the slots that it took."""
+        index = next(self.indices)
         inputs = (self.kv, self.gamma, self.cos, self.sin, index)
         lo.kv_rmsnorm_rope_cache(*inputs, self.k_cache, self.c_kv_cache, cache_mode="PA_BNSD")
+        return index
 
-    def with_numpy(self, index: Array) -> None:
+    def with_numpy(self) -> None:
+        index = next(self.indices)
         kv, gamma, cos, sin = self._inputs_as(np.float32)
         self.c_kv_cache.reshape(SLOTS, -1)[index] = _reference.rms_norm(kv[:, :LATENT], gamma)
         self.k_cache.reshape(SLOTS, -1)[index] = _reference.rope(kv[:, LATENT:], cos, sin)
@@ -53,8 +59,7 @@ class Step:
 
     def error(self) -> float:
         """Make the first write. Return its worst error in fp16 steps, infinite if it strayed."""
-        index = next(self.indices)
-        self.with_latentops(index)
+        index = self.with_latentops()
         kv, gamma, cos, sin = self._inputs_as(np.float64)
         latent = _reference.rms_norm(kv[:, :LATENT], gamma)
         key, key_size = _reference.rope_with_sizes(kv[:, LATENT:], cos, sin)
@@ -67,42 +72,74 @@ class Step:
         stored = np.hstack([cache[index] for cache in caches])
         return float(np.max(abs(stored - exact) / np.spacing(size.astype(np.float16))))
 
-    def seconds(self, write: Callable[[Array], None]) -> float:
-        """Return the median time of a call, over about 0.3 s of calls."""
-        times: list[float] = []
-        deadline = time.perf_counter() + 0.3
-        while len(times) < 5 or time.perf_counter() < deadline:
-            index = next(self.indices)
-            start = time.perf_counter()
-            write(index)
-            times.append(time.perf_counter() - start)
-        return statistics.median(times)
+
+def _median_seconds(call: Callable[[], object]) -> float:
+    """Over about 0.3 s of calls."""
+    times: list[float] = []
+    deadline = time.perf_counter() + 0.3
+    while len(times) < 5 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _table(title: str) -> Table:
+    table = Table(title, box=box.SIMPLE_HEAD)
+    for heading in ("latentops", "NumPy", "speed-up", "error"):
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _times(*calls: Callable[[], object]) -> list[str]:
+    ours, theirs = map(_median_seconds, calls)
+    return [f"{ours * 1e6:,.1f} us", f"{theirs * 1e6:,.1f} us", f"{theirs / ours:.1f}x"]
+
+
+def _show_writes(console: Console) -> bool:
+    console.print(
+        f"RMSNorm, rotation and cache write: {LATENT} + {ROTARY} in fp16,"
+        f" {PAGES} pages of {PAGE_SIZE}, PA_BNSD",
+        highlight=False,
+    )
+    table, all_right = _table("step"), True
+    for name, batch, length in STEPS:
+        step = Step(batch, length)
+        error = step.error()
+        all_right &= error <= 1
+        table.add_row(name, *_times(step.with_latentops, step.with_numpy), f"{error:.2f} ulp")
+    console.print(table)
+    return all_right
+
+
+def _show_attention(console: Console) -> bool:
+    console.print(
+        f"MLA attention from the cache: a decode step for {demo_decode.BATCH} sequences of"
+        f" {demo_decode.CONTEXT:,}, {demo_decode.HEADS} heads",
+        highlight=False,
+    )
+    table, all_right = _table("cache"), True
+    for format in FORMATS:
+        step = demo_decode.Decode(format)
+        error = step.error()
+        all_right &= error <= demo_decode.TOLERANCE
+        name = f"{format}, {step.cache.nbytes / 2**20:.1f} MiB"
+        table.add_row(name, *_times(step.with_latentops, step.with_numpy), f"{error:.1e}")
+    console.print(table)
+    return all_right
 
 
 def run_demo(console: Console) -> int:
     """Print the results, and return the exit status."""
     facts = lo.info()
     console.print(
-        f"latentops {facts['version']}, instruction set {facts['isa']},"
-        f" threads {facts['threads']}\n"
-        f"RMSNorm, rotation and cache write: {LATENT} + {ROTARY} in fp16,"
-        f" {PAGES} pages of {PAGE_SIZE}, PA_BNSD",
+        f"latentops {facts['version']}, instruction set {facts['isa']}, threads {facts['threads']}",
         highlight=False,
     )
-    table = Table("step", box=box.SIMPLE_HEAD)
-    for heading in ("latentops", "NumPy", "speed-up", "error"):
-        table.add_column(heading, justify="right")
-    all_right = True
-    for name, batch, length in STEPS:
-        step = Step(batch, length)
-        error = step.error()
-        all_right &= error <= 1
-        ours, theirs = step.seconds(step.with_latentops), step.seconds(step.with_numpy)
-        times = (f"{seconds * 1e6:,.1f} us" for seconds in (ours, theirs))
-        table.add_row(name, *times, f"{theirs / ours:.0f}x", f"{error:.2f} ulp")
-    console.print(table)
-    if all_right:
-        console.print("[green]OK[/]: both caches match NumPy's float64 within one fp16 step (ulp).")
-    else:
-        console.print("[red]FAILED[/]: the caches differ from NumPy's float64.")
-    return 0 if all_right else 1
+    if _show_writes(console) & _show_attention(console):
+        console.print(
+            "[green]OK[/]: against float64, rows are within one fp16 step (ulp) and attention 1e-3."
+        )
+        return 0
+    console.print("[red]FAILED[/]: a result differs from NumPy's float64.")
+    return 1

@@ -9,10 +9,11 @@
 namespace latentops::cpu {
 namespace {
 
-// A tile is decoded once for this many queries.
-constexpr int64_t kBlockRows = 128;
 // For a single panel, bf16 values are interleaved this many columns at a time, and so stay in L1.
 constexpr int64_t kStripColumns = 96;
+
+// A tile is decoded once for a block of queries, so narrow rows come in larger blocks.
+int64_t block_rows(int64_t width) { return width > 512 ? 128 : width > 192 ? 256 : 512; }
 
 const CachePart& values_of(const Attention& attention) {
   return attention.has_own_values() ? attention.values : attention.scoring.keys[0];
@@ -24,7 +25,8 @@ struct Plan {
       : attention(given),
         scoring(given.scoring),
         columns(values_of(given).width),
-        block(static_cast<int>(std::min(kBlockRows, scoring.sequences.tokens * scoring.group()))),
+        block(static_cast<int>(std::min(block_rows(scoring.depth() + columns),
+                                        scoring.sequences.tokens * scoring.group()))),
         state_rows(Softmax::kHeaderRows + round_up(columns, kMaxLanes)),
         state_bytes(round_up(block, kMaxLanes) * state_rows * sizeof(float)),
         footprint({scoring.keys.data(), &scoring.keys[1], &given.values}),
@@ -51,7 +53,7 @@ class Worker {
         scorer_(plan.scoring, plan.block, arena),
         own_values_(attention_.values, arena),
         mask_(attention_.mask, plan.block, arena),
-        pitch_(decoded_pitch(plan.columns) + kMaxLanes),
+        pitch_(decoded_pitch(plan.columns)),
         spare_state_(arena.take(static_cast<int64_t>(plan.state_bytes))),
         visible_(arena.take<int64_t>(plan.block)),
         scratch_(arena.take<float>(std::max(kTileKeys / 2, kMaxPanel) * pitch_)) {}
@@ -166,7 +168,7 @@ class Worker {
   void accumulate(const WeighJob& weighed, bool one_panel, PrefetchList& ahead) {
     const bool in_strips = in_pairs() && one_panel;
     const int64_t strip = in_strips ? kStripColumns : plan_.columns;
-    const int64_t pitch = in_strips ? std::min(kStripColumns, pitch_) : pitch_;
+    const int64_t pitch = in_strips ? std::min(decoded_pitch(kStripColumns), pitch_) : pitch_;
     for (int64_t first = 0; first < plan_.columns; first += strip) {
       const int64_t end = std::min(first + strip, plan_.columns);
       if (in_strips) interleave(weighed.count, first, end, pitch);

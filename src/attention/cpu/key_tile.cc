@@ -73,7 +73,7 @@ OperandRows::OperandRows(const CachePart& part, Arena& arena)
 
 void OperandRows::prepare(DType operand, bool applies_tile_scales) {
   reader_.prepare(operand, applies_tile_scales);
-  stride_ = decoded_pitch(part_.width) * size_of(operand);
+  stride_ = decoded_pitch(part_.width, operand) * size_of(operand);
   is_operand_ = part_.type == operand && part_.row_bytes() % kWordBytes == 0;
   std::fill_n(zeros_, stride_, std::byte{0});
 }

@@ -4,6 +4,7 @@
 
 #include "cache/layout.h"
 #include "core/arena.h"
+#include "core/numbers.h"
 #include "cpu/codec.h"
 
 namespace latentops::cpu {
@@ -43,10 +44,11 @@ class PartReader {
   DecodeRows decode_ = nullptr;
 };
 
-// Values in a buffer for one decoded row. Rows of a power of two would compete for cache sets.
-constexpr int64_t decoded_pitch(int64_t width) {
-  const int64_t steps = (width + kDecodeStep - 1) / kDecodeStep;
-  return (steps > 0 && steps % 4 == 0 ? steps + 1 : steps) * kDecodeStep;
+// Values in a buffer for one decoded row. An odd number of lines spreads a column over all of a
+// cache's sets.
+constexpr int64_t decoded_pitch(int64_t width, DType type = DType::fp32) {
+  const int64_t per_line = kLineBytes / size_of(type);
+  return width == 0 ? 0 : (round_up(width, kDecodeStep) / per_line | 1) * per_line;
 }
 
 }  // namespace latentops::cpu

@@ -58,6 +58,10 @@ LATENTOPS_INLINE Packed to_bf16(Vec a, Vec b) { return Packed(_mm512_cvtne2ps_pb
 LATENTOPS_INLINE Vec dot_pairs(Words a, Words b, Vec sum) {
   return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 }
+
+LATENTOPS_INLINE Vec dot_with_pair(Words pairs, const void* pair, Vec sum) {
+  return dot_pairs(pairs, Words{} + load_as<uint32_t>(pair), sum);
+}
 #else
 // Half 0 (low) or 1 (high) of each lane of a, then of b.
 LATENTOPS_INLINE Packed halves(Words a, Words b, uint32_t half) {

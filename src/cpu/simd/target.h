@@ -39,7 +39,8 @@
 #endif
 
 #define LATENTOPS_PRAGMA(words) _Pragma(#words)
-#if !defined(LATENTOPS_ISA_FEATURES) || defined(LATENTOPS_EMULATE_AVX512)
+#if !defined(LATENTOPS_ISA_FEATURES) || \
+    (defined(LATENTOPS_EMULATE_AVX512) && LATENTOPS_VECTOR_BYTES == 64)
 #define LATENTOPS_PUSH_TARGET(features)
 #define LATENTOPS_POP_TARGET
 #elif defined(__clang__)
@@ -59,13 +60,6 @@
 // clang-format on
 
 #define LATENTOPS_INLINE [[gnu::always_inline]] inline
-
-// For a loop whose unrolling changes only its speed. Sanitizers take minutes to compile that.
-#if defined(NDEBUG)
-#define LATENTOPS_UNROLL_FOR_SPEED(count) LATENTOPS_PRAGMA(GCC unroll count)
-#else
-#define LATENTOPS_UNROLL_FOR_SPEED(count) LATENTOPS_PRAGMA(GCC unroll 1)
-#endif
 
 LATENTOPS_ISA_BEGIN
 

@@ -27,11 +27,14 @@ inline constexpr int kRowsFor = kSums >= 12 * kVectors  ? 12
                                 : kSums >= 6 * kVectors ? 6
                                                         : kRowStep;
 
+// Steps between requests for memory.
+inline constexpr int kBlockSteps = 8;
+
 template <class Operand>
 LATENTOPS_INLINE Vec multiply_add(const std::byte* word, Vec right, Vec sum) {
 #if defined(LATENTOPS_BF16_DOT)
   if constexpr (std::is_same_v<Operand, Bf16>) {
-    return dot_pairs(Words(right), Words{} + load_as<uint32_t>(word), sum);
+    return dot_with_pair(Words(right), word, sum);
   }
 #endif
   return fma(splat(load_as<float>(word)), right, sum);
@@ -57,23 +60,34 @@ struct Product {
     right += kVectors * kLanes;
   }
 
+  template <int kCount, class Left>
+  LATENTOPS_INLINE void steps(Left& left, const float*& right) {
+    step(left, right);
+    if constexpr (kCount > 1) steps<kCount - 1>(left, right);
+  }
+
   template <class Left>
   LATENTOPS_INLINE Product(Left left, const float* right, int64_t depth, PrefetchList& ahead) {
-    constexpr int kSteps = 8;
-    const float* const last_block = right + depth / kSteps * kSteps * kVectors * kLanes;
+    // Twelve row pointers leave x86 no register for a count. Checked builds would compile for long.
+#if defined(NDEBUG)
+    constexpr int kUnrolled = kRows == kRowBlock && Left::kHasPointers ? kBlockSteps : 2;
+#else
+    constexpr int kUnrolled = 1;
+#endif
+    const float* const last_block = right + (depth & -kBlockSteps) * kVectors * kLanes;
     while (right != last_block) {
       ahead.ask_for_a_piece();
-      LATENTOPS_UNROLL_FOR_SPEED(8)
-      for (int i = 0; i < kSteps; ++i) step(left, right);
+      for (int i = 0; i < kBlockSteps; i += kUnrolled) steps<kUnrolled>(left, right);
     }
-#pragma GCC unroll 1
-    for (int64_t i = depth % kSteps; i > 0; --i) step(left, right);
+    for (int64_t i = depth & (kBlockSteps - 1); i > 0; --i) step(left, right);
   }
 };
 
 // Words along rows that lie anywhere.
 template <int kRows>
 struct AlongRows {
+  static constexpr bool kHasPointers = true;
+
   const std::byte* rows[kRows];
   int64_t offset;
 
@@ -83,6 +97,8 @@ struct AlongRows {
 
 // Words down neighbouring columns.
 struct DownColumns {
+  static constexpr bool kHasPointers = false;
+
   const std::byte* row;
   int64_t stride;
 
@@ -96,24 +112,28 @@ struct Multiply {
   static constexpr int kTallRows = kRowsFor<kVectors>;
 
   template <int kRows>
-  [[gnu::noinline]] static void score_rows(const ScoreJob& job, int first, int64_t word,
+  [[gnu::noinline]] static void score_keys(const ScoreJob& job, int first, int end, int64_t word,
                                            int64_t words, PrefetchList& ahead) {
-    AlongRows<kRows> keys{{}, 0};
+    const float* const queries = job.queries.data + word * kWidth;
+    const bool adds = job.adds || word > 0;
+    for (int64_t key = first; key < end; key += kRows) {
+      AlongRows<kRows> keys{{}, word * kWordBytes};
 #pragma GCC unroll 12
-    for (int r = 0; r < kRows; ++r) keys.rows[r] = job.keys[first + r] + word * kWordBytes;
-    const Product<Operand, kRows, kVectors> product(keys, job.queries.row(word), words, ahead);
-    const Vec scale = splat(job.scale);
-    float* const scores = job.scores.row(first);
-    if (job.adds || word > 0) {
+      for (int r = 0; r < kRows; ++r) keys.rows[r] = job.keys[key + r];
+      const Product<Operand, kRows, kVectors> product(keys, queries, words, ahead);
+      const Vec scale = splat(job.scale);
+      float* const scores = job.scores.data + key * kWidth;
+      if (adds) {
 #pragma GCC unroll 24
-      for (int i = 0; i < kRows * kVectors; ++i) {
-        float* to = scores + i * kLanes;
-        store(to, fma(product.sum[i / kVectors][i % kVectors], scale, load(to)));
+        for (int i = 0; i < kRows * kVectors; ++i) {
+          float* to = scores + i * kLanes;
+          store(to, fma(product.sum[i / kVectors][i % kVectors], scale, load(to)));
+        }
+      } else {
+#pragma GCC unroll 24
+        for (int i = 0; i < kRows * kVectors; ++i)
+          store(scores + i * kLanes, product.sum[i / kVectors][i % kVectors] * scale);
       }
-    } else {
-#pragma GCC unroll 24
-      for (int i = 0; i < kRows * kVectors; ++i)
-        store(scores + i * kLanes, product.sum[i / kVectors][i % kVectors] * scale);
     }
   }
 
@@ -123,9 +143,8 @@ struct Multiply {
     const int tall = job.count / kRowBlock * kRowBlock;
     for (int64_t word = 0, words = 0; word < job.words; word += words) {
       words = job.words - word <= kBlockWords * 3 / 2 ? job.words - word : kBlockWords;
-      int key = 0;
-      for (; key < tall; key += kTallRows) score_rows<kTallRows>(job, key, word, words, ahead);
-      for (; key < job.count; key += kRowStep) score_rows<kRowStep>(job, key, word, words, ahead);
+      score_keys<kTallRows>(job, 0, tall, word, words, ahead);
+      score_keys<kRowStep>(job, tall, job.count, word, words, ahead);
     }
   }
 

@@ -1,6 +1,7 @@
 #include "ops/lightning_indexer/best_keys.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "core/numbers.h"
@@ -8,15 +9,15 @@
 namespace latentops::ops::lightning_indexer {
 namespace {
 
-uint64_t rank_of(float score, int64_t position) {
-  const auto bits = std::bit_cast<uint32_t>(score + 0.0F);  // -0 becomes 0
-  const uint32_t falling = score != score ? ~0U : bits >> 31 != 0 ? bits : bits ^ 0x7fffffff;
-  return uint64_t{falling} << 32 | static_cast<uint64_t>(position);
+// Lower for a better score. With no branch, so that a loop over it is vectorised.
+uint32_t order_of(float score) {
+  const auto bits = std::bit_cast<int32_t>(score + 0.0F);  // -0 becomes 0
+  return (bits ^ (~(bits >> 31) & 0x7fffffff)) | -static_cast<int32_t>(score != score);
 }
 
 }  // namespace
 
-int64_t BestKeys::capacity_for(int64_t kept) { return round_up(2 * kept + 256, 8); }
+int64_t BestKeys::capacity_for(int64_t kept) { return round_up(2 * (kept + kMaxOffer), 8); }
 
 size_t BestKeys::bytes_for(int64_t kept) {
   return sizeof(BestKeys) + capacity_for(kept) * sizeof(Rank);
@@ -27,7 +28,7 @@ template <class RankAt>
 void BestKeys::gather(int64_t count, RankAt rank_at) {
   const int64_t capacity = capacity_for(kept_);
   for (int64_t i = 0; i < count;) {
-    if (capacity - count_ < std::min<int64_t>(count - i, 128)) prune();
+    if (capacity - count_ < std::min<int64_t>(count - i, kMaxOffer)) prune();
     const Rank bar = bar_;
     Rank* next = ranks() + count_;
     for (const int64_t end = std::min(count, i + capacity - count_); i < end; ++i) {
@@ -39,7 +40,10 @@ void BestKeys::gather(int64_t count, RankAt rank_at) {
 }
 
 void BestKeys::offer(std::span<const float> scores, int64_t first_position) {
-  gather(std::ssize(scores), [&](int64_t i) { return rank_of(scores[i], first_position + i); });
+  std::array<uint32_t, kMaxOffer> orders;
+  std::ranges::transform(scores, orders.begin(), order_of);
+  gather(std::ssize(scores),
+         [&](int64_t i) { return Rank{orders[i]} << 32 | (first_position + i); });
 }
 
 void BestKeys::offer(BestKeys& other) {

@@ -21,7 +21,8 @@ class alignas(Arena::kAlignment) BestKeys {
     return *std::launder(reinterpret_cast<BestKeys*>(memory));
   }
 
-  // Those of neighbouring positions.
+  // Those of at most kMaxOffer neighbouring positions.
+  static constexpr int64_t kMaxOffer = 128;
   void offer(std::span<const float> scores, int64_t first_position);
   void offer(BestKeys& other);
 

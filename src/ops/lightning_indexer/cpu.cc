@@ -74,6 +74,7 @@ class Worker {
       kernels_->add_rectified(scorer_.score(first, width, tile.count, ahead), tile.count,
                               scales_.data(), weights_ + first, totals.data());
     });
+    static_assert(kTileKeys <= BestKeys::kMaxOffer);
     BestKeys::at(state).offer(std::span(totals).first(tile.count), tile.first);
   }
 
