@@ -72,15 +72,18 @@ def with_isa(isa: str, run: Callable[[], object]) -> None:
 
 
 def race(case: Case, native: Native, rounds: int, slow: set[str]) -> Result:
-    """`slow` gathers torch's variants that are far behind its best, which get no more turns."""
+    """`slow` gathers torch's variants that take over four times its best, and get no more turns."""
     isa, first = lo.info()["isa"], next(iter(case.ours))
+
+    def checked(name: str) -> None:
+        case.check(name, case.torch[name]())
+
     errors = {name: case.check(name, run()) for name, run in case.ours.items()}
     peers = {name: run for name, run in case.torch.items() if name not in slow}
-    for name, run in peers.items():
-        case.check(name, run())
-    trial = {name: seconds_of(run) for name, run in peers.items()}
-    slow |= {name for name in trial if trial[name] > 3 * min(trial.values())}
-    peers = {name: peers[name] for name in trial if trial[name] < 1.5 * min(trial.values())}
+    trial = {name: seconds_of(partial(checked, name)) for name in peers}
+    trial = {name: min(trial[name], seconds_of(run)) for name, run in peers.items()}
+    slow |= {name for name in trial if trial[name] > 4 * min(trial.values())}
+    peers = {name: peers[name] for name in trial if trial[name] < 2 * min(trial.values())}
 
     peak_isas = {isa.removesuffix("_bf16")} | ({isa} if case.dtype == torch.bfloat16 else set())
     runs: dict[str, Callable[[], object]] = {**case.ours, **peers}
@@ -172,12 +175,12 @@ def main() -> None:
     torch.manual_seed(0)
     console, native = Console(highlight=False, markup=False), Native(machine.BUILD / "libnative.so")
     results: list[Result] = []
-    slow: dict[str, set[str]] = {}
     for case in cases(options.only):
         console.print(f"{case.kind}: {case.shape}")
+        slow: set[str] = set()
         for threads in options.threads:
             torch.set_num_threads(threads)
-            results.append(race(case, native, options.rounds, slow.setdefault(case.kind, set())))
+            results.append(race(case, native, options.rounds, slow))
     summary = list(ratios(results))
 
     console.print(", ".join(f"{name}: {value}" for name, value in machine.describe().items()))

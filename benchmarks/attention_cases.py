@@ -56,17 +56,17 @@ def _shuffled_pages(batch: int, length: int) -> tuple[Tensor, Tensor]:
 
 def _exact_mla(q: Tensor, cache: lo.LatentCache, slots: Tensor) -> Tensor:
     rows = torch.cat(lo.cache_read(cache, slots), 1).double()
-    return (q.double() @ rows.T * SCALE).softmax(-1) @ rows[:, :LATENT]
+    return torch.matmul((q.double() @ rows.T * SCALE).softmax(-1), rows[:, :LATENT])
 
 
 def _absorbed(q: Tensor, rows: Tensor) -> dict[str, Run]:
     """torch gets contiguous rows [B, N, 576], and in fp32 too if that suits the CPU better."""
 
     def heads_first(q: Tensor, rows: Tensor) -> Tensor:
-        return (q * SCALE @ rows.mT).softmax(-1) @ rows[..., :LATENT]
+        return torch.matmul((q * SCALE @ rows.mT).softmax(-1), rows[..., :LATENT])
 
     def keys_first(q: Tensor, rows: Tensor) -> Tensor:
-        return (rows @ (q * SCALE).mT).mT.softmax(-1) @ rows[..., :LATENT]
+        return torch.matmul((rows @ (q * SCALE).mT).mT.softmax(-1), rows[..., :LATENT])
 
     def fused(q: Tensor, rows: Tensor) -> Tensor:
         q, rows = q[:, None], rows[:, None]
@@ -129,7 +129,7 @@ def sparse_decode(length: int, top_k: int = 2048, index_heads: int = 64, heads: 
         def run() -> Tensor:
             scores = (k @ iq.T).relu_() @ w if keys_first else w @ (iq @ k.T).relu_()
             best = r.index_select(0, scores.topk(top_k).indices)
-            return (mq * SCALE @ best.T).softmax(-1) @ best[:, :LATENT]
+            return torch.matmul((mq * SCALE @ best.T).softmax(-1), best[:, :LATENT])
 
         return run
 
@@ -154,11 +154,15 @@ def tiled(
     # torch's fused kernel wants heads first, and values as wide as the keys.
     padded = torch.nn.functional.pad(v, (0, depth - width))
     tq, tk, tv = (t.transpose(1, 2).contiguous() for t in (q, k, padded))
-    last = (t[:, -1:].double() for t in (tq, tk, tv))
-    exact = scaled_dot_product_attention(*last, is_causal=causal)[0, 0, :, :width]
+    lq, lk, lv = (t[:, -1:].double() for t in (tq, tk, tv))
+    exact = scaled_dot_product_attention(lq, lk, lv, is_causal=causal)[0, 0, :, :width]
 
-    def fused() -> Tensor:
-        return scaled_dot_product_attention(tq, tk, tv, is_causal=causal).transpose(1, 2)
+    def sdpa(values: Tensor) -> Run:
+        return lambda: scaled_dot_product_attention(tq, tk, values, is_causal=causal).transpose(
+            1, 2
+        )
+
+    unpadded = {"SDPA, unpadded": sdpa(tv[..., :width].contiguous())} if width < depth else {}
 
     return Case(
         f"tiled, {'fp32' if dtype == torch.float32 else 'bf16'}",
@@ -166,6 +170,6 @@ def tiled(
         dtype,
         heads * length * (length + 1 if causal else 2 * length) * (depth + width),
         {"ours": lambda: lo.attention(q, k, v, causal=causal)},
-        {"SDPA": fused},
+        {"SDPA": sdpa(tv)} | unpadded,
         lambda variant, got: _relative_error(got[0, :, -1, :width], exact),
     )

@@ -60,6 +60,7 @@ NB_MODULE(_native, module) {
   module.def("kernel", bind_operator<Entry::kernel>);
   module.def("check", check_call);
   module.def("computed_size", computed_size);
+  module.def("describe", describe_tensor, nb::arg().none());
   module.def("option", standard_option, nb::arg(), nb::arg(), nb::arg().none());
   module.def("arguments", describe_arguments);
   module.def("backends", list_backends);

@@ -84,6 +84,16 @@ int64_t computed_size(std::string_view op, const nb::list& values, std::string_v
   return compute(call.args());
 }
 
+nb::object describe_tensor(nb::handle tensor) {
+  Tensor view;
+  try {
+    view_tensor(tensor, view);
+  } catch (const Unusable&) {
+    return nb::none();
+  }
+  return nb::make_tuple(name_of(view.dtype), std::vector(view.shape.begin(), view.shape.end()));
+}
+
 nb::object standard_option(std::string_view op, std::string_view name, nb::handle value) {
   Call call(find_operator(op));
   const Argument& argument = call.op().argument(name);

@@ -18,6 +18,10 @@ void check_call(std::string_view op, const nanobind::list& values);
 int64_t computed_size(std::string_view op, const nanobind::list& values, std::string_view output,
                       size_t axis);
 
+// The type's name and the shape of a tensor, which need have no attributes but DLPack's. None if it
+// is no tensor.
+nanobind::object describe_tensor(nanobind::handle tensor);
+
 // An option's value in its standard form, such as the name of a numbered choice.
 nanobind::object standard_option(std::string_view op, std::string_view name,
                                  nanobind::handle value);

@@ -1,12 +1,13 @@
 """The paged MLA cache, and the operators that write, read and copy its rows."""
 
+import math
 import numbers
 import re
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from latentops import _dispatch, _results
+from latentops import _dispatch, _native, _results
 from latentops._ops import RopeStyle, Tensor, pair
 
 Format = Literal[
@@ -25,6 +26,58 @@ _cache_copy = _dispatch.operator("cache_copy")
 def _tiled_bytes(latent_dim: int) -> int:
     """Return the size of a tiled row's latents and their scales."""
     return latent_dim + latent_dim // 128 * 4
+
+
+class Fields(NamedTuple):
+    """A cache as the ten arguments that stand for it in torch.ops and in the C ABI."""
+
+    latent: Any
+    rope: Any = None
+    latent_scale: Any = None
+    latent_offset: Any = None
+    rope_scale: Any = None
+    rope_offset: Any = None
+    dequant_scale: Any = None
+    latent_dim: int = 512
+    format: str = "automatic"
+    layout: str = "nd"
+
+
+def _lowered(name: Any) -> Any:
+    return name.lower() if isinstance(name, str) else name
+
+
+def _describe(tensor: Any) -> tuple[str, Any]:
+    """Return a tensor's type and shape, even if it speaks only DLPack."""
+    if hasattr(tensor, "dtype") and hasattr(tensor, "shape"):
+        return _results.short_name(tensor.dtype), tensor.shape
+    return _native.describe(tensor) or ("", ())
+
+
+def _size(tensor: Any, axis: int) -> int:
+    size: int = _describe(tensor)[1][axis]
+    return size
+
+
+def _joined(fields: Fields) -> Fields:
+    """Take torch tensors that are neighbouring columns of one buffer as that buffer.
+
+    torch.compile handles one written tensor far better than two that share memory.
+    """
+    latent, rope = fields.latent, fields.rope
+    if not (_results.torch_for(latent) and _results.torch_for(rope)) or fields.layout != "nd":
+        return fields
+    if (
+        latent.untyped_storage()._cdata != rope.untyped_storage()._cdata
+        or (latent.dtype, latent.stride(), latent.stride(-1)) != (rope.dtype, rope.stride(), 1)
+        or rope.storage_offset() != latent.storage_offset() + latent.shape[-1]
+        or latent.requires_grad
+    ):
+        return fields
+    shape = (*latent.shape[:-1], latent.shape[-1] + rope.shape[-1])
+    return fields._replace(
+        latent=latent.as_strided(shape, latent.stride()), rope=None, latent_dim=latent.shape[-1]
+    )
 
 
 class LatentCache:
@@ -54,9 +107,12 @@ class LatentCache:
         rope_scale: Tensor | None = None,
         rope_offset: Tensor | None = None,
     ) -> None:
-        shape = getattr(latent, "shape", ()) if rope is None else ()
-        scales = (latent_scale, latent_offset, rope_scale, rope_offset, None)
-        self._hold((latent, rope, *scales, shape[-1] if shape else 512, "automatic", layout))
+        fields = Fields(
+            latent, rope, latent_scale, latent_offset, rope_scale, rope_offset, layout=layout
+        )
+        if rope is None and (shape := _describe(latent)[1]):
+            fields = fields._replace(latent_dim=shape[-1])
+        self._hold(fields)
 
     @classmethod
     def from_rows(
@@ -84,8 +140,11 @@ class LatentCache:
                 )
             dequant_scale = _results.zeros(rows, [1], "fp32") + float(dequant_scale)
         cache = cls.__new__(cls)
-        encoding = (dequant_scale, latent_dim, "automatic" if format is None else format, layout)
-        cache._hold((rows, None, None, None, None, None, *encoding), first_name="rows")
+        named = "automatic" if format is None else format
+        fields = Fields(
+            rows, None, None, None, None, None, dequant_scale, latent_dim, named, layout
+        )
+        cache._hold(fields, first_name="rows")
         return cache
 
     @classmethod
@@ -113,6 +172,7 @@ class LatentCache:
                 raise TypeError(problem)
             if size < least:
                 raise ValueError(problem)
+        format, layout = _lowered(format), _lowered(layout)
         if format not in _FLOAT_FORMATS + _TILED_FORMATS:
             known = ", ".join(_FLOAT_FORMATS + _TILED_FORMATS)
             raise ValueError(f"[LatentCache] format: expected one of {known}, got {format!r}")
@@ -130,13 +190,16 @@ class LatentCache:
             rows = zeros(latent_dim + rope_dim, format)
         return cls.from_rows(rows, latent_dim, format=format, layout=layout)
 
-    def _hold(self, fields: tuple[Any, ...], first_name: str = "latent") -> None:
-        self.fields = fields
-        """The cache as the ten arguments that stand for it in torch.ops and in the C ABI."""
+    def _hold(self, fields: Fields, first_name: str = "latent") -> None:
+        self.fields = fields._replace(
+            format=_lowered(fields.format), layout=_lowered(fields.layout)
+        )
         if _dispatch.is_dynamo_tracing():
             return  # Each operator checks the cache too.
-        on_device = hasattr(fields[0], "new_empty")
-        no_slots = _results.zeros(fields[0], [0], "int32") if on_device else np.empty(0, np.int32)
+        on_device = hasattr(fields.latent, "new_empty")
+        no_slots = (
+            _results.zeros(fields.latent, [0], "int32") if on_device else np.empty(0, np.int32)
+        )
         try:
             _cache_read(*fields, no_slots, "fp32", None, None)
         except (TypeError, ValueError) as error:
@@ -145,63 +208,57 @@ class LatentCache:
                 message = message.replace("dequant_scale", "latent_scale")
             message = re.sub(r"\bcache_", "", message.replace("[cache_read]", "[LatentCache]"))
             raise type(error)(message) from None
+        self.fields = _joined(self.fields)
 
     @property
     def tensors(self) -> tuple[Any, ...]:
         """What holds the rows: (rows,), or (latent, rope) in a split cache."""
-        return self.fields[:1] if self.fields[1] is None else self.fields[:2]
+        return self.fields[:1] if self.fields.rope is None else self.fields[:2]
 
     @property
     def pages(self) -> int:
-        return self._size(0, 0)
+        return _size(self.fields.latent, 0)
 
     @property
     def page_size(self) -> int:
-        return self._size(0, 1)
+        return _size(self.fields.latent, 1)
 
     @property
     def latent_dim(self) -> int:
-        width: int = self.fields[7] if self.fields[1] is None else self._size(0, -1)
-        return width
+        return self.fields.latent_dim if self.fields.rope is None else _size(self.fields.latent, -1)
 
     @property
     def rope_dim(self) -> int:
-        if self.fields[1] is not None:
-            return self._size(1, -1)
+        row = _size(self.tensors[-1], -1)
         if self.format in _TILED_FORMATS:
-            return (self._size(0, -1) - _tiled_bytes(self.latent_dim)) // 2
-        return self._size(0, -1) - self.latent_dim
+            return (row - _tiled_bytes(self.latent_dim)) // 2
+        return row - self.latent_dim if self.fields.rope is None else row
 
     @property
     def format(self) -> str:
         """In a split cache, that of the latents."""
-        named: str = self.fields[8].lower()
-        return _results.short_name(self.fields[0].dtype) if named == "automatic" else named
+        named = self.fields.format
+        return _describe(self.fields.latent)[0] if named == "automatic" else named
 
     @property
     def layout(self) -> str:
-        named: str = self.fields[9].lower()
-        return named
+        return self.fields.layout
 
     @property
     def nbytes(self) -> int:
-        total: int = sum(tensor.nbytes for tensor in self.tensors)
-        return total
-
-    def _size(self, tensor: int, axis: int) -> int:
-        size: int = self.fields[tensor].shape[axis]
-        return size
+        sizes = {"fp32": 4, "fp16": 2, "bf16": 2}
+        return sum(
+            sizes.get(dtype, 1) * math.prod(shape) for dtype, shape in map(_describe, self.tensors)
+        )
 
     def __repr__(self) -> str:
-        if not all(hasattr(tensor, "shape") for tensor in self.tensors):
-            return super().__repr__()
         return (
             f"<LatentCache of {self.pages} pages of {self.page_size} rows,"
             f" {self.latent_dim} + {self.rope_dim} wide, {self.format}, {self.layout}>"
         )
 
 
-def fields_of(op: str, name: str, cache: LatentCache) -> tuple[Any, ...]:
+def fields_of(op: str, name: str, cache: LatentCache) -> Fields:
     if not isinstance(cache, LatentCache):
         raise TypeError(f"[{op}] {name}: expected a LatentCache, got {type(cache).__name__}")
     return cache.fields

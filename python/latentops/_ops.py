@@ -25,7 +25,8 @@ def pair(op: str, out: Any, names: str) -> tuple[Any, Any]:
     if out is None:
         return None, None
     if not isinstance(out, (tuple, list)) or len(out) != 2:
-        raise TypeError(f"[{op}] out: expected a pair ({names}), got {type(out).__name__}")
+        got = f"{len(out)} entries" if isinstance(out, (tuple, list)) else type(out).__name__
+        raise TypeError(f"[{op}] out: expected a pair ({names}), got {got}")
     return out[0], out[1]
 
 

@@ -36,7 +36,7 @@ def _numpy_type(dtype: str) -> Any:
     return ml_dtypes.bfloat16
 
 
-def _torch_for(like: Any) -> Any:
+def torch_for(like: Any) -> Any:
     torch = sys.modules.get("torch")
     return torch if torch is not None and isinstance(like, torch.Tensor) else None
 
@@ -45,14 +45,14 @@ def allocate(like: Any, shape: list[int], dtype: str) -> Any:
     """Return an empty NumPy array or torch tensor, or None if `like` is neither."""
     if isinstance(like, np.ndarray):
         return np.empty(shape, _numpy_type(dtype))
-    if torch := _torch_for(like):
+    if torch := torch_for(like):
         return like.new_empty(shape, dtype=getattr(torch, long_name(dtype)))
     return None
 
 
 def zeros(like: Any, shape: list[int], dtype: str) -> Any:
     """Return a torch tensor if `like` is one, or else a NumPy array that starts on a cache line."""
-    if (torch := _torch_for(like)) is not None:
+    if (torch := torch_for(like)) is not None:
         return like.new_zeros(shape, dtype=getattr(torch, long_name(dtype)))
     size = math.prod(map(int, shape)) * np.dtype(_numpy_type(dtype)).itemsize
     memory = np.zeros(size + _LINE_BYTES, np.uint8)

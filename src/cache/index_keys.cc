@@ -13,14 +13,18 @@ constexpr float kLeastScale = 0x1p-22F;  // 1e-4 / 448, rounded up to a power of
 
 void check_index_keys(const Tensor& key_cache, int64_t width) {
   const bool is_fp8 = key_cache.dtype == DType::uint8;
-  check_rank("key_cache", key_cache, 3, is_fp8 ? "[pages, P, D + 4]" : "[pages, P, D]");
+  const bool has_head = key_cache.rank() == 4;
+  if (!has_head)
+    check_rank("key_cache", key_cache, 3, is_fp8 ? "[pages, P, D + 4]" : "[pages, P, D]");
   const Dims& shape = key_cache.shape;
-  check_shape("key_cache", key_cache, {shape[0], shape[1], width + (is_fp8 ? kScaleBytes : 0)});
+  const int64_t row = width + (is_fp8 ? kScaleBytes : 0);
+  check_shape("key_cache", key_cache,
+              has_head ? Dims{shape[0], shape[1], 1, row} : Dims{shape[0], shape[1], row});
   if (is_fp8) check_dense_pages({"key_cache", key_cache}, "fp8 keys");
 }
 
 CachePart index_keys(const Tensor& key_cache) {
-  CachePart part = CachePart::of(with_axis(key_cache, 2));
+  CachePart part = CachePart::of(key_cache.rank() == 4 ? key_cache : with_axis(key_cache, 2));
   if (part.type != DType::uint8) return part;
   part.type = DType::fp8_e4m3fn;
   part.width -= kScaleBytes;

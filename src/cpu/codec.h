@@ -43,7 +43,6 @@ struct CodecKernels {
 template <Isa kIsa>
 const CodecKernels& codec_kernels_for();
 
-// Those of the active instruction set.
-const CodecKernels& codec_kernels();
+const CodecKernels& codec_kernels(Isa isa = active_isa());
 
 }  // namespace latentops::cpu

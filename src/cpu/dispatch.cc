@@ -4,19 +4,31 @@
 #include "cpu/tiles.h"
 
 namespace latentops::cpu {
+namespace {
 
-const RowKernels& row_kernels() {
-  return visit_isa([](auto isa) -> const RowKernels& { return row_kernels_for<isa.value>(); });
+template <Isa kFirst, Isa... kRest, class Pick>
+const auto& pick_among(Isa isa, Pick pick) {
+  if constexpr (sizeof...(kRest) > 0) {
+    if (isa != kFirst) return pick_among<kRest...>(isa, pick);
+  }
+  return pick.template operator()<kFirst>();
 }
 
-const CodecKernels& codec_kernels() {
-  return visit_isa([](auto isa) -> const CodecKernels& { return codec_kernels_for<isa.value>(); });
+}  // namespace
+
+const RowKernels& row_kernels() {
+  return pick_among<LATENTOPS_BUILT_ISAS>(
+      active_isa(), []<Isa kIsa>() -> auto& { return row_kernels_for<kIsa>(); });
+}
+
+const CodecKernels& codec_kernels(Isa isa) {
+  return pick_among<LATENTOPS_BUILT_ISAS>(
+      isa, []<Isa kIsa>() -> auto& { return codec_kernels_for<kIsa>(); });
 }
 
 const TileKernels& tile_kernels(bool may_round_to_bf16) {
-  return visit_isa([&](auto isa) -> const TileKernels& {
-    return tile_kernels_for<isa.value>(may_round_to_bf16);
-  });
+  return pick_among<LATENTOPS_BUILT_ISAS>(
+      active_isa(), [&]<Isa kIsa>() -> auto& { return tile_kernels_for<kIsa>(may_round_to_bf16); });
 }
 
 }  // namespace latentops::cpu

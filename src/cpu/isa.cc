@@ -53,6 +53,11 @@ bool can_run(Isa isa) {
 bool can_run(Isa isa) { return isa == Isa::portable; }
 #endif
 
+bool is_available(Isa isa) {
+  constexpr std::array kBuilt = {LATENTOPS_BUILT_ISAS};
+  return std::ranges::find(kBuilt, isa) != kBuilt.end() && can_run(isa);
+}
+
 // A cap from another architecture leaves only the portable code.
 int best_up_to(std::string_view argument, std::string_view cap) {
   const auto* named = std::ranges::find(kNames, cap);
@@ -62,7 +67,7 @@ int best_up_to(std::string_view argument, std::string_view cap) {
   const auto highest = static_cast<int>(named - kNames.begin());
   const auto lowest = static_cast<int>(Isa{highest} >= Isa::neon ? Isa::neon : Isa::avx2);
   for (int isa = highest; isa >= lowest; --isa) {
-    if (can_run(Isa{isa})) return isa;
+    if (is_available(Isa{isa})) return isa;
   }
   return static_cast<int>(Isa::portable);
 }
@@ -88,7 +93,7 @@ void set_max_isa(std::string_view name) {
 std::vector<std::string_view> available_isas() {
   std::vector<std::string_view> names;
   for (int isa = 0; isa < std::ssize(cpu::kNames); ++isa) {
-    if (cpu::can_run(cpu::Isa{isa})) names.push_back(cpu::kNames[isa]);
+    if (cpu::is_available(cpu::Isa{isa})) names.push_back(cpu::kNames[isa]);
   }
   return names;
 }

@@ -4,6 +4,7 @@
 #include <cfenv>
 #include <cstdint>
 
+#include "core/arena.h"
 #include "latentops/runtime.h"
 
 namespace latentops::cpu {
@@ -43,6 +44,27 @@ void parallel_for(const Context& context, int workers, int64_t items, Body body)
   };
   const ParallelFor run = context.parallel_for != nullptr ? context.parallel_for : run_on_own_pool;
   run(context.pool, workers, work, &job);
+}
+
+// A Worker is one thread's buffers, which it takes from an arena as it is made from a plan.
+template <class Worker, class Plan>
+size_t bytes_of(const Plan& plan) {
+  Arena arena;
+  const Worker worker(plan, arena);
+  return arena.size();
+}
+
+// As parallel_for, with a Worker for each thread in place of its number.
+template <class Worker, class Plan, class Body>
+void parallel_with(const Plan& plan, const Arena& arena, const Context& context, int workers,
+                   int64_t items, Body body) {
+  const size_t share = workers > 1 ? bytes_of<Worker>(plan) : 0;
+  parallel_for(context, workers, items, [&](int number, int64_t begin, int64_t end) {
+    Arena own = arena;
+    own.skip(number * share);
+    Worker worker(plan, own);
+    body(worker, begin, end);
+  });
 }
 
 }  // namespace latentops::cpu

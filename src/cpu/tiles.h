@@ -76,6 +76,7 @@ struct AccumulateJob {
 };
 
 struct TileKernels {
+  Isa isa;        // Another thread may change the active one, and the decoder must be of the same.
   DType operand;  // fp32, or bf16 in pairs
   int lanes;
   int panel_width;  // the widest
@@ -92,9 +93,9 @@ struct TileKernels {
   // Divides by the sum. A query that has seen nothing gets zeros.
   void (*normalise)(Softmax softmax, int64_t columns);
 
-  // totals[key] += sum over lanes of weights * max(0, scores[key] * scales[key]).
-  void (*add_rectified)(Panel scores, int count, const float* scales, const float* weights,
-                        float* totals);
+  // totals[key] += sum over the first `lanes` of weights * max(0, scores[key] * scales[key]).
+  void (*add_rectified)(Panel scores, int lanes, int count, const float* scales,
+                        const float* weights, float* totals);
   // Words, with pitches in words. Both sizes are rounded up to whole vectors.
   void (*transpose)(const float* from, int64_t from_pitch, int64_t rows, int64_t columns, float* to,
                     int64_t to_pitch);

@@ -114,6 +114,29 @@ TEST_P(Attention, TheWidthsOfMlaPrefill) {
   }
 }
 
+TEST_P(Attention, SeveralBlocksOfQueriesOverSeveralParts) {
+  Random random(0);
+  const int64_t keys = GetParam() == "reference" ? 100 : 900;
+  for (const DType type : {DType::bf16, DType::fp32}) {
+    Call call{unit_array(type, {1, 190, 3, 4}, random), unit_array(type, {1, keys, 1, 4}, random),
+              unit_array(type, {1, keys, 1, 6}, random), true};
+    const Dims shape = type == DType::bf16 ? Dims{190, keys} : Dims{keys};
+    call.mask =
+        Array(DType::boolean, shape).fill([&](int64_t) { return random.one_in(3) ? 0 : 1; });
+    EXPECT_TRUE(call.is_right(random, context(2)));
+  }
+}
+
+TEST_P(Attention, AKeyThatCausalAndTheMaskHideBetweenThemMayBeNan) {
+  Random random(0);
+  Call call{unit_array(DType::fp32, {1, 3, 1, 1}, random),
+            unit_array(DType::fp32, {1, 3, 1, 1}, random),
+            unit_array(DType::fp32, {1, 3, 1, 1}, random), true};
+  call.v.set(2, NAN);
+  call.mask = Array(DType::boolean, {3, 3}).fill([](int64_t i) { return i < 8 ? 1 : 0; });
+  EXPECT_TRUE(call.is_right(random, context()));
+}
+
 TEST_P(Attention, MaskedPaddingMayHoldNan) {
   Random random(0);
   for (const DType type : kFloats) {

@@ -151,10 +151,10 @@ TEST_P(Indexer, SelectsTheExactBestInOrder) {
 
 // The best 2,048 of one sequence whose keys are single values.
 std::vector<int64_t> select(const Array& keys, const Context& context) {
-  const Array ones = Array(DType::fp32, {1, 16, 1}).fill(1);
+  const Array ones = Array(DType::fp32, {1, 1, 1}).fill(1);
   const Array out(DType::int32, {1, 2048});
   lightning_indexer({.q = ones,
-                     .weights = Tensor(ones.data, ones.dtype, {1, 16}),
+                     .weights = Tensor(ones.data, ones.dtype, {1, 1}),
                      .key_cache = keys,
                      .block_table = Array(DType::int32, {1, 1}).fill(0),
                      .seq_lens = indices({keys.shape[1]}),
@@ -187,12 +187,31 @@ TEST_P(Indexer, RisingScoresKeepDisplacingTheBest) {
       expected);
 }
 
-TEST_P(Indexer, NanRanksLast) {
+TEST_P(Indexer, InfinityRanksFirstAndNanLast) {
   const Array keys =
       Array(DType::fp32, {1, 4, 1}).fill([](int64_t j) { return Values{NAN, -1, INFINITY, 2}[j]; });
   std::vector<int64_t> expected = {2, 3, 1, 0};
   expected.resize(2048, -1);
   EXPECT_EQ(select(keys, context()), expected);
+}
+
+TEST_P(Indexer, ThreadsShareOneSequenceAndChangeNothing) {
+  Random random(0);
+  const Array keys = unit_array(DType::bf16, {3100, 1, 64}, random);
+  const Array q = unit_array(DType::bf16, {1, 48, 64}, random);
+  const Array weights = unit_array(DType::fp32, {1, 48}, random);
+  const Array table = Array(DType::int32, {1, 3100}).fill([](int64_t page) { return page; });
+  const auto run = [&](int64_t page_size, const Context& with) {
+    const int64_t row = keys.strides[0];
+    const Tensor pages(keys.data, keys.dtype, {3100 / page_size, page_size, 64},
+                       {page_size * row, row, keys.strides[2]});
+    const Array out(DType::int32, {1, 500});
+    lightning_indexer({q, weights, pages, table, indices({3100}), 500, {}, true, false, out}, with);
+    return row_of(out, 0);
+  };
+  CountingPool pool;
+  EXPECT_EQ(run(1, pool.context(4)), run(100, {.threads = 1}));
+  EXPECT_EQ(pool.workers, 4);
 }
 
 }  // namespace

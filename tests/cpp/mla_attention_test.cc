@@ -192,6 +192,28 @@ TEST_P(Mla, ASequenceHasTheSameBitsInAnyBatchAtAnyPageSizeOnAnyThreads) {
   });
 }
 
+// Causal blocks that are cut into slices, and one token's heads over the rows of an 8-bit cache.
+TEST_P(Mla, ManyThreadsShareOneSequenceAndChangeNothing) {
+  Random random(0);
+  const Batch batch({800}, {70}, 16, random);
+  const TestCache cache(kind_named("fp8_ds_mla"), DType::bf16, {batch.pages, 16, 128, 2}, random);
+  Queries chunk(DType::bf16, 70, 5, cache.size, random);
+  const Queries token(DType::bf16, 1, 128, cache.size, random);
+  chunk.fill(cache, batch.used_slots(), random);
+  const Array listed = random_indices({1, 800}, batch.used_slots(), random);
+  CountingPool pool;
+  const auto run = [&](int threads) {
+    mla_attention(chunk.args(cache, batch), pool.context(threads));
+    EXPECT_EQ(pool.workers, threads);
+    sparse_mla_attention(
+        {token.latent, token.rope, cache, listed, token.scale, token.out, token.lse},
+        pool.context(threads));
+    EXPECT_EQ(pool.workers, threads);
+    return std::pair(codes_of(chunk, 0, 70), codes_of(token, 0, 1));
+  };
+  EXPECT_EQ(run(1), run(8));
+}
+
 TEST_P(Mla, RowsPastFourAndEightGibAreFound) {
   constexpr int64_t kPages = 58'256;  // of 128 rows: just over 8 GiB
   constexpr size_t kBytes = kPages * 128 * 576 * 2;

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <limits>
+#include <thread>
 #include <utility>
 
 namespace latentops::test {
@@ -266,12 +267,23 @@ std::vector<std::string> isas_of_this_architecture() {
 void OnEachIsa::SetUp() {
   if (GetParam() == "reference") return;
   set_max_isa(GetParam());
-  if (isa() != GetParam()) GTEST_SKIP() << "this CPU lacks " << GetParam();
+  if (isa() != GetParam()) GTEST_SKIP() << "this CPU or build lacks " << GetParam();
 }
 
 void OnEachIsa::TearDown() {
   set_max_isa(isa_before_);
   set_streaming("auto");
+}
+
+Context CountingPool::context(int threads) {
+  workers = 1;
+  const auto run = [](void* pool, int count, void (*work)(void*, int), void* job) {
+    static_cast<CountingPool*>(pool)->workers = count;
+    std::vector<std::jthread> started;
+    started.reserve(count);
+    for (int worker = 0; worker < count; ++worker) started.emplace_back(work, job, worker);
+  };
+  return {.threads = threads, .parallel_for = run, .pool = this};
 }
 
 std::string refusal(ErrorKind kind, const std::function<void()>& call) {

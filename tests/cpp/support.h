@@ -139,6 +139,13 @@ void run_in_exact_workspace(const Args& args, Context context) {
   find_operator(Args::kName).run(&args, context);
 }
 
+// Starts a thread for each worker, and records how many the last call asked for.
+struct CountingPool {
+  Context context(int threads);
+
+  int workers = 1;
+};
+
 // The message of the Error that `call` throws, which must be of this kind.
 std::string refusal(ErrorKind kind, const std::function<void()>& call);
 

@@ -195,3 +195,22 @@ def test_a_layer_that_owns_its_cache_is_exported():
     exported, eager = torch.export.export(Layer(), steps[0]).module(), Layer()
     for step in steps:
         assert torch.equal(exported(*step), eager(*step))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_one_compiled_write_serves_the_columns_of_every_layer_of_a_pool(mode):
+    write = torch.compile(lo.cache_write, fullgraph=True, dynamic=True)
+    with mode():
+        pool, kv = torch.zeros(12, 3, 4, 10), torch.randn(12, 2, 10)
+        for layer, rows in zip(pool, kv, strict=True):
+            cache = lo.LatentCache(layer[..., :8], layer[..., 8:])
+            write(cache, rows, None, None, None, torch.tensor([5, 6]))
+    expected = torch.zeros_like(pool)
+    expected[:, 1, 1:3] = kv
+    assert torch.equal(pool, expected)
+
+
+def test_a_cache_of_bytes_warns_that_it_drops_a_gradient():
+    cache, kv = filled_cache(1, "fp8_ds_mla"), torch.ones(1, 576, requires_grad=True)
+    with pytest.warns(UserWarning, match=r"\[cache_write\] cache_latent: .*gradients will lack"):
+        lo.cache_write(cache, kv, None, None, None, torch.tensor([0]))

@@ -175,3 +175,12 @@ def test_a_bare_tensor_is_no_cache():
         TypeError, match=r"\[cache_read\] cache: expected a LatentCache, got ndarray"
     ):
         lo.cache_read(pages(576), np.arange(2))
+
+
+def test_a_tensor_that_speaks_only_dlpack_is_described():
+    class Bare:
+        __dlpack__ = staticmethod(pages(576).__dlpack__)
+
+    cache = lo.LatentCache(Bare(), None)
+    assert repr(cache) == "<LatentCache of 2 pages of 4 rows, 576 + 0 wide, fp16, nd>"
+    assert lo.cache_read(cache, np.arange(3))[0].shape == (3, 576)

@@ -1,5 +1,6 @@
 """What a call owes to torch: version counts, and a truthful autograd graph."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -120,6 +121,14 @@ def prepare(
             raise ValueError(
                 f"[{op}] {name}: expected a tensor that autograd lets us write"
                 f" (or a call under torch.no_grad()), got {reason}"
+            )
+
+    for name, target in written.items() if sources else ():
+        if isinstance(target, torch.Tensor) and target.dtype in (torch.int8, torch.uint8):
+            warnings.warn(
+                f"[{op}] {name}: a tensor of bytes cannot record that it depends on inputs that"
+                " require grad, so their gradients will lack it. Call under torch.no_grad().",
+                stacklevel=1,
             )
 
     def join_graph(*results: torch.Tensor) -> None:

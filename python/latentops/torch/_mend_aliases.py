@@ -19,6 +19,10 @@ def _storage_of(tensor: torch.Tensor | None) -> int | None:
     return int(tensor.untyped_storage()._cdata)
 
 
+def _base_of(view: torch.Tensor) -> tuple[object, ...] | None:
+    return None if view._base is None else (tuple(view._base.shape), view._base.stride())
+
+
 def _guard_offsets(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
     """torch replaces overlapping inputs by their buffer, and compiles their offsets in unguarded.
 
@@ -31,7 +35,10 @@ def _guard_offsets(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
         offset = CallFunctionNoArgsSource(AttrSource(given.source, "storage_offset"))
         install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
     # The graph is the key of torch's disk cache, so the layout must show in it too.
-    layout = [(each.storage_offset(), each.untyped_storage().nbytes()) for each in examples]
+    layout = [
+        (each.storage_offset(), each.untyped_storage().nbytes(), _base_of(each))
+        for each in examples
+    ]
     with module.graph.inserting_before(module.graph.find_nodes(op="output")[0]):
         module.graph.call_function(torch._assert, (True, f"views at {layout}"))
     module.recompile()

@@ -4,6 +4,7 @@
 #include "attention/attention.h"
 #include "attention/cpu/mask.h"
 #include "attention/cpu/scorer.h"
+#include "attention/cpu/workers.h"
 #include "core/numbers.h"
 
 namespace latentops::cpu {
@@ -30,7 +31,8 @@ struct Plan {
         state_rows(Softmax::kHeaderRows + round_up(columns, kMaxLanes)),
         state_bytes(round_up(block, kMaxLanes) * state_rows * sizeof(float)),
         footprint({scoring.keys.data(), &scoring.keys[1], &given.values}),
-        schedule(scoring, block, scoring.depth() + columns, state_bytes, threads, arena) {}
+        schedule(scoring, block, kMaxPanel, scoring.depth() + columns, state_bytes, threads,
+                 arena) {}
 
   bool may_round_to_bf16() const { return scoring.queries[0].type == DType::bf16; }
 
@@ -61,8 +63,8 @@ class Worker {
   void prepare(const TileKernels& kernels) {
     kernels_ = &kernels;
     scorer_.prepare(kernels, true);
-    own_values_.prepare(kernels.operand);
-    mask_.prepare();
+    own_values_.prepare(kernels);
+    mask_.prepare(kernels);
     store_ = row_kernels().store({.to = attention_.out.type});
   }
 
@@ -86,7 +88,7 @@ class Worker {
 
   void add(const Task& task, const KeyTile& tile, std::byte* state, PrefetchList& ahead) {
     const bool is_masked = attention_.mask != nullptr;
-    if (is_masked && !mask_.load(task, plan_.scoring.group(), tile)) return;
+    if (is_masked && !mask_.load(task, plan_.scoring.group(), tile, visible_)) return;
     const bool one_panel = task.rows <= kernels_->panel_width;
     load(tile, task.key_head, one_panel);
     if (in_pairs() && !one_panel) interleave(tile.count, 0, plan_.columns, pitch_);
@@ -104,7 +106,7 @@ class Worker {
       for (int r = 0; is_cut && r < width; ++r) visible[r] = r < rows ? keys_of(r) : 0;
       const WeighJob job{.scores = scorer_.score(first, width, count, ahead),
                          .count = count,
-                         .bias = is_masked ? mask_.terms(*kernels_, first, width, count) : nullptr,
+                         .bias = is_masked ? mask_.terms(first, width) : nullptr,
                          .visible = is_cut ? visible.data() : nullptr,
                          .softmax = softmax_of(state, first, width),
                          .rescale = rescale.data()};
@@ -207,7 +209,7 @@ size_t attention_workspace(const Attention& attention, int threads) {
   if (is_empty(attention)) return 0;
   Arena arena;
   const Plan plan(attention, threads, arena);
-  return arena.size() + plan.schedule.most_workers() * worker_bytes<Worker>(plan);
+  return arena.size() + workers_bytes<Worker>(plan);
 }
 
 void attend(const Attention& attention, const Context& context) {

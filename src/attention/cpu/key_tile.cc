@@ -71,8 +71,9 @@ OperandRows::OperandRows(const CachePart& part, Arena& arena)
       decoded_(arena.take(kTileKeys * decoded_pitch(part.width) * kWordBytes)),
       zeros_(arena.take(decoded_pitch(part.width) * kWordBytes)) {}
 
-void OperandRows::prepare(DType operand, bool applies_tile_scales) {
-  reader_.prepare(operand, applies_tile_scales);
+void OperandRows::prepare(const TileKernels& kernels, bool applies_tile_scales) {
+  const DType operand = kernels.operand;
+  reader_.prepare(operand, kernels.isa, applies_tile_scales);
   stride_ = decoded_pitch(part_.width, operand) * size_of(operand);
   is_operand_ = part_.type == operand && part_.row_bytes() % kWordBytes == 0;
   std::fill_n(zeros_, stride_, std::byte{0});

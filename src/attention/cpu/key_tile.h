@@ -59,7 +59,7 @@ class OperandRows {
  public:
   OperandRows(const CachePart& part, Arena& arena);
 
-  void prepare(DType operand, bool applies_tile_scales = true);
+  void prepare(const TileKernels& kernels, bool applies_tile_scales = true);
 
   // With `may_borrow`, rows that are stored as operands are used where they lie. Rows whose flag in
   // `wanted` is 0 become zeros.

@@ -1,8 +1,8 @@
 #include "attention/cpu/mask.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "attention/cpu/scorer.h"
 #include "core/numbers.h"
 
 namespace latentops::cpu {
@@ -29,31 +29,36 @@ MaskTile::MaskTile(const Tensor* mask, int block, Arena& arena)
       rows_(arena.take<float>(mask != nullptr ? round_up(block, kMaxLanes) * kPitch : 0)),
       panel_(arena.take<float>(mask != nullptr ? kPitch * kMaxPanel : 0)) {}
 
-bool MaskTile::load(const Task& task, int64_t group, const KeyTile& tile) {
+bool MaskTile::load(const Task& task, int64_t group, const KeyTile& tile, const int64_t* visible) {
   const CacheLayout layout = part_.layout.from_byte(tile.first * size_of(part_.type));
-  const auto padded = static_cast<int>(round_up(task.rows, kMaxLanes));
-  for_each_row(task, group, 0, task.rows, [&](int r, int64_t query, int64_t head) {
+  count_ = tile.count;
+  rows_agree_ = layout.row_stride == 0 && (layout.head_stride == 0 || group == 1);
+  panel_width_ = 0;
+  const int rows = rows_agree_ ? std::min(task.rows, kMaxPanel) : task.rows;
+  const auto padded = static_cast<int>(round_up(rows, kMaxLanes));
+  for_each_row(task, group, 0, rows, [&](int r, int64_t query, int64_t head) {
     reader_.point(r, layout.row(task.sequence, query, head));
   });
-  for (int r = task.rows; r < padded; ++r) reader_.point(r, nullptr);
-  reader_.decode(padded, tile.count, rows_, kPitch * kWordBytes);
+  for (int r = rows; r < padded; ++r) reader_.point(r, nullptr);
+  reader_.decode(padded, count_, rows_, kPitch * kWordBytes);
 
   // Masks are mostly causal, so the last row tends to settle this.
-  const int count = tile.count;
   uint8_t* const seen = seen_.data();
-  std::fill_n(seen, count, 0);
+  std::fill_n(seen, count_, 0);
   all_seen_ = false;
-  for (int r = task.rows - 1; r >= 0 && !all_seen_; --r) {
-    const float* const row = rows_ + r * kPitch;
-    for (int key = 0; key < count; ++key) seen[key] |= row[key] != -kInfinity ? 1 : 0;
-    all_seen_ = std::find(seen, seen + count, 0) == seen + count;
+  for (int r = task.rows - 1; r >= (rows_agree_ ? task.rows - 1 : 0) && !all_seen_; --r) {
+    const float* const row = rows_agree_ ? rows_ : rows_ + r * kPitch;
+    const int64_t keys = std::min<int64_t>(count_, visible[r] - tile.first);
+    for (int64_t key = 0; key < keys; ++key) seen[key] |= row[key] != -kInfinity ? 1 : 0;
+    all_seen_ = std::find(seen, seen + count_, 0) == seen + count_;
   }
-  return std::find(seen, seen + count, 1) != seen + count;
+  return std::find(seen, seen + count_, 1) != seen + count_;
 }
 
-const float* MaskTile::terms(const TileKernels& kernels, int first_row, int width,
-                             int count) const {
-  kernels.transpose(rows_ + first_row * kPitch, kPitch, width, count, panel_, width);
+const float* MaskTile::terms(int first_row, int width) {
+  if (rows_agree_ && std::exchange(panel_width_, width) == width) return panel_;
+  kernels_->transpose(rows_agree_ ? rows_ : rows_ + first_row * kPitch, kPitch, width, count_,
+                      panel_, width);
   return panel_;
 }
 

@@ -14,25 +14,33 @@ class MaskTile {
   // `mask` may be null, and then nothing else may be called.
   MaskTile(const Tensor* mask, int block, Arena& arena);
 
-  void prepare() { reader_.prepare(DType::fp32); }
+  void prepare(const TileKernels& kernels) {
+    kernels_ = &kernels;
+    reader_.prepare(DType::fp32, kernels.isa);
+  }
 
-  // False if none of the task's rows sees any key of the tile.
-  bool load(const Task& task, int64_t group, const KeyTile& tile);
+  // `visible` is how many of the first keys each of the task's rows sees without the mask. False if
+  // none sees any key of the tile.
+  bool load(const Task& task, int64_t group, const KeyTile& tile, const int64_t* visible);
 
   // A flag for each key that some row sees; null if that is all of them.
   const uint8_t* seen() const { return all_seen_ ? nullptr : seen_.data(); }
   // Laid out as a panel's scores. They last until the next call.
-  const float* terms(const TileKernels& kernels, int first_row, int width, int count) const;
+  const float* terms(int first_row, int width);
 
  private:
   static constexpr int64_t kPitch = decoded_pitch(kTileKeys);
 
+  const TileKernels* kernels_ = nullptr;
   CachePart part_;
   PartReader reader_;
   float* rows_;
   float* panel_;
   std::array<uint8_t, kTileKeys> seen_{};
   bool all_seen_ = true;
+  int count_ = 0;
+  bool rows_agree_ = false;  // as in a padding mask; then one panel serves for all
+  int panel_width_ = 0;
 };
 
 }  // namespace latentops::cpu

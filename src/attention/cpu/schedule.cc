@@ -10,8 +10,8 @@
 namespace latentops::cpu {
 namespace {
 
-// A fold costs as much as a few keys, so parts are not much shorter than this.
-constexpr int64_t kPartKeys = 512;
+// A fold costs as much as a few keys, so no part is shorter than this.
+constexpr int64_t kPartKeys = 384;
 constexpr int64_t kMaxParts = 128;
 // Fewer multiplications are done sooner than another thread could be woken for them.
 constexpr double kCostPerWorker = 2e6;
@@ -33,10 +33,12 @@ int64_t Task::start_of(int part) const {
   return std::min(keys, part * round_up(ceil_div(keys, parts), kRowStep));
 }
 
-Schedule::Schedule(const Scoring& scoring, int block, int64_t row_cost, size_t state_bytes,
-                   int threads, Arena& arena)
+Schedule::Schedule(const Scoring& scoring, int block, int least_slice, int64_t row_cost,
+                   size_t state_bytes, int threads, Arena& arena)
     : scoring_(scoring),
       block_(block),
+      least_slice_(least_slice),
+      slice_(block),
       row_cost_(row_cost),
       state_bytes_(state_bytes),
       most_workers_(
@@ -51,6 +53,17 @@ int Schedule::workers_for(double rows_by_keys, int most) const {
       std::clamp<double>(rows_by_keys * static_cast<double>(row_cost_) / kCostPerWorker, 1, most));
 }
 
+// Near enough: a causal block may have fewer parts than its sequence.
+int64_t Schedule::count_tickets() const {
+  const Sequences& sequences = scoring_.sequences;
+  int64_t tickets = 0;
+  for (int64_t b = 0; b < sequences.count && tickets < int64_t{2} * workers_; ++b) {
+    tickets += ceil_div(sequences.queries_of(b) * scoring_.group(), slice_) * scoring_.key_heads *
+               parts_for(sequences.length_of(b));
+  }
+  return tickets;
+}
+
 int Schedule::start() {
   const Sequences& sequences = scoring_.sequences;
   for (int64_t b = 0; b < sequences.count; ++b) {
@@ -61,6 +74,11 @@ int Schedule::start() {
         work_of(queries * scoring_.group(), mean_keys) * static_cast<double>(scoring_.key_heads);
   }
   workers_ = workers_for(work_left_, most_workers_);
+  // Each slice decodes the keys anew, so slice only to give every worker a few tickets.
+  while (workers_ > 1 && slice_ > least_slice_ && count_tickets() < int64_t{2} * workers_) {
+    slice_ = static_cast<int>(std::bit_ceil(static_cast<unsigned>(slice_)) / 2);
+  }
+  workers_ = static_cast<int>(std::clamp<int64_t>(count_tickets(), 1, workers_));
   for (int i = 0; i < workers_; ++i)
     std::construct_at(totals_ + i)->state = states_ + i * state_bytes_;
   open_.task.sequence = -1;
@@ -84,9 +102,9 @@ bool Schedule::open_next_task() {
     task.key_head = 0;
   }
   ++task.number;
-  task.rows = static_cast<int>(std::min<int64_t>(block_, task.queries * group - task.first_row));
-  task.keys =
-      sequences.visible((task.first_row + task.rows - 1) / group, task.queries, task.length);
+  const int64_t block_end = std::min(task.queries * group, (task.first_row / block_ + 1) * block_);
+  task.rows = static_cast<int>(std::min<int64_t>(slice_, block_end - task.first_row));
+  task.keys = sequences.visible((block_end - 1) / group, task.queries, task.length);
   task.parts = parts_for(task.keys);
   return true;
 }

@@ -1,8 +1,9 @@
 // How attention is shared among threads, such that its bits do not depend on them.
 //
-// A task is a block of one sequence's queries. Its keys are cut into parts by their number alone.
-// Each part is computed from nothing, and then folded into the task's total, in order. While there
-// is plenty of work a thread takes a whole task; the last ones are shared part by part.
+// A sequence's queries come in blocks, whose keys are cut into parts by their number alone. A task
+// is a block, or a slice of one if there are too few to go round. Each part is computed from
+// nothing, and then folded into the task's total, in order. While there is plenty of work a thread
+// takes a whole task; the last ones are shared part by part.
 #pragma once
 
 #include <atomic>
@@ -26,11 +27,22 @@ struct Task {
   int64_t key_head = 0;
   int64_t first_row = 0;
   int rows = 0;
-  int64_t keys = 0;  // that its last row sees
+  int64_t keys = 0;  // that its block's last row sees
   int parts = 0;
 
   int64_t start_of(int part) const;
 };
+
+// Calls visit(r, query, head) for rows [first, first + count) of a task, with r counting from 0.
+template <class Visit>
+void for_each_row(const Task& task, int64_t group, int first, int count, Visit visit) {
+  int64_t query = (task.first_row + first) / group;
+  int64_t member = (task.first_row + first) % group;
+  for (int r = 0; r < count; ++r) {
+    visit(r, query, task.key_head * group + member);
+    if (++member == group) member = 0, ++query;
+  }
+}
 
 // A task's total, while the task is in progress.
 struct alignas(Arena::kAlignment) Total {
@@ -48,10 +60,11 @@ struct Ticket {
 
 class Schedule {
  public:
-  // A task has at most `block` rows. `row_cost` is the multiplications for one row and one key.
-  // Construction reads no tensor, and lays out the workspace for the most workers.
-  Schedule(const Scoring& scoring, int block, int64_t row_cost, size_t state_bytes, int threads,
-           Arena& arena);
+  // A block has at most `block` rows, and may be halved down to `least_slice`. `row_cost` is the
+  // multiplications for one row and one key. Construction reads no tensor, and lays out the
+  // workspace for the most workers.
+  Schedule(const Scoring& scoring, int block, int least_slice, int64_t row_cost, size_t state_bytes,
+           int threads, Arena& arena);
 
   int most_workers() const { return most_workers_; }
 
@@ -64,10 +77,13 @@ class Schedule {
 
  private:
   int workers_for(double rows_by_keys, int most) const;
+  int64_t count_tickets() const;
   bool open_next_task();
 
   const Scoring& scoring_;
   int block_;
+  int least_slice_;
+  int slice_;
   int64_t row_cost_;
   size_t state_bytes_;
   int most_workers_;

@@ -17,8 +17,8 @@ Scorer::Scorer(const Scoring& scoring, int block, Arena& arena)
 
 void Scorer::prepare(const TileKernels& kernels, bool applies_tile_scales) {
   kernels_ = &kernels;
-  for (PartReader& reader : queries_) reader.prepare(kernels.operand);
-  for (OperandRows& rows : keys_) rows.prepare(kernels.operand, applies_tile_scales);
+  for (PartReader& reader : queries_) reader.prepare(kernels.operand, kernels.isa);
+  for (OperandRows& rows : keys_) rows.prepare(kernels, applies_tile_scales);
 }
 
 int64_t Scorer::words_of(size_t segment) const {

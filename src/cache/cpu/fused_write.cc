@@ -266,19 +266,13 @@ class Worker {
   StoreJob latent_;  // outlives a batch, since its kernel measures ahead
 };
 
-size_t worker_bytes(const Plan& plan) {
-  Arena arena;
-  const Worker worker(plan, arena);
-  return arena.size();
-}
-
 }  // namespace
 
 size_t fused_write_workspace(const FusedWrite& write, int threads) {
   if (is_empty(write)) return 0;
   Arena arena;
   const Plan plan(write, threads, arena);
-  return arena.size() + plan.workers * worker_bytes(plan);
+  return arena.size() + plan.workers * bytes_of<Worker>(plan);
 }
 
 void fused_write(const FusedWrite& write, const Context& context) {
@@ -286,12 +280,10 @@ void fused_write(const FusedWrite& write, const Context& context) {
   Arena arena(context.workspace);
   Plan plan(write, context.threads, arena);
   plan.prepare();
-  const size_t share = plan.workers > 1 ? worker_bytes(plan) : 0;
-  parallel_for(context, plan.workers, write.tokens(), [&](int worker, int64_t begin, int64_t end) {
-    Arena own = arena;
-    own.skip(worker * share);
-    Worker(plan, own).write_tokens(begin, end, static_cast<bool>(write.key_out));
-  });
+  parallel_with<Worker>(plan, arena, context, plan.workers, write.tokens(),
+                        [&](Worker& worker, int64_t begin, int64_t end) {
+                          worker.write_tokens(begin, end, static_cast<bool>(write.key_out));
+                        });
   if (plan.slots.turn_to_held_back()) Worker(plan, arena).write_tokens(0, write.tokens(), false);
 }
 

@@ -1,6 +1,7 @@
 #include "cache/cpu/part_reader.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "core/numbers.h"
@@ -10,21 +11,33 @@ namespace {
 
 int64_t scale_bytes(const CachePart& part) { return part.tile_count() * int64_t{sizeof(float)}; }
 
+// A few rows at a time, as neighbouring rows' chunks share cache lines.
 template <int64_t kChunk>
-void gather_chunks(const std::byte* from, int64_t stride, int64_t bytes, std::byte* to) {
-  for (int64_t chunk = 0; chunk < bytes / kChunk; ++chunk)
-    std::memcpy(to + chunk * kChunk, from + chunk * stride, kChunk);
+void gather_chunks(const std::byte** rows, int count, int64_t stride, int64_t bytes,
+                   std::byte* to) {
+  constexpr int kTogether = 4;
+  for (int first = 0; first < count; first += kTogether) {
+    std::array<const std::byte*, kTogether> from{};
+    std::copy(rows + first, rows + std::min(count, first + kTogether), from.begin());
+    for (int64_t at = 0, offset = 0; at < bytes; at += kChunk, offset += stride) {
+      for (int r = 0; r < kTogether; ++r) {
+        if (from[r] != nullptr)
+          std::memcpy(to + (first + r) * bytes + at, from[r] + offset, kChunk);
+      }
+    }
+  }
+  for (int r = 0; r < count; ++r) rows[r] = rows[r] != nullptr ? to + r * bytes : nullptr;
 }
 
-const std::byte* gather(const CacheLayout& layout, const std::byte* from, int64_t bytes,
-                        std::byte* to) {
+// Makes the rows contiguous, and points at the copies.
+void gather(const CacheLayout& layout, const std::byte** rows, int count, int64_t bytes,
+            std::byte* to) {
   switch (layout.chunk_bytes) {
-    case 1: gather_chunks<1>(from, layout.chunk_stride, bytes, to); break;
-    case 2: gather_chunks<2>(from, layout.chunk_stride, bytes, to); break;
-    case 4: gather_chunks<4>(from, layout.chunk_stride, bytes, to); break;
-    default: gather_chunks<kNzChunkBytes>(from, layout.chunk_stride, bytes, to);
+    case 1: return gather_chunks<1>(rows, count, layout.chunk_stride, bytes, to);
+    case 2: return gather_chunks<2>(rows, count, layout.chunk_stride, bytes, to);
+    case 4: return gather_chunks<4>(rows, count, layout.chunk_stride, bytes, to);
+    default: return gather_chunks<kNzChunkBytes>(rows, count, layout.chunk_stride, bytes, to);
   }
-  return to;
 }
 
 }  // namespace
@@ -41,12 +54,12 @@ PartReader::PartReader(const CachePart& part, int max_rows, Arena& arena)
   offset_ = arena.take<float>(decoded_pitch(part.width));
 }
 
-void PartReader::prepare(DType to, bool applies_tile_scales) {
+void PartReader::prepare(DType to, Isa isa, bool applies_tile_scales) {
   if (part_.width == 0) return;
   const Scaling scaling = part_.scale != nullptr               ? Scaling::columns
                           : part_.tiles && applies_tile_scales ? Scaling::tiles
                                                                : Scaling::none;
-  decode_ = codec_kernels().decode(part_.type, scaling, to);
+  decode_ = codec_kernels(isa).decode(part_.type, scaling, to);
   if (part_.scale == nullptr) return;
   std::fill_n(factor_, decoded_pitch(part_.width), 0);
   std::fill_n(offset_, decoded_pitch(part_.width), 0);
@@ -71,19 +84,15 @@ void PartReader::point_at_slots(int count, const int64_t* slots) {
   if (part_.width == 0) return;
   for (int r = 0; r < count; ++r) {
     rows_[r] = slots[r] < 0 ? nullptr : part_.layout.row(slots[r], 0);
-    if (part_.tiles && slots[r] >= 0) scales_[r] = part_.tiles.layout.row(slots[r], 0);
+    if (part_.tiles) scales_[r] = slots[r] < 0 ? nullptr : part_.tiles.layout.row(slots[r], 0);
   }
 }
 
 const std::byte* const* PartReader::gathered(int count, int64_t width) {
   if (part_.layout.rows_are_contiguous()) return rows_;
   const int64_t bytes = width * size_of(part_.type);
-  for (int r = 0; r < count; ++r) {
-    if (rows_[r] == nullptr) continue;
-    std::byte* const to = dense_ + r * (bytes + scale_bytes(part_));
-    rows_[r] = gather(part_.layout, rows_[r], bytes, to);
-    if (part_.tiles) scales_[r] = gather(part_.layout, scales_[r], scale_bytes(part_), to + bytes);
-  }
+  gather(part_.layout, rows_, count, bytes, dense_);
+  if (part_.tiles) gather(part_.layout, scales_, count, scale_bytes(part_), dense_ + count * bytes);
   return rows_;
 }
 

@@ -15,7 +15,7 @@ class PartReader {
   PartReader(const CachePart& part, int max_rows, Arena& arena);
 
   // Picks the kernel, and makes fp32 tables of the scales and offsets.
-  void prepare(DType to, bool applies_tile_scales = true);
+  void prepare(DType to, Isa isa = active_isa(), bool applies_tile_scales = true);
 
   // Makes rows [first, first + count) of the batch those from `row` on, in one page.
   void point(int first, int count, int64_t page, int64_t row, int64_t head);

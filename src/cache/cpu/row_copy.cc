@@ -149,18 +149,12 @@ class Worker {
   PartCopy rope_;
 };
 
-size_t worker_bytes(const Plan& plan) {
-  Arena arena;
-  const Worker worker(plan, arena);
-  return arena.size();
-}
-
 }  // namespace
 
 size_t row_copy_workspace(const RowCopy& copy, int threads) {
   Arena arena;
   const Plan plan(copy, threads, arena);
-  return arena.size() + plan.workers * worker_bytes(plan);
+  return arena.size() + plan.workers * bytes_of<Worker>(plan);
 }
 
 void copy_rows(const RowCopy& copy, const Context& context) {
@@ -168,12 +162,9 @@ void copy_rows(const RowCopy& copy, const Context& context) {
   Plan plan(copy, context.threads, arena);
   if (plan.tokens == 0) return;
   if (plan.slots) plan.slots->fill();
-  const size_t share = worker_bytes(plan);
-  parallel_for(context, plan.workers, plan.tokens, [&](int worker, int64_t begin, int64_t end) {
-    Arena own = arena;
-    own.skip(worker * share);
-    Worker(plan, own).copy_tokens(begin, end);
-  });
+  parallel_with<Worker>(
+      plan, arena, context, plan.workers, plan.tokens,
+      [&](Worker& worker, int64_t begin, int64_t end) { worker.copy_tokens(begin, end); });
   if (plan.slots && plan.slots->turn_to_held_back())
     Worker(plan, arena).copy_tokens(0, plan.tokens);
 }

@@ -11,7 +11,8 @@ namespace isa = LATENTOPS_ISA_NAME;
 static_assert(isa::kLanes <= kMaxLanes && kMaxPanel % (isa::kPanelVectors * isa::kLanes) == 0);
 
 template <class Operand>
-constexpr TileKernels kKernels = {.operand = sizeof(Operand) == 2 ? DType::bf16 : DType::fp32,
+constexpr TileKernels kKernels = {.isa = Isa::LATENTOPS_ISA_NAME,
+                                  .operand = sizeof(Operand) == 2 ? DType::bf16 : DType::fp32,
                                   .lanes = isa::kLanes,
                                   .panel_width = isa::kPanelVectors * isa::kLanes,
                                   .score = isa::score<Operand>,

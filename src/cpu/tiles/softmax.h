@@ -112,16 +112,23 @@ inline void normalise(Softmax softmax, int64_t columns) {
   }
 }
 
-inline void add_rectified(Panel scores, int count, const float* scales, const float* weights,
-                          float* totals) {
+template <int... kLane>
+LATENTOPS_INLINE Ints lane_numbers(std::integer_sequence<int, kLane...> /*lanes*/) {
+  return Ints{kLane...};
+}
+
+inline void add_rectified(Panel scores, int lanes, int count, const float* scales,
+                          const float* weights, float* totals) {
   for (int key = 0; key < count; key += kRowStep) {
     Vec sum[kRowStep] = {};
     for (int lane = 0; lane < scores.width; lane += kLanes) {
       const Vec weight = load(weights + lane);
+      // A spare lane's query is zero, which makes NaN of an infinite key.
+      const Ints is_used = lane_numbers(kEachLane) < lanes - lane;
 #pragma GCC unroll 4
       for (int r = 0; r < kRowStep; ++r) {
         const Vec score = load(scores.row(key + r) + lane) * scales[key + r];
-        sum[r] = fma(larger(Vec{}, score), weight, sum[r]);
+        sum[r] = fma(Vec(Ints(larger(Vec{}, score)) & is_used), weight, sum[r]);
       }
     }
     store(totals + key, load_as<Four>(totals + key) + sums(sum[0], sum[1], sum[2], sum[3]));

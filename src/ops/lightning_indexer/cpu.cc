@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include "attention/cpu/scorer.h"
+#include "attention/cpu/workers.h"
 #include "core/numbers.h"
 #include "ops/lightning_indexer/best_keys.h"
 #include "ops/lightning_indexer/op.h"
@@ -19,7 +20,8 @@ struct Plan {
         kept(std::min(given.top_k, scoring.sequences.max_length)),
         weights(CachePart::of(with_axis(given.weights, 1))),
         footprint({scoring.keys.data()}),
-        schedule(scoring, heads, scoring.depth(), BestKeys::bytes_for(kept), threads, arena) {}
+        schedule(scoring, heads, heads, scoring.depth(), BestKeys::bytes_for(kept), threads,
+                 arena) {}
 
   // Only where that rounds nothing: fp8 keys are scaled after the product.
   bool may_round_to_bf16() const {
@@ -49,7 +51,7 @@ class Worker {
   void prepare(const TileKernels& kernels) {
     kernels_ = &kernels;
     scorer_.prepare(kernels, false);
-    weight_reader_.prepare(DType::fp32);
+    weight_reader_.prepare(DType::fp32, kernels.isa);
     scales_.fill(1);
   }
 
@@ -70,8 +72,8 @@ class Worker {
     for (int r = 0; plan_.scoring.keys[0].tiles && r < tile.count; ++r)
       std::memcpy(&scales_[r], keys.reader().scales(r), sizeof(float));
     std::array<float, kTileKeys> totals{};
-    scorer_.for_each_panel(task, [&](int first, int, int width) {
-      kernels_->add_rectified(scorer_.score(first, width, tile.count, ahead), tile.count,
+    scorer_.for_each_panel(task, [&](int first, int rows, int width) {
+      kernels_->add_rectified(scorer_.score(first, width, tile.count, ahead), rows, tile.count,
                               scales_.data(), weights_ + first, totals.data());
     });
     static_assert(kTileKeys <= BestKeys::kMaxOffer);
@@ -113,7 +115,7 @@ class Worker {
 size_t cpu_workspace(const Args& args, int threads) {
   Arena arena;
   const Plan plan(args, threads, arena);
-  return arena.size() + plan.schedule.most_workers() * worker_bytes<Worker>(plan);
+  return arena.size() + workers_bytes<Worker>(plan);
 }
 
 void run_on_cpu(const Args& args, const Context& context) {

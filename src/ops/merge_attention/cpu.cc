@@ -8,12 +8,12 @@ namespace {
 // One thread's buffers. Pages of `outs` are the parts, and its rows the tokens.
 class Merger {
  public:
-  Merger(const Args& args, const CachePart& outs, Arena& arena)
+  Merger(const Args& args, Arena& arena)
       : args_(args),
-        outs_(outs),
-        pitch_(cpu::decoded_pitch(outs.width)),
-        reader_(outs, 1, arena),
-        shares_(arena.take<double>(outs.layout.pages)),
+        outs_(CachePart::of(args.outs)),
+        pitch_(cpu::decoded_pitch(outs_.width)),
+        reader_(outs_, 1, arena),
+        shares_(arena.take<double>(outs_.layout.pages)),
         part_(arena.take<float>(pitch_)),
         sum_(arena.take<float>(pitch_)) {}
 
@@ -59,7 +59,7 @@ class Merger {
   }
 
   const Args& args_;
-  const CachePart& outs_;
+  CachePart outs_;
   int64_t pitch_;
   cpu::PartReader reader_;
   double* shares_;
@@ -74,27 +74,16 @@ int workers_for(const Args& args, int threads) {
   return cpu::workers_for(row_count(args), shape[0] * shape[3] * size_of(args.outs.dtype), threads);
 }
 
-size_t worker_bytes(const Args& args) {
-  Arena arena;
-  const CachePart outs = CachePart::of(args.outs);
-  const Merger merger(args, outs, arena);
-  return arena.size();
-}
-
 }  // namespace
 
 size_t cpu_workspace(const Args& args, int threads) {
-  return workers_for(args, threads) * worker_bytes(args);
+  return workers_for(args, threads) * cpu::bytes_of<Merger>(args);
 }
 
 void run_on_cpu(const Args& args, const Context& context) {
-  const CachePart outs = CachePart::of(args.outs);
-  const size_t share = worker_bytes(args);
-  cpu::parallel_for(context, workers_for(args, context.threads), row_count(args),
-                    [&](int worker, int64_t begin, int64_t end) {
-                      Arena arena(context.workspace.subspan(worker * share));
-                      Merger(args, outs, arena).merge(begin, end);
-                    });
+  cpu::parallel_with<Merger>(
+      args, Arena(context.workspace), context, workers_for(args, context.threads), row_count(args),
+      [](Merger& merger, int64_t begin, int64_t end) { merger.merge(begin, end); });
 }
 
 }  // namespace latentops::ops::merge_attention

@@ -1,0 +1,78 @@
+// The loop over tickets and tiles, which attention and the indexer share.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <utility>
+
+#include "attention/cpu/key_tile.h"
+#include "attention/cpu/schedule.h"
+#include "cpu/parallel.h"
+#include "cpu/spin.h"
+
+namespace latentops::cpu {
+
+// Runs tickets until none is left. Of a Worker it needs:
+//   start(task), clear(task, state), add(task, tile, state, ahead), fold(task, total, state),
+//   finish(task, total), footprint(), and spare_state().
+template <class Worker>
+void work_on(Schedule& schedule, const Scoring& scoring, PrefetchList& ahead, Worker& worker) {
+  std::array<KeyTile, 2> tiles;
+  int64_t started = -1;
+  for (Ticket ticket; schedule.renew(ticket);) {
+    const Task& task = ticket.task;
+    const auto find = [&](KeyTile& tile, int64_t begin, int part) {
+      tile.find(scoring.sequences, task.sequence, scoring.keys[0].layout, begin,
+                task.start_of(part + 1));
+    };
+    if (std::exchange(started, task.number) != task.number) worker.start(task);
+    for (int part = ticket.first_part; part < ticket.end_part; ++part) {
+      std::byte* const state = part == 0 ? ticket.total->state : worker.spare_state();
+      // Workers that share a task tend to take its parts in turn.
+      const int next_part = part + (part + 1 < ticket.end_part ? 1 : schedule.workers());
+      worker.clear(task, state);
+      KeyTile* tile = tiles.data();
+      KeyTile* next = &tiles[1];
+      find(*tile, task.start_of(part), part);
+      for (bool is_last = tile->count == 0; !is_last; std::swap(tile, next)) {
+        find(*next, tile->end, part);
+        is_last = next->count == 0;
+        if (is_last) find(*next, task.start_of(next_part), next_part);
+        worker.footprint().list(*next, task.key_head, ahead);
+        worker.add(task, *tile, state, ahead);
+      }
+      // The parts before this one were given out earlier, so running threads hold them.
+      wait_until([&] { return ticket.total->parts_folded == part; });
+      if (part > 0) worker.fold(task, ticket.total->state, state);
+      ticket.total->parts_folded = part + 1;
+    }
+    if (ticket.end_part == task.parts) worker.finish(task, ticket.total->state);
+  }
+}
+
+// A Plan has a `scoring` and a `schedule`, and a Worker is made of it and an arena.
+template <class Worker, class Plan>
+struct Prefetching {
+  Prefetching(const Plan& plan, Arena& arena) : ahead(arena), worker(plan, arena) {}
+
+  PrefetchList ahead;
+  Worker worker;
+};
+
+template <class Worker, class Plan>
+size_t workers_bytes(const Plan& plan) {
+  return plan.schedule.most_workers() * bytes_of<Prefetching<Worker, Plan>>(plan);
+}
+
+template <class Worker, class Plan>
+void run_workers(Plan& plan, const Arena& arena, const Context& context) {
+  const int workers = plan.schedule.start();
+  const TileKernels& kernels = tile_kernels(plan.may_round_to_bf16());
+  parallel_with<Prefetching<Worker, Plan>>(
+      plan, arena, context, workers, workers, [&](auto& own, int64_t, int64_t) {
+        own.worker.prepare(kernels);
+        work_on(plan.schedule, plan.scoring, own.ahead, own.worker);
+      });
+}
+
+}  // namespace latentops::cpu
