@@ -1,7 +1,6 @@
 """Loads native.cc and peak.cc, and describes a workload to them."""
 
 import ctypes
-import time
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +80,8 @@ class Native:
         job, small, large = ctypes.POINTER(Job), ctypes.c_int, ctypes.c_int64
         self._library.run_floor.argtypes = (job, small, small, large, large)
         self._library.run_latentops.argtypes = (job, small, large, large)
-        self._library.run_peak.argtypes = (ctypes.c_char_p, large, large, ctypes.c_void_p)
-        self._library.run_peak.restype = large
+        self._library.run_peak.argtypes = (ctypes.c_char_p, large, ctypes.c_void_p)
+        self._library.run_peak.restype = ctypes.c_double
         torch_cpu = ctypes.CDLL("libtorch_cpu.so")
         self._parallel_for = ctypes.cast(torch_cpu.torch_parallel_for, ctypes.c_void_p)
 
@@ -107,10 +106,9 @@ class Native:
 
     def peak(self, isa: str) -> float:
         """Return floating-point operations a second, on all of torch's threads."""
-        start = time.perf_counter()
         threads = torch.get_num_threads()
-        done: int = self._library.run_peak(isa.encode(), 10**7, threads, self._parallel_for)
-        return done / (time.perf_counter() - start)
+        rate: float = self._library.run_peak(isa.encode(), threads, self._parallel_for)
+        return rate
 
     def workspace_size(self, op: str, arguments: dict[str, Any]) -> int:
         """Return what the C ABI says that a call needs, on as many threads as torch has."""

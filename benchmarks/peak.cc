@@ -1,4 +1,6 @@
 // The arithmetic peak: independent multiply-adds in registers, in each instruction set.
+#include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <string_view>
 
@@ -59,12 +61,16 @@ int64_t multiply_add(std::string_view isa, int64_t steps) {
 using TorchParallelFor = int32_t (*)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*),
                                      void*);
 
-// Returns the floating-point operations that all the threads did.
-extern "C" int64_t run_peak(const char* isa, int64_t steps, int64_t threads,
-                            TorchParallelFor parallel_for) {
-  auto work = [&] { multiply_add(isa, steps); };
+// Returns operations a second. Each thread times itself, so that a slow one does not hide the rest.
+extern "C" double run_peak(const char* isa, int64_t threads, TorchParallelFor parallel_for) {
+  std::atomic<double> total = 0;
+  auto work = [&] {
+    const auto start = std::chrono::steady_clock::now();
+    const auto done = static_cast<double>(multiply_add(isa, 10'000'000));
+    total += done / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  };
   parallel_for(
       0, threads, 1, [](int64_t, int64_t, void* job) { (*static_cast<decltype(work)*>(job))(); },
       &work);
-  return multiply_add(isa, 1) * steps * threads;
+  return total;
 }

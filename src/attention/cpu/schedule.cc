@@ -16,10 +16,12 @@ constexpr int64_t kMaxParts = 128;
 // Fewer multiplications are done sooner than another thread could be woken for them.
 constexpr double kCostPerWorker = 2e6;
 
-// A power of two, as that is shared evenly by most counts of threads.
-int parts_for(int64_t keys) {
-  return static_cast<int>(
-      std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(keys / kPartKeys, 1, kMaxParts))));
+// A power of two, as that is shared evenly by most counts of threads. A block that can be sliced
+// has another way to go round, and so takes longer parts.
+int parts_for(int64_t keys, int64_t rows) {
+  const bool longer = rows > int64_t{2} * kMaxPanel && keys > 8 * kPartKeys;
+  const int64_t most = std::clamp<int64_t>(keys / kPartKeys / (longer ? 2 : 1), 1, kMaxParts);
+  return static_cast<int>(std::bit_floor(static_cast<uint64_t>(most)));
 }
 
 // Few rows take as long as a vector of them.
@@ -58,8 +60,9 @@ int64_t Schedule::count_tickets() const {
   const Sequences& sequences = scoring_.sequences;
   int64_t tickets = 0;
   for (int64_t b = 0; b < sequences.count && tickets < int64_t{2} * workers_; ++b) {
-    tickets += ceil_div(sequences.queries_of(b) * scoring_.group(), slice_) * scoring_.key_heads *
-               parts_for(sequences.length_of(b));
+    const int64_t rows = sequences.queries_of(b) * scoring_.group();
+    tickets +=
+        ceil_div(rows, slice_) * scoring_.key_heads * parts_for(sequences.length_of(b), rows);
   }
   return tickets;
 }
@@ -105,7 +108,7 @@ bool Schedule::open_next_task() {
   const int64_t block_end = std::min(task.queries * group, (task.first_row / block_ + 1) * block_);
   task.rows = static_cast<int>(std::min<int64_t>(slice_, block_end - task.first_row));
   task.keys = sequences.visible((block_end - 1) / group, task.queries, task.length);
-  task.parts = parts_for(task.keys);
+  task.parts = parts_for(task.keys, task.queries * group);
   return true;
 }
 

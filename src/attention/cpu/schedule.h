@@ -1,7 +1,7 @@
 // How attention is shared among threads, such that its bits do not depend on them.
 //
-// A sequence's queries come in blocks, whose keys are cut into parts by their number alone. A task
-// is a block, or a slice of one if there are too few to go round. Each part is computed from
+// A sequence's queries come in blocks, whose keys are cut into parts by the sequence's sizes alone.
+// A task is a block, or a slice of one if there are too few to go round. Each part is computed from
 // nothing, and then folded into the task's total, in order. While there is plenty of work a thread
 // takes a whole task; the last ones are shared part by part.
 #pragma once

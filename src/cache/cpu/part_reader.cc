@@ -1,7 +1,6 @@
 #include "cache/cpu/part_reader.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 
 #include "core/numbers.h"
@@ -11,22 +10,16 @@ namespace {
 
 int64_t scale_bytes(const CachePart& part) { return part.tile_count() * int64_t{sizeof(float)}; }
 
-// A few rows at a time, as neighbouring rows' chunks share cache lines.
 template <int64_t kChunk>
 void gather_chunks(const std::byte** rows, int count, int64_t stride, int64_t bytes,
                    std::byte* to) {
-  constexpr int kTogether = 4;
-  for (int first = 0; first < count; first += kTogether) {
-    std::array<const std::byte*, kTogether> from{};
-    std::copy(rows + first, rows + std::min(count, first + kTogether), from.begin());
-    for (int64_t at = 0, offset = 0; at < bytes; at += kChunk, offset += stride) {
-      for (int r = 0; r < kTogether; ++r) {
-        if (from[r] != nullptr)
-          std::memcpy(to + (first + r) * bytes + at, from[r] + offset, kChunk);
-      }
-    }
+  for (int r = 0; r < count; ++r, to += bytes) {
+    const std::byte* const from = rows[r];
+    if (from == nullptr) continue;
+    for (int64_t chunk = 0; chunk < bytes / kChunk; ++chunk)
+      std::memcpy(to + chunk * kChunk, from + chunk * stride, kChunk);
+    rows[r] = to;
   }
-  for (int r = 0; r < count; ++r) rows[r] = rows[r] != nullptr ? to + r * bytes : nullptr;
 }
 
 // Makes the rows contiguous, and points at the copies.
