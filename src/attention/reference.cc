@@ -14,7 +14,7 @@ double mask_term(const Tensor& mask, const Query& query, int64_t head, int64_t p
   auto* at = static_cast<std::byte*>(mask.data) +
              (query.sequence * byte_stride(mask, -4) + head * byte_stride(mask, -3) +
               query.number * byte_stride(mask, -2) + position * byte_stride(mask, -1));
-  if (mask.dtype == DType::boolean) return *at != std::byte{0} ? 0 : -kInfinity;
+  if (mask.dtype == DType::boolean) return *at != std::byte{0} ? 0 : -kWideInfinity;
   return read_value(Tensor(at, mask.dtype, {1}), 0);
 }
 
@@ -26,7 +26,7 @@ void attend(const Attention& attention, const Query& query, int64_t head) {
   for (int64_t j = 0; j < query.visible; ++j) {
     const int64_t slot = scoring.sequences.slot_of(query.sequence, j, values.layout.page_size);
     const double term = attention.mask != nullptr ? mask_term(*attention.mask, query, head, j) : 0;
-    if (slot < 0 || term == -kInfinity) continue;
+    if (slot < 0 || term == -kWideInfinity) continue;
     slots.push_back(slot);
     scores.push_back(reference_score(scoring, query.token, head, slot) + term);
   }

@@ -138,5 +138,6 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr double kWideInfinity = std::numeric_limits<double>::infinity();
 
 }  // namespace latentops

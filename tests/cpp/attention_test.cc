@@ -20,13 +20,13 @@ struct Call {
   double scale = kNotGiven;
 
   double term(std::array<int64_t, 4> at) const {
-    if (causal && at[3] > k.shape[1] - q.shape[1] + at[2]) return -INFINITY;
+    if (causal && at[3] > k.shape[1] - q.shape[1] + at[2]) return -kInf;
     if (!mask) return 0;
     int64_t position = 0;
     for (int axis = -mask.rank(); axis < 0; ++axis)
       position = position * mask.shape[axis] + at.at(4 + axis) % mask.shape[axis];
     if (mask.dtype != DType::boolean) return mask.get(position);
-    return mask.code(position) != 0 ? 0 : -INFINITY;
+    return mask.code(position) != 0 ? 0 : -kInf;
   }
 
   ExactAttention exact() const {
@@ -48,7 +48,7 @@ struct Call {
         const int64_t key = (b * k.shape[1] + j) * k.shape[2] + row % heads / group;
         const double added = term({b, row % heads, row / heads % q.shape[1], j});
         const double factor = std::isnan(scale) ? 1 / std::sqrt(q.shape[3]) : scale;
-        scores.push_back(added == -INFINITY ? added : factor * dot(query, keys[key]) + added);
+        scores.push_back(added == -kInf ? added : factor * dot(query, keys[key]) + added);
         seen.push_back(&values[key]);
       }
       expected.add(scores, seen, v.shape[3]);
@@ -80,7 +80,7 @@ Array random_mask(const Dims& scores, Random& random) {
   return mask.fill([&](int64_t) {
     const bool hidden = random.one_in(rarity) != mostly_hidden;
     if (type == DType::boolean) return hidden ? 0.0 : random.pick({1.0, 255.0});
-    return hidden ? -INFINITY : random.real(-1, 1);
+    return hidden ? -kInf : random.real(-1, 1);
   });
 }
 
@@ -192,9 +192,9 @@ TEST_P(Attention, MergingMatchesFloat64AtAnySizeOfLse) {
     const int64_t rows = shape[1] * shape[2];
     const double centre = random.pick({0.0, 500.0, -500.0});
     const Array lses = random_array(DType::fp32, {shape[0], shape[1], shape[2]}, random);
-    lses.fill([&](int64_t i) { return random.one_in(3) ? -INFINITY : centre + lses.get(i); });
+    lses.fill([&](int64_t i) { return random.one_in(3) ? -kInf : centre + lses.get(i); });
     const Array outs = unit_array(type, shape, random);
-    outs.fill([&](int64_t i) { return lses.get(i / shape[3]) == -INFINITY ? NAN : outs.get(i); });
+    outs.fill([&](int64_t i) { return lses.get(i / shape[3]) == -kInf ? NAN : outs.get(i); });
     const Array out = random_output(type, {shape[1], shape[2], shape[3]}, random);
     const Array lse = random_output(DType::fp32, {shape[1], shape[2]}, random);
     run_in_exact_workspace(MergeAttentionArgs{outs, lses, out, lse}, context(2));
@@ -221,8 +221,8 @@ TEST_P(Attention, MergingAtTheEndsOfFp32) {
   const Array lse(DType::fp32, {1, 1});
   const std::vector<std::array<double, 4>> cases = {{0x1p127, 0x1p127, 1.5, 0x1p127},
                                                     {-0x1p127, 0x1p127, 2, 0x1p127},
-                                                    {-0x1p127, -INFINITY, 1, -0x1p127},
-                                                    {INFINITY, 3, 1, INFINITY}};
+                                                    {-0x1p127, -kInf, 1, -0x1p127},
+                                                    {kInf, 3, 1, kInf}};
   for (const auto& each : cases) {
     merge_attention(
         {outs, Array(DType::fp32, {2, 1, 1}).fill([&](int64_t i) { return each.at(i); }), out, lse},

@@ -14,13 +14,13 @@ void ExactAttention::add(const Values& scores, const std::vector<const Values*>&
                          int64_t width) {
   const double largest = scores.empty() ? 0 : std::ranges::max(scores);
   double sum = 0;
-  for (const double score : scores) sum += score == -INFINITY ? 0 : std::exp(score - largest);
+  for (const double score : scores) sum += score == -kInf ? 0 : std::exp(score - largest);
   lse_.push_back(largest + std::log(sum));
   const size_t first = out_.size();
   out_.resize(first + width);
   spread_.resize(first + width);
   for (size_t j = 0; j < scores.size(); ++j) {
-    if (scores[j] == -INFINITY) continue;
+    if (scores[j] == -kInf) continue;
     const double weight = std::exp(scores[j] - lse_.back());
     for (int64_t d = 0; d < width; ++d) {
       const double term = weight * (*rows[j])[d];
@@ -39,7 +39,7 @@ testing::AssertionResult ExactAttention::matches(const Array& out, const Array& 
   double error = 0;
   for (int64_t i = 0; i < out.elements(); ++i) {
     error += std::pow(out.get(i) - out_[i], 2);
-    if (lse_[i / width] == -INFINITY && out.get(i) != 0)
+    if (lse_[i / width] == -kInf && out.get(i) != 0)
       return testing::AssertionFailure() << "no zero at " << i;
   }
   const double norm = std::max(dot(out_, out_), std::reduce(spread_.begin(), spread_.end()));

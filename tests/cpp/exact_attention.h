@@ -1,11 +1,14 @@
 // Attention in float64, and the errors that each type is allowed.
 #pragma once
 
+#include <limits>
 #include <vector>
 
 #include "support.h"
 
 namespace latentops::test {
+
+inline constexpr double kInf = std::numeric_limits<double>::infinity();
 
 using Values = std::vector<double>;
 

@@ -141,7 +141,7 @@ TEST_P(Indexer, SelectsTheExactBestInOrder) {
       }
       std::vector<int64_t> best(slots.size());
       std::iota(best.begin(), best.end(), 0);
-      std::ranges::stable_sort(best, std::greater{}, [&](int64_t j) { return scores[j]; });
+      std::ranges::sort(best, {}, [&](int64_t j) { return std::pair(-scores[j], j); });
       for (int64_t& j : best) j = as_slots ? slots[j] : j;
       best.resize(top_k, -1);
       ASSERT_EQ(row_of(out, token), best);

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 namespace latentops::test {
 namespace {
 
-constexpr double kUnitRange = 1.7320508;  // Uniform values within it have a variance of 1.
+constexpr double kUnitRange =
+    std::numbers::sqrt3;  // Uniform values within it have a variance of 1.
 constexpr DType kOwn = DType::none;
 constexpr DType kFp8 = DType::fp8_e4m3fn;
 constexpr CacheFormat kByType = CacheFormat::automatic;

@@ -54,7 +54,7 @@ struct Plan {
         widens(!PartWriter::takes(write.latent_part, write.normed.type) || write.latent_part.tiles),
         one_run(sequences_join_up(write)),
         workers(workers_for(write.tokens(), write.heads * row_bytes(write), threads)),
-        batch(batch_size(widens ? std::min<int64_t>(write.tokens(), 2 * kGroup) : write.tokens(),
+        batch(batch_size(widens ? std::min(write.tokens(), int64_t{2} * kGroup) : write.tokens(),
                          write.key_part.width + write.latent_part.width)),
         gamma(arena.take<float>(write.normed.width)),
         key(write.key_part, write.heads, arena),

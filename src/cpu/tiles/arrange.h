@@ -37,9 +37,10 @@ inline void transpose(const float* from, int64_t from_pitch, int64_t rows, int64
 template <int... kHalf>
 LATENTOPS_INLINE void zip(Packed a, Packed b, std::byte* to,
                           std::integer_sequence<int, kHalf...> /*halves*/) {
-  store(to, shuffle<(kHalf / 2 + kHalf % 2 * 2 * kLanes)...>(Shorts(a), Shorts(b)));
+  constexpr int kHalves = sizeof...(kHalf);
+  store(to, shuffle<(kHalf / 2 + kHalf % 2 * kHalves)...>(Shorts(a), Shorts(b)));
   store(to + kVectorBytes,
-        shuffle<(kLanes + kHalf / 2 + kHalf % 2 * 2 * kLanes)...>(Shorts(a), Shorts(b)));
+        shuffle<(kLanes + kHalf / 2 + kHalf % 2 * kHalves)...>(Shorts(a), Shorts(b)));
 }
 
 inline void interleave(const std::byte* const* rows, int pairs, int64_t first, int64_t end,

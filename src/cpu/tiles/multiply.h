@@ -108,7 +108,7 @@ struct DownColumns {
 
 template <class Operand, int kVectors>
 struct Multiply {
-  static constexpr int kWidth = kVectors * kLanes;
+  static constexpr int64_t kWidth = kVectors * kLanes;
   static constexpr int kTallRows = kRowsFor<kVectors>;
 
   template <int kRows>

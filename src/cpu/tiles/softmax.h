@@ -1,6 +1,8 @@
 // The online softmax, and the indexer's sum over heads.
 #pragma once
 
+#include <numbers>
+
 #include "cpu/simd/simd.h"
 #include "cpu/tiles.h"
 
@@ -9,14 +11,14 @@ LATENTOPS_ISA_BEGIN
 // exp(x) for x <= 0, within 2e-7. It is exactly 1 at 0, and 0 below 1e-30, which keeps
 // subnormal numbers out of the products.
 LATENTOPS_INLINE Vec exp_of_negative(Vec x) {
-  const Vec log2_e = splat(1.44269504F);
+  const Vec log2_e = splat(std::numbers::log2e_v<float>);
   const Vec rounder = splat(0x1.8p23F + 127);  // leaves the biased exponent in the low bits
   const Vec whole = fma(x, log2_e, rounder);
   const Vec f = fma(x, log2_e, rounder - whole);
   Vec power = fma(f, splat(1.3264727e-3F), splat(9.6715130e-3F));  // 2^f, for |f| <= 1/2
   power = fma(power, f, splat(5.5507337e-2F));
   power = fma(power, f, splat(2.4022242e-1F));
-  power = fma(power, f, splat(6.9314698e-1F));
+  power = fma(power, f, splat(6.9314698e-1F));  // NOLINT(modernize-use-std-numbers): fitted
   power = fma(power, f, splat(1));
   return x < -69 ? Vec{} : power * Vec(Words(whole) << 23);
 }

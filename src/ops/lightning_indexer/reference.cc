@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include "attention/reference.h"
 #include "core/elements.h"
@@ -23,8 +24,9 @@ void reference(const Args& args) {
     }
     std::vector<int64_t> order(query.visible);
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, [&](int64_t a, int64_t b) {
-      return scores[a] > scores[b] || (std::isnan(scores[b]) && !std::isnan(scores[a]));
+    std::ranges::sort(order, {}, [&](int64_t j) {
+      const bool is_nan = std::isnan(scores[j]);
+      return std::tuple(is_nan, is_nan ? 0 : -scores[j], j);
     });
     int32_t* const out = static_cast<int32_t*>(args.out.data) + query.token * args.out.strides[0];
     std::fill_n(out, args.top_k, -1);

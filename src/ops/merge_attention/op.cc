@@ -39,11 +39,11 @@ const Operator& define() {
 }  // namespace
 
 double to_shares(std::span<double> lses) {
-  double largest = -kInfinity;
+  double largest = -kWideInfinity;
   for (const double lse : lses) largest = std::max(largest, lse);
   double sum = 0;
   for (double& lse : lses) {
-    lse = lse == -kInfinity ? 0 : lse == largest ? 1 : std::exp(lse - largest);
+    lse = lse == -kWideInfinity ? 0 : lse == largest ? 1 : std::exp(lse - largest);
     sum += lse;
   }
   for (double& share : lses) share = sum == 0 ? 0 : share / sum;
