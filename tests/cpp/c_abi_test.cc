@@ -164,6 +164,34 @@ TEST_F(CAbi, KeepsAMessageForEachThread) {
   EXPECT_TRUE(std::string(latentops_last_error()).starts_with("[set_num_threads]"));
 }
 
+TEST_F(CAbi, TakesACacheAsArgumentsWithAPrefix) {
+  const Array rows(DType::uint8, {2, 4, 140});
+  const Array values = Array(DType::fp32, {1, 132}).fill(3);
+  const Array slot = indices({5});
+  const Array latent(DType::fp16, {1, 128});
+  const Array rope(DType::fp16, {1, 4});
+  const std::array views = {c_view(rows), c_view(slot), c_view(values), c_view(latent),
+                            c_view(rope)};
+  std::vector<latentops_arg> args = {latentops_tensor_arg("cache_latent", views.data()),
+                                     latentops_integer_arg("cache_latent_dim", 128),
+                                     latentops_text_arg("cache_format", "fp8_ds_mla"),
+                                     latentops_tensor_arg("slots", &views[1]),
+                                     latentops_tensor_arg("kv", &views[2])};
+  ASSERT_EQ(latentops_call("cache_write", args.data(), args.size(), nullptr), LATENTOPS_OK);
+
+  args.back() = latentops_text_arg("dtype", "fp16");
+  latentops_tensor_spec spec{};
+  ASSERT_EQ(latentops_output_spec("cache_read", args.data(), args.size(), "rope", &spec),
+            LATENTOPS_OK);
+  EXPECT_EQ(spec.dtype, LATENTOPS_FP16);
+  EXPECT_EQ(Dims(std::span(spec.shape, spec.rank)), rope.shape);
+  args.push_back(latentops_tensor_arg("latent", &views[3]));
+  args.push_back(latentops_tensor_arg("rope", &views[4]));
+  ASSERT_EQ(latentops_call("cache_read", args.data(), args.size(), nullptr), LATENTOPS_OK);
+  EXPECT_EQ(latent.row(0), std::vector(128, 3.0));
+  EXPECT_EQ(rope.row(0), std::vector(4, 3.0));
+}
+
 TEST_F(CAbi, ListsOperatorsAndTheirArguments) {
   std::vector<std::string> names;
   const char* name = nullptr;

@@ -40,7 +40,7 @@ LATENTOPS_INLINE void zip(Packed a, Packed b, std::byte* to,
   constexpr int kHalves = sizeof...(kHalf);
   store(to, shuffle<(kHalf / 2 + kHalf % 2 * kHalves)...>(Shorts(a), Shorts(b)));
   store(to + kVectorBytes,
-        shuffle<(kLanes + kHalf / 2 + kHalf % 2 * kHalves)...>(Shorts(a), Shorts(b)));
+        shuffle<((kHalves + kHalf) / 2 + kHalf % 2 * kHalves)...>(Shorts(a), Shorts(b)));
 }
 
 inline void interleave(const std::byte* const* rows, int pairs, int64_t first, int64_t end,
