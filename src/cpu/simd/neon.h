@@ -25,10 +25,16 @@ LATENTOPS_INLINE Two load_two(const int8_t* from, int64_t at, Whole /*end*/) {
 }
 
 #if defined(LATENTOPS_BF16_DOT)
+#if defined(__clang__)
+#define LATENTOPS_ALLOW_BF16  // Its assembler goes by the function's features.
+#else
+#define LATENTOPS_ALLOW_BF16 ".arch_extension bf16\n\t"
+#endif
+
 // Adds the product of each pair of bf16 with one such pair. Not every compiler offers the intrinsic
 // without a flag for the whole file.
 LATENTOPS_INLINE Vec dot_with_pair(Words pairs, const void* pair, Vec sum) {
-  asm(".arch_extension bf16\n\tbfdot %0.4s, %1.8h, %2.2h[0]"
+  asm(LATENTOPS_ALLOW_BF16 "bfdot %0.4s, %1.8h, %2.2h[0]"
       : "+w"(sum)
       : "w"(pairs), "w"(load_as<float>(pair)));
   return sum;

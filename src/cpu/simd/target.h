@@ -28,6 +28,9 @@
 #define LATENTOPS_VECTOR_BYTES 32
 #elif defined(LATENTOPS_ISA_NEON_BF16)
 #define LATENTOPS_ISA_NAME neon_bf16
+#if defined(__clang__)
+#define LATENTOPS_ISA_FEATURES "bf16"
+#endif
 #define LATENTOPS_BF16_DOT
 #define LATENTOPS_VECTOR_BYTES 16
 #elif defined(LATENTOPS_ISA_NEON)
