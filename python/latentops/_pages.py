@@ -1,0 +1,157 @@
+"""Hands out pages to a batch of growing sequences."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from latentops._cache import Format, LatentCache
+
+Mask = NDArray[np.bool_]
+Integers = NDArray[np.integer[Any]]
+
+
+class PagedBatch:
+    """One block table, and any number of buffers [pages, P, width] that follow it.
+
+    Tokens arrive as columns, one for each sequence. A token has a row here unless it is padding or
+    belongs to another rank; the ranks take P columns each in turn. Sequences may share pages, and
+    one that writes to a shared page gets a copy first. A page is free if the table lacks it.
+    """
+
+    def __init__(self, page_size: int, rank: int = 0, ranks: int = 1) -> None:
+        self.page_size, self.rank, self.ranks = page_size, rank, ranks
+        self.capacity = 0
+        self.buffers: dict[Hashable, torch.Tensor] = {}
+        self._wrapped: dict[Hashable, LatentCache] = {}
+        self.restart(batch=0)
+
+    def restart(self, batch: int) -> None:
+        self.real: Mask = np.zeros((batch, 0), bool)  # False for padding
+        self.lengths: Integers = np.zeros(batch, np.int64)  # each sequence's rows
+        self.table: Integers = np.full((batch, 1), -1)
+
+    @property
+    def batch(self) -> int:
+        return len(self.real)
+
+    @property
+    def columns(self) -> int:
+        return int(self.real.shape[1])
+
+    @property
+    def used_bytes(self) -> int:
+        pages = np.count_nonzero(self._users())
+        return sum(rows[:pages].nbytes for rows in self.buffers.values())
+
+    def buffer(self, name: Hashable, width: int, dtype: torch.dtype) -> torch.Tensor:
+        if name not in self.buffers:
+            self.buffers[name] = self._allocate(self.capacity, width, dtype)
+        return self.buffers[name]
+
+    def cache(self, name: Hashable, latent_dim: int, rope_dim: int, format: Format) -> LatentCache:
+        """Return a buffer as a cache, which is valid until the next `append`."""
+        if name not in self._wrapped:
+            like = torch.empty(0, device="cpu")
+            (row,) = LatentCache.allocate(
+                0, 1, latent_dim, rope_dim, format=format, like=like
+            ).tensors
+            rows = self.buffer(name, row.shape[-1], row.dtype)
+            self._wrapped[name] = LatentCache.from_rows(rows, latent_dim, format=format)
+        return self._wrapped[name]
+
+    def has_row(self, first: int = 0) -> Mask:
+        """Say which tokens have a row here, from column `first` on."""
+        return self._among_ours(self.real[:, first:], first)
+
+    def slots(self, first: int = 0) -> Integers:
+        """Return each token's slot, or -1, from column `first` on."""
+        has_row = self.has_row(first)
+        rows = (self.lengths - has_row.sum(1) - 1)[:, None] + has_row.cumsum(1)
+        return np.where(has_row, self.slots_of(np.arange(self.batch)[:, None], rows), -1)
+
+    def slots_of(self, sequence: int | Integers, rows: Integers) -> Integers:
+        page, offset = np.divmod(rows, self.page_size)
+        slots: Integers = self.table[sequence, page] * self.page_size + offset
+        return slots
+
+    def append(self, real: Mask) -> None:
+        """Make room for more columns."""
+        lengths = self.lengths + self._among_ours(real, self.columns).sum(1)
+        self._provide_pages(lengths)
+        self.real, self.lengths = np.concatenate([self.real, real], axis=1), lengths
+
+    def truncate(self, columns: int) -> None:
+        self.lengths = self.lengths - self.has_row(columns).sum(1)
+        self.real = self.real[:, :columns]
+        self.table[~self._covered(self.lengths)] = -1
+
+    def select(self, sequences: Integers) -> None:
+        """Keep those sequences, in that order. No row is copied."""
+        self.real, self.lengths = self.real[sequences], self.lengths[sequences]
+        self.table = self.table[sequences]
+
+    def forget(self, tokens: Mask) -> None:
+        """Turn tokens into padding, and close the gaps that their rows leave."""
+        first = int(tokens.any(0).argmax())
+        kept = (self.real & ~tokens)[:, first:]
+        sources = torch.from_numpy(self.slots(first)[self._among_ours(kept, first)])
+        moved = {name: rows.flatten(0, 1)[sources] for name, rows in self.buffers.items()}
+        self.truncate(first)
+        self.append(kept)
+        targets = torch.from_numpy(self.slots(first)[self.has_row(first)])
+        for name, rows in self.buffers.items():
+            rows.flatten(0, 1)[targets] = moved[name]
+
+    def _among_ours(self, tokens: Mask, first: int) -> Mask:
+        if self.ranks == 1:
+            return tokens
+        columns = np.arange(first, first + tokens.shape[1])
+        ours: Mask = columns // self.page_size % self.ranks == self.rank
+        return tokens & ours
+
+    def _covered(self, lengths: Integers) -> Mask:
+        """Say which entries of the table those lengths reach."""
+        return np.arange(self.table.shape[1]) * self.page_size < lengths[:, None]
+
+    def _users(self) -> Integers:
+        return np.bincount(self.table[self.table >= 0], minlength=self.capacity)
+
+    def _provide_pages(self, lengths: Integers) -> None:
+        missing = -(-int(lengths.max(initial=0)) // self.page_size) - self.table.shape[1]
+        if missing > 0:
+            self.table = np.pad(self.table, ((0, 0), (0, missing)), constant_values=-1)
+        wanted, users = self._covered(lengths) & (self.table < 0), self._users()
+        for sequence in np.flatnonzero(lengths > self.lengths):
+            last = sequence, self.lengths[sequence] // self.page_size
+            if not wanted[last] and users[self.table[last]] > 1:
+                users[self.table[last]] -= 1
+                wanted[last] = True
+        if not (count := int(wanted.sum())):
+            return
+
+        free = np.flatnonzero(users == 0)
+        if count > len(free):
+            self._grow((self.capacity + count - len(free)) * 3 // 2)
+            free = np.concatenate([free, np.arange(len(users), self.capacity)])
+        old, new = self.table[wanted], free[:count]
+        if (shared := old >= 0).any():
+            sources, targets = torch.from_numpy(old[shared]), torch.from_numpy(new[shared])
+            for rows in self.buffers.values():
+                rows[targets] = rows[sources]
+        self.table[wanted] = new
+
+    def _grow(self, capacity: int) -> None:
+        self._wrapped.clear()
+        for name, rows in self.buffers.items():
+            self.buffers[name] = self._allocate(capacity, rows.shape[-1], rows.dtype)
+            self.buffers[name][: self.capacity] = rows[: self.capacity]
+        self.capacity = capacity
+
+    def _allocate(self, pages: int, width: int, dtype: torch.dtype) -> torch.Tensor:
+        # Pages that were never written take no memory. An inference tensor could not be written
+        # once that mode is left.
+        with torch.inference_mode(False):
+            return torch.empty(pages, self.page_size, width, dtype=dtype, device="cpu")
