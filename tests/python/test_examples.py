@@ -4,8 +4,12 @@ import re
 import sys
 
 import pytest
+import tokenizers
+import torch
+import transformers
 
 import latentops as lo
+import models
 from support import ROOT, run
 
 EXPECTED = """\
@@ -40,7 +44,27 @@ def test_a_torch_example_writes_its_rows(example):
     assert printed.splitlines()[-1] == "rows written: 64"
 
 
-def test_the_readmes_python_runs():
+@pytest.fixture
+def model_folder(tmp_path):
+    words = {f"w{number}": number for number in range(models.VOCABULARY)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    models.small_model("youtu").save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_the_generate_example_prints_the_stock_models_text(model_folder):
+    example = ROOT / "examples" / "generate.py"
+    printed = run(sys.executable, example, model_folder, "w5 w9 w7", "--max-new-tokens=10")
+    ids = models.generate(
+        models.small_model("youtu"), input_ids=torch.tensor([[5, 9, 7]])
+    ).sequences
+    assert " ".join(f"w{number}" for number in ids[0, 3:]) in printed.splitlines()
+
+
+def test_the_readmes_python_runs(model_folder):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert blocks
-    run(sys.executable, "-c", "\n".join(blocks))
+    code = "\n".join(blocks).replace('"tencent/Youtu-LLM-2B"', repr(str(model_folder)))
+    run(sys.executable, "-c", code)

@@ -1,0 +1,182 @@
+"""The one attention module that stands in for every family's."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar, cast
+
+import torch
+from torch import nn
+
+import latentops as lo
+from latentops._ops import RopeStyle
+from latentops.transformers._families import Family
+from latentops.transformers._forms import Operands, absorbed, expanded
+from latentops.transformers._step import Sizes, Step
+
+Function = TypeVar("Function")
+
+
+def uncompiled(function: Function) -> Function:
+    """Keep torch.compile out: page numbers change with every call, and it would follow them."""
+    return cast(Function, torch.compiler.disable(function))
+
+
+class _NoBackward(torch.autograd.Function):
+    """Computes without a graph, so that only backward() fails where gradients are on."""
+
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], torch.Tensor], *sources: torch.Tensor) -> Any:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise RuntimeError("[patch] a patched model has no backward pass; call unpatch(model)")
+
+
+def _angles(embeddings: Any, batch: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each token's cos and sin, [T, 1, Dk] in fp32."""
+    if isinstance(embeddings, torch.Tensor):  # DeepSeek V2 has a complex number for each pair.
+        embeddings = torch.view_as_real(embeddings).repeat_interleave(2, dim=-2).unbind(-1)
+    cos, sin = (x.float().expand(batch, -1, -1).flatten(0, 1)[:, None] for x in embeddings)
+    return cos, sin
+
+
+def _rotate_start(
+    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, style: RopeStyle
+) -> torch.Tensor:
+    width = cos.shape[-1]
+    return torch.cat([lo.rope(x[..., :width], cos, sin, rope=style), x[..., width:]], dim=-1)
+
+
+class PagedAttention(nn.Module):
+    """Mixed into a family's attention class, whose attributes and submodules it uses."""
+
+    family: ClassVar[Family]
+    stock: ClassVar[type[nn.Module]]
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    @property
+    def sizes(self) -> Sizes:
+        top_k = self.config.index_topk if self.family.indexer_rope else None
+        widths = self.kv_lora_rank, self.qk_nope_head_dim, self.qk_rope_head_dim, self.v_head_dim
+        return Sizes(self.num_heads, *widths, top_k)
+
+    @uncompiled
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        position_embeddings: Any = None,
+        *args: Any,
+        latentops_step: Step | None = None,
+        position_ids: torch.Tensor | None = None,
+        **kwargs: Any,
+    ) -> tuple[torch.Tensor | None, ...]:
+        if (step := latentops_step) is None:
+            raise TypeError("[patch] expected a call of the model, got one of a layer alone")
+        if step.angles is None:
+            step.angles = _angles(position_embeddings, len(hidden_states))
+        compute = functools.partial(self._compute, hidden_states, position_ids, step, *step.angles)
+        if torch.is_grad_enabled():
+            out = _NoBackward.apply(compute, hidden_states, *self.parameters())
+        else:
+            out = compute()
+        return (out, None, None) if self.family.shares_selection else (out, None)
+
+    def _compute(
+        self, hidden: torch.Tensor, positions: Any, step: Step, cos: torch.Tensor, sin: torch.Tensor
+    ) -> Any:
+        style = self.family.rope or ("pairs_to_halves" if self.config.rope_interleave else "halves")
+        gamma, scale = self.kv_a_layernorm.weight.float(), self.scaling
+        if self.family.scales_low_ranks:
+            gamma, scale = gamma * self.mla_scale_kv_lora, scale * self.mla_scale_q_lora
+        cache, kv = step.cache(self.layer_idx), self.kv_a_proj_with_mqa(hidden).flatten(0, 1)
+        epsilon = self.kv_a_layernorm.variance_epsilon
+        lo.cache_write(
+            cache, kv, gamma, cos[:, 0], sin[:, 0], step.slots, epsilon=epsilon, rope=style
+        )
+
+        if self.q_lora_rank is None:
+            q = self.q_proj(hidden)
+        else:
+            q_low_rank = self.q_a_layernorm(self.q_a_proj(hidden))
+            q = self.q_b_proj(q_low_rank)
+            if self.family.indexer_rope and self.indexer is not None:
+                self._select(hidden.flatten(0, 1), q_low_rank.flatten(0, 1), step, cos, sin)
+        if self.family.scales_by_position:
+            q = q * self._scale_at(positions)[..., None].to(q.dtype)
+        q, nope = q.reshape(len(kv), self.num_heads, -1), self.qk_nope_head_dim
+        q_rope = lo.rope(q[..., nope:], cos, sin, rope=style)
+
+        weight = self.kv_b_proj.weight.unflatten(0, (self.num_heads, -1))
+        out, lse = self._attend(Operands(q[..., :nope], q_rope, cache, weight, scale), step)
+        if step.ranks is not None:
+            out, _ = step.ranks.merge(out, lse)
+        return self.o_proj(out.to(q.dtype).reshape(*hidden.shape[:2], -1))
+
+    def _scale_at(self, positions: torch.Tensor) -> torch.Tensor:
+        rope = self.config.rope_parameters
+        windows = positions // rope["original_max_position_embeddings"]
+        scale: torch.Tensor = 1 + rope["llama_4_scaling_beta"] * windows.log1p()
+        return scale
+
+    def _select(
+        self,
+        hidden: torch.Tensor,
+        q_low_rank: torch.Tensor,
+        step: Step,
+        cos: torch.Tensor,
+        sin: torch.Tensor,
+    ) -> None:
+        """Store the indexer's keys, and leave the sparse queries' slots in `step`."""
+        indexer, style = self.indexer, self.family.indexer_rope or "halves"
+        k = _rotate_start(indexer.k_norm(indexer.wk(hidden)), cos[:, 0], sin[:, 0], style)
+        keys = step.index_keys(self.layer_idx, k.dtype)
+        lo.indexer_cache_write(keys, k, step.slots)
+        for number, span in enumerate(step.absorbed if step.is_sparse else ()):
+            tokens = span.queries
+            q = indexer.wq_b(q_low_rank[tokens]).unflatten(1, (indexer.n_heads, -1))
+            # The model's two positive scales are left out: they change no ranking.
+            step.selected[number] = lo.lightning_indexer(
+                _rotate_start(q, cos[tokens], sin[tokens], style),
+                indexer.weights_proj(hidden[tokens].to(indexer.weights_proj.weight.dtype)),
+                keys,
+                span.block_table,
+                span.seq_lens,
+                top_k=self.config.index_topk,
+                query_lens=span.query_lens,
+                causal=span.causal,
+                return_slots=True,
+            )
+
+    def _attend(self, operands: Operands, step: Step) -> tuple[torch.Tensor, torch.Tensor]:
+        def absorb(number: int) -> tuple[torch.Tensor, torch.Tensor]:
+            selected = step.selected[number] if step.is_sparse else None
+            return absorbed(operands, step.absorbed[number], selected)
+
+        shape = operands.q_nope.shape[:2]
+        if step.absorbed and step.absorbed[0].queries == slice(0, shape[0]):
+            return absorb(0)
+        out = operands.q_nope.new_zeros(*shape, self.v_head_dim, dtype=torch.float32)
+        lse = out.new_full(shape, -torch.inf)
+        if step.expanded:
+            expanded(operands, step.expanded, out, lse)
+        for number, span in enumerate(step.absorbed):
+            out[span.queries], lse[span.queries] = absorb(number)
+        return out, lse
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self.stock, self.family), vars(self)
+
+
+@functools.cache
+def paged_class(stock: type, family: Family) -> type[PagedAttention]:
+    """A subclass, since transformers finds its modules with isinstance."""
+    members = {"stock": stock, "family": family, "__module__": __name__}
+    return type(f"Paged{stock.__name__}", (PagedAttention, stock), members)
+
+
+def _blank(stock: type, family: Family) -> PagedAttention:
+    return object.__new__(paged_class(stock, family))

@@ -1,0 +1,152 @@
+"""The paged cache, as the Cache that transformers passes around."""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NoReturn, cast
+
+import numpy as np
+import torch
+from transformers.cache_utils import DynamicCache
+
+from latentops._cache import Format, LatentCache, cache_read, cache_write
+from latentops._pages import PagedBatch
+
+FLOAT_FORMATS: dict[torch.dtype, Literal["fp32", "fp16", "bf16"]] = {
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+}
+
+
+@dataclass(frozen=True)
+class Storage:
+    """What a model and its cache must agree on."""
+
+    layers: int
+    latent_dim: int
+    rope_dim: int
+    index_dim: int
+    format: Format
+    page_size: int
+    rank: int
+    ranks: int
+
+    def new_pages(self) -> PagedBatch:
+        return PagedBatch(self.page_size, self.rank, self.ranks)
+
+    def cache(self, pages: PagedBatch, layer: int) -> LatentCache:
+        return pages.cache(layer, self.latent_dim, self.rope_dim, self.format)
+
+
+@dataclass
+class _Layer:
+    """What transformers, and its users, read from a cache's layer."""
+
+    pages: PagedBatch = field(repr=False)
+    storage: Storage
+    index: int
+    is_compileable = is_sliding = supports_early_init = False
+    is_croppable = is_initialized = True
+
+    @property
+    def batch_size(self) -> int:
+        return self.pages.batch
+
+    @property
+    def keys(self) -> torch.Tensor:
+        return self._read()[0]
+
+    @property
+    def values(self) -> torch.Tensor:
+        return self._read()[1]
+
+    def get_seq_length(self) -> int:
+        return self.pages.columns
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def _read(self) -> list[torch.Tensor]:
+        """Copy out the latents and rotary keys, [B, 1, tokens, D] in fp32. Padding reads zeros."""
+        slots = torch.from_numpy(self.pages.slots())
+        parts = cache_read(self.storage.cache(self.pages, self.index), slots.flatten())
+        return [part.unflatten(0, slots.shape)[:, None] for part in parts]
+
+
+class PagedCache(DynamicCache):
+    """The cache of a patched model, which makes one, or turns a DynamicCache into one.
+
+    It grows as needed and reuses freed pages. Beams share the pages of their common prefix.
+    """
+
+    layers: list[Any]
+    pages: PagedBatch
+    storage: Storage | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.layers, self.pages = [], PagedBatch(page_size=1)
+
+    @classmethod
+    def convert(cls, cache: DynamicCache, storage: Storage) -> None:
+        """Page a stock cache in place, as its owner may hold on to it and expect it to fill."""
+        paged = cls()
+        paged.bind(storage)
+        if length := cache.get_seq_length():
+            parts = [(layer.keys, layer.values) for layer in cast(Any, cache.layers)]
+            batch, widths = len(parts[0][0]), (storage.latent_dim, storage.rope_dim)
+            shapes = [[getattr(part, "shape", None) for part in each] for each in parts]
+            expected = [[(batch, 1, length, width) for width in widths]] * storage.layers
+            if storage.index_dim or shapes != expected:
+                raise ValueError(
+                    "[patch] cache: expected an empty one, a patched model's, or this model's if"
+                    f" its attention is dense, got {length} tokens from elsewhere"
+                )
+            paged.pages.restart(batch)
+            paged.pages.append(np.ones((batch, length), bool))
+            slots = torch.from_numpy(paged.pages.slots().ravel())
+            for layer, each in enumerate(parts):
+                rows = torch.cat(each, dim=-1).detach().flatten(0, 2)
+                cache_write(storage.cache(paged.pages, layer), rows, None, None, None, slots)
+        cache.__class__ = cls
+        vars(cache).update(vars(paged))
+
+    def bind(self, storage: Storage) -> None:
+        if storage == self.storage:
+            return
+        if self.storage is not None and self.pages.columns:
+            raise ValueError(f"[patch] cache: expected one made for {storage}, got {self.storage}")
+        self.storage, self.pages = storage, storage.new_pages()
+        self.layers = [_Layer(self.pages, storage, index) for index in range(storage.layers)]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the pages in use, on this rank."""
+        return self.pages.used_bytes
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Remove the last -n tokens. A positive n is the number to keep."""
+        count = operator.index(tokens_to_remove)
+        self.pages.truncate(count if count > 0 else max(0, self.pages.columns + count))
+
+    def reset(self) -> None:
+        self.pages.restart(batch=0)
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        if self.pages.columns:
+            self.pages.select(torch.arange(self.pages.batch)[indices].reshape(-1).numpy())
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.pages.select(np.arange(self.pages.batch).repeat(repeats))
+
+    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("[PagedCache] expected a patched model, got one that is not patched")
+
+    get_mask_sizes = update  # which such a model calls first
+
+    def __repr__(self) -> str:
+        shape = f"{self.pages.batch} x {self.pages.columns} tokens"
+        return f"<PagedCache of {shape} in {len(self.layers)} layers, {self.nbytes:,} bytes>"

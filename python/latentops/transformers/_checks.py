@@ -1,0 +1,84 @@
+"""Refuses the models that the paged attention would compute wrongly."""
+
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from torch import nn
+
+from latentops.transformers._cache import FLOAT_FORMATS
+from latentops.transformers._families import Family
+
+TESTED = "5.17 to 5.27"
+
+_SUBMODULES = {
+    *("q_proj", "q_a_proj", "q_a_layernorm", "q_b_proj", "o_proj", "indexer"),
+    *("kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj"),
+}
+
+
+def refuse(
+    name: str, expected: object, got: object, kind: type[Exception] = ValueError
+) -> NoReturn:
+    raise kind(f"[patch] {name}: expected {expected}, got {got}")
+
+
+def refuse_layout(problem: str) -> NoReturn:
+    got = f"{transformers.__version__}, where {problem}"
+    refuse("transformers", f"the layout of versions {TESTED}", got)
+
+
+def attentions_of(decoder: Any, family: Family) -> dict[str, Any]:
+    """Return the attention modules by name, once they are known to have the usual parts."""
+    found = {}
+    for path, module in decoder.named_modules():
+        if "self_attn" not in path.split(".")[-2:] or isinstance(module, nn.ModuleList):
+            continue
+        if path.rpartition(".")[0] in found:
+            continue
+        stock, expected = getattr(module, "stock", type(module)), family.prefix + family.attention
+        if (stock.__module__, stock.__name__) != (type(decoder).__module__, expected):
+            refuse(path, f"transformers' {expected}", stock.__name__, TypeError)
+        if "forward" in vars(module):
+            refuse(path, "its class's forward", "another, as offloading installs")
+        known = _SUBMODULES - (set() if family.indexer_rope else {"indexer"})
+        extra = {name for name, _ in module.named_children()} - known
+        if extra := extra | {name for name, _ in module.named_parameters(recurse=False)}:
+            refuse_layout(f"{path} also has {', '.join(sorted(extra))}")
+        found[path] = module
+    numbers = [getattr(module, "layer_idx", None) for module in found.values()]
+    if not found or len(set(numbers)) != len(numbers):
+        refuse_layout(f"the attention modules are numbered {numbers}")
+    return found
+
+
+def check_weights(decoder: Any, family: Family, attentions: dict[str, Any]) -> None:
+    """Check what may change after patching. Two submodules are never called, only read."""
+    if decoder.training:
+        refuse(
+            "model", "eval mode, as there is no backward pass; call model.eval()", "training mode"
+        )
+    read = {"kv_b_proj": "Linear", "kv_a_layernorm": f"{family.prefix}RMSNorm"}
+    for path, attention in attentions.items():
+        for name, expected in read.items():
+            module = getattr(attention, name, None)
+            if problem := _why_not_plain(module, expected):
+                needed = f"a plain {expected} on the CPU, in fp32, bf16 or fp16"
+                advice = "Merge its adapter, or leave it out of quantisation."
+                refuse(f"{path}.{name}", needed, f"{problem}. {advice}", TypeError)
+
+
+def _why_not_plain(module: Any, expected: str) -> str | None:
+    kind = type(module)
+    if kind.__name__ != expected or not kind.__module__.startswith(("torch.nn.", "transformers.")):
+        return f"{kind.__module__}.{kind.__name__}"
+    weight = module.weight
+    if type(weight) not in (nn.Parameter, torch.Tensor):
+        return f"a weight of class {type(weight).__name__}"
+    if weight.dtype not in FLOAT_FORMATS or not weight.is_cpu:
+        return f"a weight of {weight.dtype} on {weight.device}"
+    if module._parameters.get("bias") is not None:
+        return "one with a bias"
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        return "one with hooks, which would never run"
+    return None

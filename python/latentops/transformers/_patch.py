@@ -1,0 +1,90 @@
+"""patch and unpatch."""
+
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+
+from latentops._cache import Format, LatentCache
+from latentops._ranks import Ranks
+from latentops.transformers._checks import attentions_of, check_weights, refuse
+from latentops.transformers._decoder import PagedForward
+from latentops.transformers._families import FAMILIES, family_of
+from latentops.transformers._trial import try_on_twin
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_MOST_PAGE_SIZE = 1 << 16
+
+
+def patch(
+    model: Model,
+    cache_format: Format | None = None,
+    *,
+    page_size: int = 64,
+    group: "dist.ProcessGroup | None" = None,
+) -> Model:
+    """Give an MLA model latentops' attention and paged cache, in place, and return it.
+
+    The weights and the keys of `state_dict` stay as they are. A model that is refused is unchanged.
+
+    Args:
+        model: In eval mode on the CPU. It may wrap the language model, as a multimodal one does.
+        cache_format: "fp32", "fp16", "bf16", "fp8_ds_mla" or "int8_tiled". The model's own type if
+            left out.
+        page_size: Tokens in a page.
+        group: Spreads a dense model's context over these ranks, which all make the same calls.
+    """
+    decoders = [(m, family) for m in _modules_of("patch", model) if (family := family_of(m))]
+    if not decoders:
+        kind = type(model)
+        expected = f"transformers' own {', '.join(FAMILIES)}, loaded without trust_remote_code"
+        refuse("model", expected, f"{kind.__module__}.{kind.__name__}", TypeError)
+    ranks = None if group is None else Ranks("patch", group)
+    forwards = []
+    for decoder, family in decoders:
+        if not isinstance(vars(decoder).get("forward"), PagedForward | None):
+            refuse("model", "its class's forward", "another, as offloading installs")
+        if ranks is not None and family.indexer_rope:
+            refuse("group", "None for a model with sparse attention", "a process group")
+        attentions = attentions_of(decoder, family)
+        check_weights(decoder, family, attentions)
+        if decoder.config.output_attentions:
+            refuse("output_attentions", "False, as the weights are never formed", True)
+        format = _checked_format(decoder.config, cache_format, page_size)
+        try_on_twin(decoder, family)
+        forwards.append(PagedForward(decoder, family, attentions, format, int(page_size), ranks))
+    for forward in forwards:
+        forward.install()
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undo `patch`, and return the model. One that is not patched stays as it is."""
+    for module in _modules_of("unpatch", model):
+        if isinstance(forward := vars(module).get("forward"), PagedForward):
+            forward.remove()
+    return model
+
+
+def _modules_of(caller: str, model: object) -> list[Any]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"[{caller}] model: expected a torch module, got {type(model).__name__}")
+    return list(model.modules())
+
+
+def _checked_format(config: Any, format: Format | None, page_size: int) -> Any:
+    """Let a cache of no pages check the options."""
+    widths = config.kv_lora_rank, config.qk_rope_head_dim
+    try:
+        cache = LatentCache.allocate(
+            0, page_size, *widths, format="fp32" if format is None else format
+        )
+    except (TypeError, ValueError) as error:
+        message = (
+            str(error).replace("[LatentCache]", "[patch]").replace("] format", "] cache_format")
+        )
+        raise type(error)(message.replace("latent_dim", "kv_lora_rank")) from None
+    if page_size > _MOST_PAGE_SIZE:
+        refuse("page_size", f"at most {_MOST_PAGE_SIZE}", page_size)
+    return format and cache.format

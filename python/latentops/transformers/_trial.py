@@ -1,0 +1,83 @@
+"""Tries the patch on a small twin of the model, as any release may change its class."""
+
+import copy
+from typing import Any
+
+import torch
+
+from latentops.transformers._checks import attentions_of, refuse_layout
+from latentops.transformers._decoder import PagedForward
+from latentops.transformers._families import Family
+
+# The heads' widths, the rotation and every switch stay as the model has them.
+_SMALL = {
+    "vocab_size": 16,
+    "hidden_size": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 64,
+    "index_n_heads": 32,
+    "index_topk": 5,
+    "intermediate_size": 16,
+    "moe_intermediate_size": 16,
+    "ffn_hidden_size": 16,
+    "expert_ffn_hidden_size": 16,
+}
+_PROMPT, _POSITION_STEP, _TOLERANCE = 8, 1237, 1e-3
+
+
+def _twin_of(decoder: Any) -> Any:
+    config = copy.deepcopy(decoder.config)
+    for name, size in _SMALL.items():
+        if getattr(config, name, None) is not None:
+            setattr(config, name, size)
+    config.num_hidden_layers, config.pad_token_id = min(config.num_hidden_layers, 4), None
+    config._attn_implementation, config._experts_implementation = "sdpa", "eager"
+    twin = type(decoder)(config).float().eval()
+    for name, weight in twin.named_parameters():
+        if ".mlp" in name:  # A near tie among experts must not decide the trial.
+            weight.zero_()
+        elif weight.ndim == 1:
+            weight.uniform_(0.5, 1.5)
+        else:
+            weight.normal_(std=weight.shape[-1] ** -0.5)
+    return twin
+
+
+def _prefill_and_decode(twin: Any, cache_name: str, embeds: torch.Tensor) -> torch.Tensor:
+    positions = torch.arange(embeds.shape[1])[None] * _POSITION_STEP
+    cache, states = None, []
+    for tokens in (slice(_PROMPT), slice(_PROMPT, None)):
+        options = {cache_name: cache, "use_cache": True, "return_dict": True}
+        out = twin(inputs_embeds=embeds[:, tokens], position_ids=positions[:, tokens], **options)
+        cache = out[cache_name]
+        states.append(out.last_hidden_state)
+    return torch.cat(states, dim=1)
+
+
+def _difference(decoder: Any, family: Family) -> float:
+    twin = _twin_of(decoder)
+    forward = PagedForward(twin, family, attentions_of(twin, family))
+    embeds = torch.randn(1, _PROMPT + 1, twin.config.hidden_size, dtype=torch.float32)
+    stock = _prefill_and_decode(twin, forward.cache_name, embeds)
+    forward.install()
+    patched = _prefill_and_decode(twin, forward.cache_name, embeds)
+    return float((patched - stock).norm() / stock.norm())
+
+
+def try_on_twin(decoder: Any, family: Family) -> None:
+    name = type(decoder).__name__
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        torch.no_grad(),
+    ):
+        torch.default_generator.manual_seed(0)
+        try:
+            difference = _difference(decoder, family)
+        except Exception as error:
+            refuse_layout(f"a small {name} of this configuration fails with {error!r}")
+    if not difference < _TOLERANCE:
+        refuse_layout(f"patching changes a small {name}'s results by {difference:.1%}")

@@ -1,0 +1,138 @@
+"""Small models of transformers' real classes, with weights that make attention matter."""
+
+import copy
+import inspect
+
+import torch
+import transformers
+
+from latentops.transformers import patch
+
+VOCABULARY = 96
+# What this release of transformers calls a model's cache.
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(transformers.YoutuModel.forward).parameters
+    else "past_key_values"
+)
+
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "factor": 64.0,
+    "original_max_position_embeddings": 8,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.7,
+}
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 128,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-2,  # which the latent's norm ignores
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+    "tie_word_embeddings": False,
+}
+DENSE = {"num_hidden_layers": 2, "intermediate_size": 64}
+# Every expert is chosen, so that rounding cannot change the routing.
+EXPERTS = DENSE | {
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
+SPARSE = EXPERTS | {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 8}
+FAMILIES = {
+    "deepseek_v2": EXPERTS | {"q_lora_rank": None, "rope_parameters": YARN},
+    "deepseek_v3": EXPERTS | {"rope_parameters": YARN},
+    "deepseek_v32": SPARSE | {"rope_parameters": YARN},
+    "glm4_moe_lite": EXPERTS,
+    "glm_moe_dsa": SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+    "longcat_flash": {
+        "num_layers": 1,
+        "num_hidden_layers": 2,
+        "head_dim": 16,
+        "qk_head_dim": 40,
+        "ffn_hidden_size": 64,
+        "expert_ffn_hidden_size": 16,
+        "n_routed_experts": 2,
+        "zero_expert_num": 1,
+        "moe_topk": 3,
+    },
+    "minicpm3": DENSE | {"scale_emb": 1, "dim_model_base": 64},
+    "mistral4": EXPERTS | {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}},
+    "youtu": DENSE,
+}
+
+
+def small_model(family="deepseek_v3", dtype=torch.float32, seed=0, **changes):
+    settings = copy.deepcopy(COMMON | FAMILIES[family] | changes)
+    config = transformers.AutoConfig.for_model(family, **settings)
+    torch.manual_seed(seed)
+    model = getattr(transformers, type(config).__name__.replace("Config", "ForCausalLM"))(config)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.ndim == 1:
+                weight.uniform_(0.5, 1.5)
+            else:
+                weight.normal_(std=1 if "embed" in name else weight.shape[-1] ** -0.5)
+            if "kv_a_proj" in name:  # Small latents show a wrong epsilon.
+                weight[: config.kv_lora_rank] *= 0.003
+    return model.to(dtype).eval()
+
+
+def stock_and_patched(family="deepseek_v3", *, options=None, **changes):
+    stock = small_model(family, **changes)
+    return stock, patch(copy.deepcopy(stock), **{"page_size": 4} | (options or {}))
+
+
+def tokens(batch, length, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(2, VOCABULARY, (batch, length), generator=generator)
+
+
+def left_padded(*lengths):
+    mask = torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths)[:, None]
+    return {"input_ids": tokens(*mask.shape) * mask, "attention_mask": mask.long()}
+
+
+def generate(model, **options):
+    torch.manual_seed(2)
+    options = {"max_new_tokens": 10, "do_sample": False} | options
+    return model.generate(return_dict_in_generate=True, output_logits=True, **options)
+
+
+def error_of(got, expected):
+    return float((got.double() - expected.double()).norm() / expected.double().norm())
+
+
+def assert_close(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=1e-4)
+
+
+def assert_same_generation(got, expected):
+    assert got.sequences.tolist() == expected.sequences.tolist()
+    assert_close(torch.stack(got.logits), torch.stack(expected.logits))
+
+
+@torch.no_grad()
+def logits_in_chunks(model, ids, sizes, mask=None):
+    """Return the logits and the cache after plain calls with that many tokens each."""
+    cache, logits, done = None, [], 0
+    for chunk in ids.split(sizes, dim=1):
+        done += chunk.shape[1]
+        so_far = None if mask is None else mask[:, :done]
+        out = model(chunk, attention_mask=so_far, use_cache=True, **{CACHE: cache})
+        cache = out[CACHE]
+        logits.append(out.logits)
+    return torch.cat(logits, dim=1), cache

@@ -1,0 +1,341 @@
+"""A patched model gives what the stock one gives."""
+
+import copy
+import io
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import latentops as lo
+from latentops.transformers import PagedCache, _step, patch, unpatch
+from models import (
+    CACHE,
+    FAMILIES,
+    assert_close,
+    assert_same_generation,
+    error_of,
+    generate,
+    left_padded,
+    logits_in_chunks,
+    small_model,
+    stock_and_patched,
+    tokens,
+)
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+dense_and_sparse = pytest.mark.parametrize("family", ["deepseek_v3", "glm_moe_dsa"])
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The names of the attention operators called, in order."""
+    names = []
+
+    def spy(name, operator, *args, **kwargs):
+        names.append(name)
+        return operator(*args, **kwargs)
+
+    for name in ("attention", "mla_attention", "sparse_mla_attention", "lightning_indexer"):
+        monkeypatch.setattr(lo, name, partial(spy, name, getattr(lo, name)))
+    return names
+
+
+@every_family
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"do_sample": True, "num_return_sequences": 2}, {"num_beams": 3}],
+    ids=["greedy", "sampling", "beams"],
+)
+def test_a_left_padded_batch_generates_the_same(family, options):
+    stock, patched = stock_and_patched(family)
+    options = options | left_padded(13, 1, 22)
+    assert_same_generation(generate(patched, **options), generate(stock, **options))
+
+
+@every_family
+def test_plain_calls_give_the_same_logits(family):
+    stock, patched = stock_and_patched(family)
+    ids = tokens(2, 150)
+    expected = stock(ids).logits
+    assert_close(logits_in_chunks(patched, ids, [5, 1, 100, 3, 1, 40])[0], expected)
+    assert_close(patched(ids).logits, expected)
+    uncached = patched(ids, use_cache=False)
+    assert_close(uncached.logits, expected)
+    assert uncached.get(CACHE) is None
+
+
+@every_family
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_model_is_as_near_to_fp32_as_the_stock_one(family, dtype):
+    stock, patched = stock_and_patched(family, dtype=dtype)
+    ids, sizes = tokens(4, 24), [16, 1, 1, 1, 5]
+    exact = copy.deepcopy(stock).float()(ids).logits
+
+    def typical_error(model):  # A median, as rounding may change what an indexer selects.
+        logits = logits_in_chunks(model, ids, sizes)[0]
+        assert logits.dtype == dtype
+        return ((logits - exact).norm(dim=-1) / exact.norm(dim=-1)).median()
+
+    assert typical_error(patched) < 1.25 * typical_error(stock)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("deepseek_v2", {"q_lora_rank": 48, "attention_bias": True}),
+        ("deepseek_v3", {"rope_interleave": False, "q_lora_rank": None}),
+        ("deepseek_v3", {"attn_implementation": "eager"}),
+        ("glm4_moe_lite", {"rope_interleave": False, "kv_lora_rank": 40}),
+        ("mistral4", {"rope_interleave": False}),
+        ("youtu", {"rope_interleave": False, "use_cache": False}),
+    ],
+)
+def test_a_family_in_another_configuration(family, changes):
+    stock, patched = stock_and_patched(family, **changes)
+    options = {"input_ids": tokens(2, 9)}
+    assert_same_generation(generate(patched, **options), generate(stock, **options))
+
+
+def as_stored(latent, format):
+    """Round latents of one tile as docs/latent-cache.md defines."""
+    largest = latent.abs().amax(-1, keepdim=True)
+    if format == "int8_tiled":
+        return (latent * 127 / largest).round() * largest / 127
+    if format == "fp8_ds_mla":
+        scale = (largest / 448).log2().ceil().exp2()
+        return (latent / scale).to(torch.float8_e4m3fn).float() * scale
+    return latent.to({"fp16": torch.float16, "bf16": torch.bfloat16}[format]).float()
+
+
+@dense_and_sparse
+@pytest.mark.parametrize(
+    ("format", "row_bytes"),
+    [("fp16", 288), ("bf16", 288), ("int8_tiled", 164), ("fp8_ds_mla", 164)],
+)
+@torch.no_grad()
+def test_a_narrower_cache_costs_only_its_rounding(family, format, row_bytes):
+    # Every token is selected, so that rounding cannot change the choice.
+    stock, patched = stock_and_patched(family, options={"cache_format": format}, index_topk=64)
+    ids = tokens(1, 24)
+    exact = stock(ids).logits
+    for layer in stock.model.layers:
+        layer.self_attn.kv_a_layernorm.register_forward_hook(lambda *x: as_stored(x[-1], format))
+    logits, cache = logits_in_chunks(patched, ids, [20, 1, 3])
+    assert 0.5 < error_of(logits, exact) / error_of(stock(ids).logits, exact) < 1.5
+    index_bytes = 2 * 32 * 4 * (family == "glm_moe_dsa")
+    assert cache.nbytes == 24 * (len(cache) * row_bytes + index_bytes)
+
+
+@pytest.fixture(scope="module")
+def youtu():
+    return stock_and_patched("youtu")
+
+
+@given(
+    sizes=st.lists(st.sampled_from([1, 2, 7, 60]), min_size=1, max_size=4),
+    seed=st.integers(0, 99),
+    density=st.sampled_from([0.5, 0.97, 1]),
+    scratch=st.sampled_from([1, 2000, 10_000]),
+)
+def test_any_mask_and_chunks_in_any_scratch(youtu, monkeypatch, sizes, seed, density, scratch):
+    monkeypatch.setattr(_step, "SCRATCH_VALUES", scratch)
+    stock, patched = youtu
+    ids = tokens(3, sum(sizes), seed)
+    mask = torch.rand(ids.shape, generator=torch.Generator().manual_seed(seed)) < density
+    expected = stock(ids, attention_mask=mask).logits
+    assert_close(logits_in_chunks(patched, ids, sizes, mask)[0], expected)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+def test_sparse_prefill_in_pieces_with_gaps(family, monkeypatch):
+    stock, patched = stock_and_patched(family)
+    monkeypatch.setattr(_step, "SCRATCH_VALUES", 1600)
+    ids = tokens(2, 40)
+    mask = ids % 5 != 0
+    expected = stock(ids, attention_mask=mask).logits
+    assert_close(logits_in_chunks(patched, ids, [30, 10], mask)[0][mask], expected[mask])
+
+
+def test_prefill_expands_and_decode_absorbs(calls):
+    model = patch(small_model(num_hidden_layers=1))
+    calls.clear()
+    logits_in_chunks(model, tokens(1, 306), [100, 1, 5, 200])
+    assert calls == ["attention", "mla_attention", "mla_attention", "attention"]
+
+
+def test_a_sparse_model_selects_only_past_its_top_k(calls):
+    model = patch(small_model("deepseek_v32", num_hidden_layers=1))
+    calls.clear()
+    logits_in_chunks(model, tokens(1, 9), [7, 1, 1])
+    assert calls == ["attention", "mla_attention", "lightning_indexer", "sparse_mla_attention"]
+
+
+@dense_and_sparse
+def test_prefill_makes_no_tensor_of_tokens_by_tokens(family):
+    model, length = patch(small_model(family)), 2048
+    with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
+        model(**left_padded(length, 5), logits_to_keep=1)
+    assert (
+        max(event.self_cpu_memory_usage for event in profile.events()) <= 2 * length * 4 * 128 * 4
+    )
+
+
+@dense_and_sparse
+def test_generation_continues_from_a_returned_cache(family):
+    def two_turns(model):
+        prompt = left_padded(9, 4)
+        first = generate(model, **prompt)
+        ids = torch.cat([first.sequences, tokens(2, 6, seed=5)], dim=1)
+        mask = torch.cat([prompt["attention_mask"], torch.ones(2, 16, dtype=torch.long)], dim=1)
+        mask[1, 14:19] = 0  # as if that sequence had ended early, and been padded
+        return generate(model, input_ids=ids, attention_mask=mask, **{CACHE: first[CACHE]})
+
+    stock, patched = stock_and_patched(family, index_topk=64)
+    assert_same_generation(two_turns(patched), two_turns(stock))
+
+
+@dense_and_sparse
+@pytest.mark.parametrize("make", [transformers.DynamicCache, PagedCache])
+def test_the_callers_cache_fills_and_may_be_copied(family, make):
+    stock, patched = stock_and_patched(family)
+    ids, cache = tokens(1, 15), make(config=patched.config)
+    with torch.inference_mode():
+        patched(ids[:, :10], **{CACHE: cache})
+    assert cache.get_seq_length() == 10
+    expected = generate(stock, input_ids=ids)
+    for each in (copy.deepcopy(cache), cache):
+        assert_same_generation(generate(patched, input_ids=ids, **{CACHE: each}), expected)
+    cache.reset()
+    assert_close(patched(tokens(3, 4), **{CACHE: cache}).logits, stock(tokens(3, 4)).logits)
+
+
+@pytest.mark.parametrize(
+    "family", [name for name in FAMILIES if "index_topk" not in FAMILIES[name]]
+)
+def test_a_dense_model_continues_from_its_stock_cache(family):
+    stock, patched = stock_and_patched(family)
+    prompt = left_padded(12, 7)
+    first = generate(stock, **prompt, max_new_tokens=1)
+    mask = torch.nn.functional.pad(prompt["attention_mask"], (0, 1), value=1)
+    options = {"input_ids": first.sequences, "attention_mask": mask, CACHE: first[CACHE]}
+    expected = generate(stock, **copy.deepcopy(options))
+    assert_same_generation(generate(patched, **options), expected)
+
+
+@dense_and_sparse
+@torch.no_grad()
+def test_a_cache_may_be_repeated_selected_and_cropped(family):
+    stock, patched = stock_and_patched(family)
+    ids, more = tokens(2, 14), tokens(3, 6, seed=3)
+    with torch.inference_mode():
+        cache = patched(ids)[CACHE]
+    cache.batch_repeat_interleave(2)
+    cache.batch_select_indices(torch.tensor([3, 0, 1]))
+    cache.crop(-3)
+    expected = stock(torch.cat([ids[[1, 0, 0], :11], more], dim=1)).logits[:, 11:]
+    assert_close(patched(more, **{CACHE: cache}).logits, expected)
+
+
+def test_a_caches_layers_read_as_the_stock_ones():
+    stock, patched = stock_and_patched()
+    got, expected = (logits_in_chunks(model, tokens(2, 9), [8, 1])[1] for model in (patched, stock))
+    for ours, theirs in zip(got.layers, expected.layers, strict=True):
+        assert_close(ours.keys, theirs.keys)
+        assert_close(ours.values, theirs.values)
+
+
+def test_beams_share_their_prompts_pages():
+    model = patch(small_model(), page_size=4)
+    cache = generate(model, input_ids=tokens(1, 100), num_beams=4, max_new_tokens=9)[CACHE]
+    assert cache.nbytes <= (100 + 4 * 8) * 2 * 144 * 4
+
+
+@dense_and_sparse
+def test_assisted_decoding_gives_the_greedy_tokens(family):
+    stock, patched = stock_and_patched(family)
+    ids = tokens(1, 6).repeat(1, 2)
+    expected = generate(stock, input_ids=ids, max_new_tokens=20).sequences.tolist()
+    assistant = patch(small_model("youtu", seed=7))
+    assistant.generation_config.assistant_confidence_threshold = 0
+    for options in ({"assistant_model": assistant}, {"prompt_lookup_num_tokens": 3}):
+        got = generate(patched, input_ids=ids, max_new_tokens=20, **options)
+        assert got.sequences.tolist() == expected
+
+
+def test_embeddings_chunked_prefill_and_hidden_states():
+    stock, patched = stock_and_patched()
+    ids = tokens(2, 11)
+    for options in (
+        {"inputs_embeds": stock.get_input_embeddings()(ids).detach()},
+        {"input_ids": ids, "prefill_chunk_size": 4},
+    ):
+        assert_same_generation(generate(patched, **options), generate(stock, **options))
+    got, expected = (
+        model.model(ids, None, output_hidden_states=True) for model in (patched, stock)
+    )
+    assert_close(got.hidden_states, expected.hidden_states)
+
+
+@dense_and_sparse
+def test_autocast_and_a_later_change_of_type(family):
+    stock, patched = stock_and_patched(family, index_topk=64)
+    ids = tokens(1, 12)
+    exact = stock(ids).logits.detach()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert error_of(logits_in_chunks(patched, ids, [11, 1])[0], exact) < 0.03
+    assert error_of(logits_in_chunks(patched.half(), ids, [11, 1])[0], exact) < 0.004
+
+
+def test_a_compiled_model_generates_the_same():
+    stock, patched = stock_and_patched("youtu")
+    patched.forward = torch.compile(patched.forward, backend="eager")
+    options = {"input_ids": tokens(1, 7), "max_new_tokens": 4}
+    assert_same_generation(generate(patched, **options), generate(stock, **options))
+
+
+def test_weights_loaded_after_patching_are_used():
+    patched, other = patch(small_model()), small_model(seed=4)
+    logits_in_chunks(patched, tokens(1, 6), [5, 1])
+    patched.load_state_dict(other.state_dict())
+    assert_close(logits_in_chunks(patched, tokens(1, 6), [5, 1])[0], other(tokens(1, 6)).logits)
+
+
+@every_family
+def test_a_patched_model_saves_as_the_stock_one(family, tmp_path):
+    stock, patched = stock_and_patched(family)
+    assert list(patched.state_dict()) == list(stock.state_dict())
+    stock.save_pretrained(tmp_path / "stock")
+    patched.save_pretrained(tmp_path / "patched")
+    for file in (tmp_path / "stock").iterdir():
+        assert (tmp_path / "patched" / file.name).read_bytes() == file.read_bytes()
+
+
+def test_a_copy_of_a_patched_model_stands_alone():
+    stock, patched = stock_and_patched()
+    torch.save(patched, file := io.BytesIO())
+    copies = copy.deepcopy(patched), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    with torch.no_grad():
+        unpatch(patched).model.norm.weight.zero_()
+    for each in copies:
+        out = each(tokens(1, 5))
+        assert isinstance(out[CACHE], PagedCache)
+        assert_close(out.logits, stock(tokens(1, 5)).logits)
+
+
+@every_family
+def test_unpatch_restores_the_model(family):
+    stock = small_model(family, attn_implementation="eager")
+    model, ids = copy.deepcopy(stock), tokens(1, 6)
+    weights, state = list(model.parameters()), torch.get_rng_state()
+    patch(patch(model), "int8_tiled")(ids, output_hidden_states=True)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert unpatch(unpatch(model)) is model
+    assert list(map(type, model.modules())) == list(map(type, stock.modules()))
+    assert all(a is b for a, b in zip(model.parameters(), weights, strict=True))
+    got, expected = (each(ids, output_attentions=True) for each in (model, stock))
+    assert torch.equal(got.logits, expected.logits)
+    assert len(got.attentions) == len(expected.attentions)
