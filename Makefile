@@ -8,7 +8,7 @@ WITH_DEV := PATH="$(CURDIR)/$(DEV):$$PATH"
 BENCH_FLAGS ?=
 
 .PHONY: help demo dev test test-mindspore test-sanitizers test-emulated test-package test-full
-.PHONY: lint format bench bench-write bench-attention bench-build
+.PHONY: lint format bench bench-write bench-attention bench-models bench-build
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -47,13 +47,16 @@ lint: dev ## Run clang-format, clang-tidy, ruff and mypy
 format: dev ## Reformat the code
 	@$(WITH_DEV) tools/lint --fix
 
-bench: bench-write bench-attention ## Run both benchmarks
+bench: bench-write bench-attention bench-models ## Run all three benchmarks
 
 bench-write: bench-build ## Time the fused write beside the memory floor and torch
 	@$(WITH_DEV) python benchmarks/fused_write.py $(BENCH_FLAGS)
 
 bench-attention: bench-build ## Time attention beside the CPU's peak and torch
 	@$(WITH_DEV) python benchmarks/attention.py $(BENCH_FLAGS)
+
+bench-models: dev ## Time patched transformers models beside stock ones
+	@$(WITH_DEV) python benchmarks/patched_models.py $(BENCH_FLAGS)
 
 bench-build: dev
 	@$(WITH_DEV) tools/cmake-build build/bench -S benchmarks -Dlatentops_DIR="$$($(DEV)/latentops cmake-dir)"

@@ -22,7 +22,7 @@ class Race:
 
 @dataclass
 class Ratio:
-    """A geometric mean over races."""
+    """An average over races, and its target."""
 
     name: str
     value: float
@@ -61,8 +61,8 @@ def ratios(races: list[Race]) -> list[Ratio]:
     ]
 
 
-def ratios_table(summary: list[Ratio]) -> Table:
-    table = Table("geometric mean", "reached", "target", "", box=box.SIMPLE_HEAD)
+def ratios_table(summary: list[Ratio], average: str = "geometric mean") -> Table:
+    table = Table(average, "reached", "target", "", box=box.SIMPLE_HEAD)
     for ratio in summary:
         target, met = "", None
         if ratio.at_most is not None:
@@ -114,5 +114,9 @@ def draw_chart(races: list[Race], cpu: str, path: Path) -> None:
     figure.supxlabel(
         f"Nanoseconds a token: bf16, shuffled slots, threads: {threads}, {cpu}", size=9
     )
+    save_chart(figure, path)
+
+
+def save_chart(figure: Figure, path: Path) -> None:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -1,0 +1,66 @@
+"""Measures what each cache format does to a model's predictions."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+import model_cases
+from latentops.transformers import patch
+
+
+def load(options: argparse.Namespace) -> tuple[Any, torch.Tensor]:
+    """Without weights, the text is the model's own sample, so that it has something to predict."""
+    if options.model is None:
+        model = model_cases.random_model("Youtu", torch.float32)
+        start = torch.randint(model.config.vocab_size, (8, 1))
+        sampling = {"do_sample": True, "top_k": 0, "eos_token_id": None}
+        sampler = patch(model_cases.sharing_weights(model))
+        return model, sampler.generate(start, max_length=options.tokens // 8, **sampling)
+    auto: Any = transformers.AutoModelForCausalLM
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
+    ids = tokenizer(options.text.read_text(), return_tensors="pt").input_ids
+    return auto.from_pretrained(options.model, dtype=torch.float32), ids[:, : options.tokens]
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--model", help="a name or folder; by default random weights of Youtu's size"
+    )
+    parser.add_argument("--text", type=Path, help="the file that --model predicts")
+    parser.add_argument("--tokens", type=int, default=1024)
+    options = parser.parse_args()
+    if (options.model is None) != (options.text is None) or options.tokens < 16:
+        parser.error("--model and --text go together, and --tokens is at least 16")
+    model, ids = load(options)
+
+    def predict() -> torch.Tensor:
+        logits: torch.Tensor = model(ids, use_cache=False).logits
+        return logits[:, :-1].flatten(0, 1).log_softmax(-1)
+
+    stock = predict()
+    table = Table("cache", "perplexity", "KL from stock", "same best token", box=box.SIMPLE_HEAD)
+
+    def add_row(name: str, got: torch.Tensor) -> None:
+        perplexity = torch.nn.functional.nll_loss(got, ids[:, 1:].flatten()).exp()
+        divergence = (stock.exp() * (stock - got)).sum(-1).mean()
+        same = (got.argmax(-1) == stock.argmax(-1)).float().mean()
+        table.add_row(name, f"{perplexity:.6g}", f"{divergence:.1e}", f"{same:.1%}")
+
+    add_row("stock", stock)
+    for format in ("fp32", "bf16", "int8_tiled", "fp8_ds_mla"):
+        patch(model, format)
+        add_row(format, predict())
+    table.caption = f"{options.model or 'Random weights'}, in fp32, over {len(stock):,} tokens"
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    main()
