@@ -124,6 +124,9 @@ class PagedCache(DynamicCache):
         """The size of the pages in use, on this rank."""
         return self.pages.used_bytes
 
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.pages.columns
+
     def crop(self, tokens_to_remove: int) -> None:
         """Remove the last -n tokens. A positive n is the number to keep."""
         count = operator.index(tokens_to_remove)
