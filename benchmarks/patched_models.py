@@ -37,17 +37,18 @@ class Result:
     dtype: str
     context: int
     tokens: int
+    threads: int
     seconds: dict[str, float]  # medians
     over_ours: dict[str, float]  # medians of each round's own ratio
 
 
 def timed(runner: Runner, ids: torch.Tensor, whole: bool) -> tuple[float, torch.Tensor]:
-    """Return the time and the result of the model, or of its first attention module."""
+    """Run the model, and return the time and result up to its logits or its first attention."""
     seen: list[Any] = []
-    module = runner.model if whole else runner.model.model.layers[0].self_attn
+    last = runner.model if whole else runner.model.model.layers[0].self_attn
     with (
-        module.register_forward_pre_hook(lambda *_: seen.append(time.perf_counter())),
-        module.register_forward_hook(lambda _, __, out: seen.extend([time.perf_counter(), out[0]])),
+        runner.model.model.register_forward_pre_hook(lambda *_: seen.append(time.perf_counter())),
+        last.register_forward_hook(lambda _, __, out: seen.extend([time.perf_counter(), out[0]])),
     ):
         runner(ids)
     return seen[1] - seen[0], seen[2].float()
@@ -77,7 +78,7 @@ def race(name: str, runners: dict[str, Runner], tokens: int, rounds: int) -> Res
         for each, taken in times.items()
     }
     dtype = next(each for each in TYPES if TYPES[each] == model.dtype)
-    return Result(name, dtype, context, tokens, seconds_of, over_ours)
+    return Result(name, dtype, context, tokens, torch.get_num_threads(), seconds_of, over_ours)
 
 
 def two_ways(model: Any, context: int) -> dict[str, Runner]:
@@ -85,18 +86,20 @@ def two_ways(model: Any, context: int) -> dict[str, Runner]:
 
 
 def absorbed_ways(model: Any, context: int) -> dict[str, Runner]:
-    """Where the CPU has no bf16 arithmetic, torch's bf16 products are not worth a turn."""
-    types = {torch.float32} | ({model.dtype} & {cases.fastest_type()})
     return {
         f"absorbed, {dtype}, {keys_first}": cases.absorbed(model, context, dtype, keys_first)
-        for dtype, keys_first in product(types, (False, True))
+        for dtype, keys_first in product({torch.float32, model.dtype}, (False, True))
     }
 
 
 def layer_decode(rounds: int) -> Iterator[Result]:
+    counts = sorted({1, torch.get_num_threads()})
     for dtype, context in product(TYPES.values(), DECODE_TARGETS):
         model = cases.random_model("V2-Lite", dtype)
-        yield race("V2-Lite", two_ways(model, context) | absorbed_ways(model, context), 1, rounds)
+        runners = two_ways(model, context) | absorbed_ways(model, context)
+        for threads in counts:
+            torch.set_num_threads(threads)
+            yield race("V2-Lite", runners, 1, rounds)
 
 
 def layer_prefill(rounds: int) -> Iterator[Result]:
@@ -112,6 +115,7 @@ def layer_prefill(rounds: int) -> Iterator[Result]:
 
 
 def whole_model(model: Any, rounds: int) -> Iterator[Result]:
+    yield race("Youtu", two_ways(model, 0), 2 * CHUNK, min(rounds, 3))
     for context in CONTEXTS:
         runners = two_ways(model, context)
         yield race("Youtu", runners, CHUNK, 1 if context > 1024 else min(rounds, 3))
@@ -129,36 +133,40 @@ def bytes_a_token(model: Any) -> dict[str, int]:
 
 
 def ratios(results: list[Result]) -> Iterator[Ratio]:
-    for r in results:
-        name, stock = f"{r.model}, {r.dtype}", r.over_ours["stock"]
-        if r.model == "V2-Lite" and r.tokens == 1:
-            name += f", decode at {r.context:,}"
-            yield Ratio(f"{name}: stock / ours", stock, at_least=DECODE_TARGETS[r.context])
-            yield Ratio(f"{name}: absorbed / ours", r.over_ours["absorbed torch"], at_least=1)
-        elif r.tokens > 1:
-            name += f", prefill of {r.tokens:,} after {r.context:,}"
-            yield Ratio(f"{name}: stock / ours", stock, at_least=1)
+    decodes = [r for r in results if (r.model, r.tokens) == ("V2-Lite", 1)]
+    for dtype, context in dict.fromkeys((r.dtype, r.context) for r in decodes):
+        among = [r.over_ours for r in decodes if (r.dtype, r.context) == (dtype, context)]
+        for peer, target in (("stock", DECODE_TARGETS[context]), ("absorbed torch", 1)):
+            name = f"V2-Lite, {dtype}, decode at {context:,}: {peer} / ours"
+            mean = statistics.geometric_mean(each[peer] for each in among)
+            yield Ratio(name, mean, at_least=target)
+    for r in (r for r in results if r.context == 0):
+        name = f"{r.model}, {r.dtype}, a prompt of {r.tokens:,}: stock / ours"
+        yield Ratio(name, r.over_ours["stock"], at_least=1)
 
 
 def results_table(results: list[Result]) -> Table:
     table = Table("model", "type", title="Milliseconds a call", box=box.SIMPLE_HEAD)
-    for heading in ("context", "tokens", *COLOURS):
+    for heading in ("context", "tokens", "threads", *COLOURS):
         table.add_column(heading, justify="right")
     for r in results:
         times = (f"{r.seconds[each] * 1e3:,.1f}" if each in r.seconds else "" for each in COLOURS)
-        table.add_row(r.model, r.dtype, f"{r.context:,}", f"{r.tokens:,}", *times)
+        table.add_row(r.model, r.dtype, f"{r.context:,}", f"{r.tokens:,}", str(r.threads), *times)
     return table
 
 
 def draw_chart(results: list[Result], sizes: dict[str, int], caption: str, path: Path) -> None:
     figure = Figure(figsize=(9.5, 3), layout="constrained")
     decode, prefill, memory = figure.subplots(1, 3)
-    for panel, tokens, title in ((decode, 1, "Decode"), (prefill, CHUNK, f"Prefill of {CHUNK}")):
+    for panel, tokens, title in (
+        (decode, 1, "Decode"),
+        (prefill, CHUNK, f"Prefill of {CHUNK} more"),
+    ):
         shown = [r for r in results if (r.model, r.tokens) == ("Youtu", tokens)]
         for name in (name for name in COLOURS if name in shown[0].seconds):
             rates = [tokens / r.seconds[name] for r in shown]
             panel.plot([f"{r.context:,}" for r in shown], rates, "o-", c=COLOURS[name], label=name)
-        panel.set(title=f"{title}, tokens a second", xlabel="tokens of context", ylim=(0, None))
+        panel.set(title=title, ylabel="tokens a second", xlabel="tokens of context", ylim=(0, None))
     decode.legend(frameon=False, fontsize=9)
     colours = [COLOURS.get(name, COLOURS["latentops"]) for name in sizes]
     labels = [name.replace("int8_tiled", "8-bit") for name in sizes]
@@ -176,7 +184,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["all", "decode", "prefill", "whole"], default="all")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9, help="the most turns for each contestant")
-    parser.add_argument("--layers", type=int, default=32, help="of the whole model; 32 take 18 GB")
+    parser.add_argument("--layers", type=int, default=32, help="of the whole model; 32 take 22 GB")
     parser.add_argument("--json", type=Path, default=machine.BUILD / "models.json")
     parser.add_argument("--chart", type=Path, default=machine.BUILD / "models.svg")
     options = parser.parse_args()
@@ -210,7 +218,7 @@ def main() -> None:
 
     summary = list(ratios(results))
     console.print(", ".join(f"{name}: {value}" for name, value in facts.items()))
-    console.print(results_table(results), ratios_table(summary, "median"))
+    console.print(results_table(results), ratios_table(summary))
     saved = {"machine": facts, "ratios": summary, "results": results, "bytes_a_token": sizes}
     options.json.write_text(json.dumps(saved, indent=1, default=asdict) + "\n")
     console.print(f"Wrote {options.json}")

@@ -18,10 +18,10 @@ def load(options: argparse.Namespace) -> tuple[Any, torch.Tensor]:
     """Without weights, the text is the model's own sample, so that it has something to predict."""
     if options.model is None:
         model = model_cases.random_model("Youtu", torch.float32)
-        start = torch.randint(model.config.vocab_size, (8, 1))
+        start = torch.randint(model.config.vocab_size, (2, 1))
         sampling = {"do_sample": True, "top_k": 0, "eos_token_id": None}
         sampler = patch(model_cases.sharing_weights(model))
-        return model, sampler.generate(start, max_length=options.tokens // 8, **sampling)
+        return model, sampler.generate(start, max_length=options.tokens // 2, **sampling)
     auto: Any = transformers.AutoModelForCausalLM
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
     ids = tokenizer(options.text.read_text(), return_tensors="pt").input_ids
@@ -42,7 +42,9 @@ def main() -> None:
     model, ids = load(options)
 
     def predict() -> torch.Tensor:
-        logits: torch.Tensor = model(ids, use_cache=False).logits
+        """In short chunks, so that attention reads the cache as it does in decode."""
+        cache = transformers.DynamicCache(config=model.config)
+        logits = torch.cat([model(each, None, None, cache).logits for each in ids.split(32, 1)], 1)
         return logits[:, :-1].flatten(0, 1).log_softmax(-1)
 
     stock = predict()

@@ -22,7 +22,7 @@ class Race:
 
 @dataclass
 class Ratio:
-    """An average over races, and its target."""
+    """A geometric mean over races."""
 
     name: str
     value: float
@@ -61,8 +61,8 @@ def ratios(races: list[Race]) -> list[Ratio]:
     ]
 
 
-def ratios_table(summary: list[Ratio], average: str = "geometric mean") -> Table:
-    table = Table(average, "reached", "target", "", box=box.SIMPLE_HEAD)
+def ratios_table(summary: list[Ratio]) -> Table:
+    table = Table("geometric mean", "reached", "target", "", box=box.SIMPLE_HEAD)
     for ratio in summary:
         target, met = "", None
         if ratio.at_most is not None:

@@ -43,7 +43,7 @@ class PagedBatch:
 
     @property
     def used_bytes(self) -> int:
-        pages = np.count_nonzero(self._users())
+        pages = np.count_nonzero(self._users(self.table))
         return sum(rows[:pages].nbytes for rows in self.buffers.values())
 
     def buffer(self, name: Hashable, width: int, dtype: torch.dtype) -> torch.Tensor:
@@ -77,10 +77,11 @@ class PagedBatch:
         slots: Integers = self.table[sequence, page] * self.page_size + offset
         return slots
 
-    def append(self, real: Mask) -> None:
-        """Make room for more columns."""
+    def append(self, real: Mask, reserved: Integers | None = None) -> None:
+        """Make room for more columns, in none of the pages that the table `reserved` has."""
         lengths = self.lengths + self._among_ours(real, self.columns).sum(1)
-        self._provide_pages(lengths)
+        users = self._users(self.table)
+        self._provide_pages(lengths, users if reserved is None else users + self._users(reserved))
         self.real, self.lengths = np.concatenate([self.real, real], axis=1), lengths
 
     def truncate(self, columns: int) -> None:
@@ -98,12 +99,16 @@ class PagedBatch:
         first = int(tokens.any(0).argmax())
         kept = (self.real & ~tokens)[:, first:]
         sources = torch.from_numpy(self.slots(first)[self._among_ours(kept, first)])
-        moved = {name: rows.flatten(0, 1)[sources] for name, rows in self.buffers.items()}
-        self.truncate(first)
-        self.append(kept)
-        targets = torch.from_numpy(self.slots(first)[self.has_row(first)])
-        for name, rows in self.buffers.items():
-            rows.flatten(0, 1)[targets] = moved[name]
+        before = self.real, self.lengths, self.table.copy()
+        try:  # The rows move to other pages, so the old table stays valid throughout.
+            self.truncate(first)
+            self.append(kept, reserved=before[2])
+            targets = torch.from_numpy(self.slots(first)[self.has_row(first)])
+            for rows in self.buffers.values():
+                rows.flatten(0, 1)[targets] = rows.flatten(0, 1)[sources]
+        except BaseException:
+            self.real, self.lengths, self.table = before
+            raise
 
     def _among_ours(self, tokens: Mask, first: int) -> Mask:
         if self.ranks == 1:
@@ -116,14 +121,14 @@ class PagedBatch:
         """Say which entries of the table those lengths reach."""
         return np.arange(self.table.shape[1]) * self.page_size < lengths[:, None]
 
-    def _users(self) -> Integers:
-        return np.bincount(self.table[self.table >= 0], minlength=self.capacity)
+    def _users(self, table: Integers) -> Integers:
+        return np.bincount(table[table >= 0], minlength=self.capacity)
 
-    def _provide_pages(self, lengths: Integers) -> None:
+    def _provide_pages(self, lengths: Integers, users: Integers) -> None:
         missing = -(-int(lengths.max(initial=0)) // self.page_size) - self.table.shape[1]
         if missing > 0:
             self.table = np.pad(self.table, ((0, 0), (0, missing)), constant_values=-1)
-        wanted, users = self._covered(lengths) & (self.table < 0), self._users()
+        wanted = self._covered(lengths) & (self.table < 0)
         for sequence in np.flatnonzero(lengths > self.lengths):
             last = sequence, self.lengths[sequence] // self.page_size
             if not wanted[last] and users[self.table[last]] > 1:

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from latentops._attention import merge_attention
 
-_TAG = 0x1A7E  # Keeps our messages apart from the caller's.
+# Tags keep our messages apart from each other, and from the caller's.
+_CHECKSUM, _RESULT, _NEVER_SENT = range(0x1A7E, 0x1A7E + 3)
 _MOST_VALUES = 1 << 22  # in the parts that are merged at once
 
 
@@ -41,12 +42,11 @@ class Ranks:
         digest = 0
         for fact in facts:
             if isinstance(fact, torch.Tensor):
-                digest = zlib.crc32(
-                    fact.detach().flatten().contiguous().view(torch.uint8).numpy().data, digest
-                )
+                data = fact.detach().flatten().contiguous().view(torch.uint8)
+                digest = zlib.crc32(data.numpy().data, digest)
                 fact = fact.shape
             digest = zlib.crc32(repr(fact).encode(), digest)
-        digests = self._gather(torch.tensor([digest])).flatten().tolist()
+        digests = self._gather(torch.tensor([digest]), _CHECKSUM).flatten().tolist()
         if others := [rank for rank, each in enumerate(digests) if each != digests[0]]:
             raise ValueError(
                 f"[{self.caller}] {what}: expected the same on every rank, got a difference"
@@ -59,32 +59,33 @@ class Ranks:
         step = max(1, _MOST_VALUES // max(1, self.size * out.shape[1:].numel()))
         for start in range(0, len(out), step):
             tokens = slice(start, start + step)
-            parts = self._gather(torch.cat([out[tokens].float(), lse[tokens, :, None]], dim=-1))
+            ours = torch.cat([out[tokens].float(), lse[tokens, :, None]], dim=-1)
+            parts = self._gather(ours, _RESULT)
             merged[tokens], merged_lse[tokens] = merge_attention(parts[..., :-1], parts[..., -1])
         return merged, merged_lse
 
-    def _gather(self, ours: torch.Tensor) -> torch.Tensor:
+    def _gather(self, ours: torch.Tensor, tag: int) -> torch.Tensor:
         # Straight to each peer, not round a ring: one hop, and each sees a death for itself.
         parts = ours.new_empty(self.size, *ours.shape)
         parts[self.rank] = ours
         try:
-            pending = [self.group.recv([parts[peer]], peer, _TAG) for peer in self._peers()]
-            pending += [self.group.send([ours], peer, _TAG) for peer in self._peers()]
+            pending = [self.group.recv([parts[peer]], peer, tag) for peer in self._peers()]
+            pending += [self.group.send([ours], peer, tag) for peer in self._peers()]
             for work in pending:
                 work.wait()
         except RuntimeError as error:
-            self._hang_up()
+            self.hang_up()
             raise RuntimeError(
-                f"[{self.caller}] rank {self.rank} lost a peer, which has died or did not answer"
-                " within the group's timeout. The group cannot be used again."
+                f"[{self.caller}] rank {self.rank} lost a peer, which has died, failed, or not"
+                " answered within the group's timeout. The group cannot be used again."
             ) from error
         return parts
 
     def _peers(self) -> list[int]:
         return [peer for peer in range(self.size) if peer != self.rank]
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
         """Fail the ranks that are waiting for us. gloo closes its connections at a timeout."""
         for peer in self._peers():
             with contextlib.suppress(RuntimeError):
-                self.group.recv([torch.empty(1)], peer, _TAG + 1).wait(timedelta(milliseconds=1))
+                self.group.recv([torch.empty(1)], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))

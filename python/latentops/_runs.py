@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -69,6 +69,11 @@ class Span(NamedTuple):
     seq_lens: torch.Tensor
     query_lens: torch.Tensor
     causal: bool
+
+    @property
+    def sequences(self) -> dict[str, Any]:
+        """The keywords of that call."""
+        return dict(zip(self._fields[1:], self[1:], strict=True))
 
 
 def spans_of(pages: PagedBatch, runs: Iterable[Run], most_queries: int) -> list[Span]:

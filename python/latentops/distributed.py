@@ -122,25 +122,23 @@ class ShardedCache:
         _check_axes("ShardedCache", "q_latent", q_latent, "B, S, H, Dv")
         _check_axes("ShardedCache", "q_rope", q_rope, "B, S, H, Dk")
         pages, (batch, count) = self._pages, q_latent.shape[:2]
-        facts = pages.real.shape, pages.page_size, q_latent.shape, q_latent.dtype, scale
-        self._ranks.agree("the cache's length and the queries' shape", facts)
+        queries = [(q.shape, q.dtype) for q in (q_latent, q_rope)]
+        facts = self._rows, pages.real.shape, pages.page_size, queries, scale
+        self._ranks.agree("the cache's sizes and the queries' shapes", facts)
         for name, q in (("q_latent", q_latent), ("q_rope", q_rope)):
             if q.shape[:2] != (pages.batch, count) or not 0 < count <= self.length:
                 raise ValueError(
                     f"[ShardedCache] {name}: expected {pages.batch} sequences of 1 to"
                     f" {self.length} queries, as many in both parts, got shape {list(q.shape)}"
                 )
-        q_latent, q_rope = q_latent.flatten(0, 1), q_rope.flatten(0, 1)
+        q_latent, q_rope, cache = (
+            q_latent.flatten(0, 1),
+            q_rope.flatten(0, 1),
+            pages.cache(0, *self._rows),
+        )
         parts = [
             mla_attention(
-                q_latent[span.queries],
-                q_rope[span.queries],
-                pages.cache(0, *self._rows),
-                span.block_table,
-                span.seq_lens,
-                scale=scale,
-                query_lens=span.query_lens,
-                causal=span.causal,
+                q_latent[span.queries], q_rope[span.queries], cache, scale=scale, **span.sequences
             )
             for span in spans_of(pages, runs_of(pages, count), batch * count)
         ]

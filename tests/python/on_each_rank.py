@@ -108,6 +108,17 @@ def counting(sizes, send=dist.ProcessGroup.send):
     return counted
 
 
+def a_rank_that_fails_in_a_layer_fails_the_others():
+    from latentops.transformers import patch
+    from models import small_model, tokens
+
+    model, is_failing = patch(small_model(), group=dist.new_group()), dist.get_rank() == 1
+    if is_failing:
+        model.model.layers[1].input_layernorm.forward = mock.Mock(side_effect=MemoryError("full"))
+    with pytest.raises((MemoryError, RuntimeError), match="full" if is_failing else "lost a peer"):
+        model(tokens(1, 5))
+
+
 def match():
     sharded_cache_matches_one_cache("fp32", torch.float32)
     sharded_cache_matches_one_cache("int8_tiled", torch.bfloat16)
@@ -119,6 +130,7 @@ def match():
             ShardedCache(group=last_two)
     merging_gives_the_softmax_over_all_ranks()
     patched_models_match_stock_ones()
+    a_rank_that_fails_in_a_layer_fails_the_others()
     dist.barrier()
 
 
@@ -135,8 +147,8 @@ def die():
     if rank == last:
         gather = cache._ranks._gather
 
-        def gather_from_some_and_die(ours):
-            gather(ours)
+        def gather_from_some_and_die(*args):
+            gather(*args)
             time.sleep(1)
             os._exit(0)  # With any other status, torchrun would end the survivors itself.
 

@@ -58,3 +58,18 @@ def test_freed_pages_are_used_again():
         write(pages, np.ones((3, 9), int))
         pages.truncate(40)
     assert pages.capacity == capacity
+
+
+def test_forgetting_that_is_interrupted_changes_nothing():
+    class Interrupting:
+        def flatten(self, *_):
+            raise KeyboardInterrupt
+
+    pages, values = PagedBatch(4), np.arange(1, 21)[None]
+    pages.restart(1)
+    write(pages, np.tile(values, 3))
+    pages.truncate(20)
+    pages.buffers["second"] = Interrupting()
+    with pytest.raises(KeyboardInterrupt):
+        pages.forget(values == 5)
+    assert pages.buffers["values"].view(-1)[pages.slots()].tolist() == values.tolist()

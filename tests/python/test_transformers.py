@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 import latentops as lo
 from latentops.transformers import PagedCache, _step, patch, unpatch
+from latentops.transformers._families import family_of
+from latentops.transformers._trial import try_on_twin
 from models import (
     CACHE,
     FAMILIES,
@@ -324,6 +326,17 @@ def test_a_copy_of_a_patched_model_stands_alone():
         out = each(tokens(1, 5))
         assert isinstance(out[CACHE], PagedCache)
         assert_close(out.logits, stock(tokens(1, 5)).logits)
+
+
+@every_family
+def test_the_twin_of_a_published_configuration_passes(family):
+    config = transformers.AutoConfig.for_model(family)
+    if family == "deepseek_v2":
+        config.num_experts_per_tok = 6  # It has no default.
+    with torch.device("meta"):
+        decoder = type(small_model(family).model)(config)
+    try_on_twin(decoder, family_of(decoder))
+    assert decoder.config.hidden_size >= 2048
 
 
 @every_family

@@ -152,7 +152,7 @@ def test_a_forward_that_something_else_has_replaced(path):
         ({"attention_mask": torch.ones(2, 1, 1, 7)}, r"attention_mask: expected shape \[2, 7\]"),
         ({"attention_mask": torch.ones(2, 1)}, r"attention_mask: .*got \[2, 1\]"),
         ({"attention_mask": torch.ones(2, 7)}, "attention_mask: .*an earlier call masked"),
-        ({"input_ids": tokens(3, 1)}, "cache: expected 3 sequences"),
+        ({"input_ids": tokens(3, 1), "attention_mask": None}, "cache: expected 3 sequences"),
         ({"input_ids": tokens(2, 0)}, "input_ids: .*at least one token"),
         ({"inputs_embeds": torch.ones(2, 1, 64)}, "input_ids: .*got both"),
         ({"input_ids": tokens(2, 1) + 1000}, "index out of range"),
@@ -183,6 +183,18 @@ def test_an_interrupted_call_leaves_the_cache_as_it_was():
     ):
         patched(tokens(1, 9, seed=2), **{CACHE: cache})
     assert_close(patched(ids[:, 6:], **{CACHE: cache}).logits, stock(ids).logits[:, 6:])
+
+
+@pytest.mark.parametrize(
+    "changes", [{"attention_mask": torch.ones(1, 2)}, {"input_ids": tokens(2, 1)}]
+)
+def test_a_refused_call_leaves_a_stock_cache_to_the_stock_model(changes):
+    stock, patched = stock_and_patched()
+    ids = tokens(1, 7)
+    call = {"input_ids": ids[:, 6:], CACHE: stock(ids[:, :6])[CACHE]}
+    with pytest.raises(ValueError, match=r"\[patch\]"):
+        patched(**call | changes)
+    assert_close(stock(**call).logits, stock(ids).logits[:, 6:])
 
 
 def test_packed_sequences():

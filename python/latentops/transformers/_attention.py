@@ -143,12 +143,9 @@ class PagedAttention(nn.Module):
                 _rotate_start(q, cos[tokens], sin[tokens], style),
                 indexer.weights_proj(hidden[tokens].to(indexer.weights_proj.weight.dtype)),
                 keys,
-                span.block_table,
-                span.seq_lens,
                 top_k=self.config.index_topk,
-                query_lens=span.query_lens,
-                causal=span.causal,
                 return_slots=True,
+                **span.sequences,
             )
 
     def _attend(self, operands: Operands, step: Step) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,7 +9,7 @@ import torch
 from transformers.cache_utils import DynamicCache
 
 from latentops._cache import Format, LatentCache, cache_read, cache_write
-from latentops._pages import PagedBatch
+from latentops._pages import Mask, PagedBatch
 
 FLOAT_FORMATS: dict[torch.dtype, Literal["fp32", "fp16", "bf16"]] = {
     torch.float32: "fp32",
@@ -83,27 +83,27 @@ class PagedCache(DynamicCache):
     pages: PagedBatch
     storage: Storage | None = None
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, *, config: object = None) -> None:
+        """`config` is taken as DynamicCache takes it, but the first call gives the sizes."""
+        super().__init__()
         self.layers, self.pages = [], PagedBatch(page_size=1)
 
     @classmethod
-    def convert(cls, cache: DynamicCache, storage: Storage) -> None:
+    def convert(cls, cache: DynamicCache, storage: Storage, real: Mask) -> None:
         """Page a stock cache in place, as its owner may hold on to it and expect it to fill."""
-        paged = cls()
+        paged, (batch, length) = cls(), real.shape
         paged.bind(storage)
-        if length := cache.get_seq_length():
+        if length:
             parts = [(layer.keys, layer.values) for layer in cast(Any, cache.layers)]
-            batch, widths = len(parts[0][0]), (storage.latent_dim, storage.rope_dim)
             shapes = [[getattr(part, "shape", None) for part in each] for each in parts]
-            expected = [[(batch, 1, length, width) for width in widths]] * storage.layers
-            if storage.index_dim or shapes != expected:
+            expected = [(batch, 1, length, dim) for dim in (storage.latent_dim, storage.rope_dim)]
+            if storage.index_dim or shapes != [expected] * storage.layers:
                 raise ValueError(
-                    "[patch] cache: expected an empty one, a patched model's, or this model's if"
-                    f" its attention is dense, got {length} tokens from elsewhere"
+                    "[patch] cache: expected an empty one, a patched model's, or this dense model's"
+                    f" for {batch} sequences, got {length} tokens from elsewhere"
                 )
             paged.pages.restart(batch)
-            paged.pages.append(np.ones((batch, length), bool))
+            paged.pages.append(real)
             slots = torch.from_numpy(paged.pages.slots().ravel())
             for layer, each in enumerate(parts):
                 rows = torch.cat(each, dim=-1).detach().flatten(0, 2)

@@ -52,6 +52,15 @@ def attentions_of(decoder: Any, family: Family) -> dict[str, Any]:
     return found
 
 
+def check_options(config: Any, call: dict[str, Any]) -> None:
+    if call.get("output_attentions", config.output_attentions):
+        refuse("output_attentions", "False, as the weights are never formed", True)
+    if call.get("is_causal", getattr(config, "is_causal", None)) is False:
+        refuse("is_causal", True, False)
+    if call.get("cu_seq_lens_q") is not None:
+        refuse("cu_seq_lens_q", "one sequence in each row", "several, packed")
+
+
 def check_weights(decoder: Any, family: Family, attentions: dict[str, Any]) -> None:
     """Check what may change after patching. Two submodules are never called, only read."""
     if decoder.training:

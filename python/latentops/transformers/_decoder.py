@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from latentops._pages import Mask, PagedBatch
 from latentops._ranks import Ranks
 from latentops.transformers._attention import PagedAttention, paged_class, uncompiled
 from latentops.transformers._cache import FLOAT_FORMATS, PagedCache, Storage
-from latentops.transformers._checks import check_weights, refuse
+from latentops.transformers._checks import check_options, check_weights, refuse
 from latentops.transformers._families import Family
 from latentops.transformers._step import Step, choose_forms
 
@@ -53,60 +53,72 @@ class PagedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         kwargs = dict(**dict(zip(self.names, args, strict=False)), **kwargs)
-        step, past = self._begin(kwargs)
+        storage = self._storage()
+        pages, real = self._admit(kwargs, storage)
+        past = pages.columns
         try:
+            step = self._plan(kwargs, storage, pages, real)
             return self.__wrapped__(**kwargs, latentops_step=step)
         except BaseException:
-            step.pages.truncate(past)
+            pages.truncate(past)
+            if self.ranks is not None:
+                self.ranks.hang_up()  # The others may have gone on, and be waiting for us.
             raise
 
     @uncompiled
-    def _begin(self, kwargs: dict[str, Any]) -> tuple[Step, int]:
-        """Check the call, make room for its tokens, and rewrite `kwargs` for the stock forward."""
-        self._check_mode(kwargs)
-        tokens, mask = _tokens_of(kwargs), kwargs.get("attention_mask")
-        batch, columns = tokens.shape[:2]
-        storage = self._storage()
-        cache = self._cache_for(kwargs, storage)
-        pages = storage.new_pages() if cache is None else cache.pages
-        past, positions = pages.columns, kwargs.get("position_ids")
+    def _admit(self, kwargs: dict[str, Any], storage: Storage) -> tuple[PagedBatch, Mask]:
+        """Check a call. Return its pages, and which tokens are no padding, cached ones included."""
+        check_weights(self.decoder, self.family, self.attentions)
+        check_options(self.decoder.config, kwargs)
+        tokens, cache = _tokens_of(kwargs), self._cache_of(kwargs)
+        mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+        past = 0 if cache is None else cache.get_seq_length()
         if self.ranks is not None:
             what = "the tokens (to sample, seed all ranks alike), their mask and the cache"
             layout = storage.layers, storage.format, storage.page_size
             self.ranks.agree(what, tokens, mask, positions, past, layout)
-        if (
-            cache is None
-            and mask is None
-            and positions is not None
-            and positions.diff().ne(1).any()
-        ):
-            refuse("position_ids", "one sequence in each row", "several, packed")
-        _append(pages, _real_tokens(mask, pages, batch, columns), batch, columns)
+        real = _real_tokens(mask, len(tokens), past + tokens.shape[1])
+        if cache is None:
+            if mask is None and positions is not None and positions.diff().ne(1).any():
+                refuse("position_ids", "one sequence in each row", "several, packed")
+            return storage.new_pages(), real
 
-        if positions is None:
-            kwargs["position_ids"] = torch.arange(past, past + columns, device="cpu")[None]
+        if not isinstance(cache, PagedCache):
+            PagedCache.convert(cache, storage, real[:, :past])
+        cache.bind(storage)
+        if past and len(real) != cache.pages.batch:
+            refuse("cache", f"{len(real)} sequences, as the input has", cache.pages.batch)
+        if past and mask is not None and (real[:, :past] & ~cache.pages.real).any():
+            refuse("attention_mask", "0 for the tokens that an earlier call masked", 1)
+        kwargs[self.cache_name] = cache
+        return cache.pages, real
+
+    @uncompiled
+    def _plan(
+        self, kwargs: dict[str, Any], storage: Storage, pages: PagedBatch, real: Mask
+    ) -> Step:
+        """Make room for the new tokens, and rewrite `kwargs` for the stock forward."""
+        past, total = pages.columns, real.shape[1]
+        if not past:
+            pages.restart(len(real))
+        if (hidden := pages.real & ~real[:, :past]).any():
+            pages.forget(hidden)
+        pages.append(real[:, past:])
+
+        if kwargs.get("position_ids") is None:
+            kwargs["position_ids"] = torch.arange(past, total, device="cpu")[None]
         # transformers takes this for a finished mask, and so builds none of tokens x tokens.
         kwargs["attention_mask"] = torch.empty(0, 0, 0, 0)
         if self.family.indexer_rope:
             kinds = self.decoder.config.layer_types
             kwargs["attention_mask"] = dict.fromkeys(kinds, kwargs["attention_mask"])
         slots = torch.from_numpy(pages.slots(past).ravel())
-        forms = choose_forms(pages, columns, self._first.sizes)
-        return Step(pages, storage, self.ranks, cache is not None, slots, *forms), past
+        forms = choose_forms(pages, total - past, self._first.sizes)
+        return Step(pages, storage, self.ranks, self.cache_name in kwargs, slots, *forms)
 
     @property
     def _first(self) -> Any:
         return next(iter(self.attentions.values()))
-
-    def _check_mode(self, kwargs: dict[str, Any]) -> None:
-        check_weights(self.decoder, self.family, self.attentions)
-        config = self.decoder.config
-        if kwargs.get("output_attentions", config.output_attentions):
-            refuse("output_attentions", "False, as the weights are never formed", True)
-        if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
-            refuse("is_causal", True, False)
-        if kwargs.get("cu_seq_lens_q") is not None:
-            refuse("cu_seq_lens_q", "one sequence in each row", "several, packed")
 
     def _storage(self) -> Storage:
         first, ranks = self._first, self.ranks
@@ -120,22 +132,19 @@ class PagedForward:
             *((0, 1) if ranks is None else (ranks.rank, ranks.size)),
         )
 
-    def _cache_for(self, kwargs: dict[str, Any], storage: Storage) -> PagedCache | None:
+    def _cache_of(self, kwargs: dict[str, Any]) -> Any:
+        """Take the cache out of `kwargs`, under either of its names, or make one if wanted."""
         given = [kwargs.pop(name, None) for name in ("cache", "past_key_values")]
-        cache: Any = next((each for each in given if each is not None), None)
+        cache = next((each for each in given if each is not None), None)
         if cache is None:
             use_cache = kwargs.get("use_cache")
-            if not (self.decoder.config.use_cache if use_cache is None else use_cache):
-                return None
-            cache = PagedCache()
-        elif type(cache) is DynamicCache and not cache.offloading:
-            PagedCache.convert(cache, storage)
-        elif not isinstance(cache, PagedCache):
-            got = "an offloaded " * getattr(cache, "offloading", False) + type(cache).__name__
+            is_wanted = self.decoder.config.use_cache if use_cache is None else use_cache
+            return PagedCache() if is_wanted else None
+        is_offloaded = getattr(cache, "offloading", False)
+        if is_offloaded or not (type(cache) is DynamicCache or isinstance(cache, PagedCache)):
+            got = "an offloaded " * is_offloaded + type(cache).__name__
             refuse("cache", "a DynamicCache, and no cache_implementation", got, TypeError)
-        paged = kwargs[self.cache_name] = cast(PagedCache, cache)
-        paged.bind(storage)
-        return paged
+        return cache
 
 
 def _tokens_of(kwargs: dict[str, Any]) -> torch.Tensor:
@@ -150,25 +159,11 @@ def _tokens_of(kwargs: dict[str, Any]) -> torch.Tensor:
     return tokens
 
 
-def _real_tokens(mask: Any, pages: PagedBatch, batch: int, columns: int) -> Mask | None:
-    """Check the call's sizes against the cache, and return its mask over all tokens."""
-    if pages.columns and batch != pages.batch:
-        refuse("cache", f"{batch} sequences, as the input has", pages.batch)
+def _real_tokens(mask: Any, *shape: int) -> Mask:
     if mask is None:
-        return None
-    shape = [batch, pages.columns + columns]
+        return np.ones(shape, bool)
     got = list(mask.shape) if isinstance(mask, torch.Tensor) else type(mask).__name__
-    if got != shape:
-        refuse("attention_mask", f"shape {shape}, over the cached tokens and the new", got)
+    if got != list(shape):
+        refuse("attention_mask", f"shape {list(shape)}, over the cached tokens and the new", got)
     real: Mask = mask.bool().numpy()
     return real
-
-
-def _append(pages: PagedBatch, real: Mask | None, batch: int, columns: int) -> None:
-    if not (past := pages.columns):
-        pages.restart(batch)
-    if real is not None and not np.array_equal(real[:, :past], pages.real):
-        if (real[:, :past] & ~pages.real).any():
-            refuse("attention_mask", "0 for the tokens that an earlier call masked", 1)
-        pages.forget(pages.real & ~real[:, :past])
-    pages.append(np.ones((batch, columns), bool) if real is None else real[:, past:])

@@ -43,16 +43,7 @@ def absorbed(
     if selected is not None:
         out, lse = lo.sparse_mla_attention(q_latent, q_rope, cache, selected, scale=scale)
     else:
-        out, lse = lo.mla_attention(
-            q_latent,
-            q_rope,
-            cache,
-            span.block_table,
-            span.seq_lens,
-            scale=scale,
-            query_lens=span.query_lens,
-            causal=span.causal,
-        )
+        out, lse = lo.mla_attention(q_latent, q_rope, cache, scale=scale, **span.sequences)
     return _times_each_head(out, weight[:, nope:].mT), lse
 
 

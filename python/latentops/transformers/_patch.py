@@ -7,7 +7,7 @@ from torch import nn
 
 from latentops._cache import Format, LatentCache
 from latentops._ranks import Ranks
-from latentops.transformers._checks import attentions_of, check_weights, refuse
+from latentops.transformers._checks import attentions_of, check_options, check_weights, refuse
 from latentops.transformers._decoder import PagedForward
 from latentops.transformers._families import FAMILIES, family_of
 from latentops.transformers._trial import try_on_twin
@@ -49,8 +49,7 @@ def patch(
             refuse("group", "None for a model with sparse attention", "a process group")
         attentions = attentions_of(decoder, family)
         check_weights(decoder, family, attentions)
-        if decoder.config.output_attentions:
-            refuse("output_attentions", "False, as the weights are never formed", True)
+        check_options(decoder.config, {})
         format = _checked_format(decoder.config, cache_format, page_size)
         try_on_twin(decoder, family)
         forwards.append(PagedForward(decoder, family, attentions, format, int(page_size), ranks))
