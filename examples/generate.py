@@ -28,7 +28,10 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--cache-format", help="such as int8_tiled; the model's type by default")
     parser.add_argument("--seed", type=int, default=0, help="for models that sample")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if not options.prompt.strip() or options.max_new_tokens < 1:
+        parser.error("the prompt must have text, and --max-new-tokens be at least 1")
+    return options
 
 
 def load(name: str, dtype: str) -> Any:

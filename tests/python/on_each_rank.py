@@ -86,6 +86,10 @@ def patched_models_match_stock_ones():
     assert cache.nbytes == 48 * 2 * 144 * 4 // dist.get_world_size()
     with pytest.raises(ValueError, match="seed all ranks alike"):
         patched(ids[:, 48:] + dist.get_rank(), **{CACHE: cache})
+    with pytest.raises(IndexError):  # on every rank, which leaves the group usable
+        patched(ids[:, 48:] + 1000, **{CACHE: cache})
+    with pytest.raises(ValueError, match="a spread cache"):
+        _ = cache.layers[0].keys
     got = patched(ids[:, 48:], **{CACHE: copy.deepcopy(cache)}).logits
     assert_close(got, stock(ids).logits[:, 48:])
 

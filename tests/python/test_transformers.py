@@ -1,7 +1,9 @@
 """A patched model gives what the stock one gives."""
 
 import copy
+import gc
 import io
+import weakref
 from functools import partial
 
 import pytest
@@ -92,7 +94,9 @@ def test_a_16_bit_model_is_as_near_to_fp32_as_the_stock_one(family, dtype):
         ("deepseek_v3", {"rope_interleave": False, "q_lora_rank": None}),
         ("deepseek_v3", {"attn_implementation": "eager"}),
         ("glm4_moe_lite", {"rope_interleave": False, "kv_lora_rank": 40}),
+        ("minicpm3", {"qk_nope_head_dim": 0}),
         ("mistral4", {"rope_interleave": False}),
+        ("youtu", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
         ("youtu", {"rope_interleave": False, "use_cache": False}),
     ],
 )
@@ -211,6 +215,7 @@ def test_the_callers_cache_fills_and_may_be_copied(family, make):
     expected = generate(stock, input_ids=ids)
     for each in (copy.deepcopy(cache), cache):
         assert_same_generation(generate(patched, input_ids=ids, **{CACHE: each}), expected)
+    assert cache.is_initialized
     cache.reset()
     assert_close(patched(tokens(3, 4), **{CACHE: cache}).logits, stock(tokens(3, 4)).logits)
 
@@ -326,6 +331,19 @@ def test_a_copy_of_a_patched_model_stands_alone():
         out = each(tokens(1, 5))
         assert isinstance(out[CACHE], PagedCache)
         assert_close(out.logits, stock(tokens(1, 5)).logits)
+
+
+def test_a_deleted_model_or_cache_is_freed_at_once():
+    model = patch(small_model())
+    with torch.no_grad():
+        cache = model(tokens(1, 5))[CACHE]
+    held = [weakref.ref(each) for each in (model.model.norm.weight, cache.pages.buffers[0])]
+    gc.disable()
+    try:
+        del model, cache
+        assert [each() for each in held] == [None, None]
+    finally:
+        gc.enable()
 
 
 @every_family

@@ -77,6 +77,26 @@ def test_a_part_that_cannot_be_absorbed_before_or_after_patching(spoil, message)
         patched(tokens(1, 3))
 
 
+def test_an_indexer_that_was_changed():
+    model = small_model("deepseek_v32")
+    indexer = last_attention(model).indexer
+    with indexer.register_forward_hook(print):
+        assert_refused(model, TypeError, "self_attn.indexer: .*hooked")
+    indexer.index_topk = 4
+    assert_refused(model, ValueError, "index_topk: expected the config's 8, got 4")
+
+
+def test_unpatch_refuses_to_do_half_of_its_work():
+    model = patch(small_model())
+    with pytest.raises(ValueError, match=r"\[unpatch\] model: .*a part of one"):
+        unpatch(model.model.layers[0])
+    forward = model.model.forward
+    model.model.forward = lambda **kwargs: forward(**kwargs)
+    with pytest.raises(ValueError, match="Remove that wrapper first"):
+        unpatch(model)
+    assert_close(model(tokens(1, 3)).logits, small_model()(tokens(1, 3)).logits)
+
+
 def test_adapters_on_the_other_projections_work():
     stock = small_model()
     attention = last_attention(stock)

@@ -52,7 +52,7 @@ class PagedAttention(nn.Module):
     """Mixed into a family's attention class, whose attributes and submodules it uses."""
 
     family: ClassVar[Family]
-    stock: ClassVar[type[nn.Module]]
+    stock: ClassVar[Any]
 
     if TYPE_CHECKING:
 

@@ -45,8 +45,8 @@ class _Layer:
     pages: PagedBatch = field(repr=False)
     storage: Storage
     index: int
-    is_compileable = is_sliding = supports_early_init = False
-    is_croppable = is_initialized = True
+    is_compileable = is_sliding = False
+    is_croppable = is_initialized = supports_early_init = True
 
     @property
     def batch_size(self) -> int:
@@ -68,6 +68,8 @@ class _Layer:
 
     def _read(self) -> list[torch.Tensor]:
         """Copy out the latents and rotary keys, [B, 1, tokens, D] in fp32. Padding reads zeros."""
+        if self.pages.ranks > 1:
+            raise ValueError("[PagedCache] keys and values: expected one rank, got a spread cache")
         slots = torch.from_numpy(self.pages.slots())
         parts = cache_read(self.storage.cache(self.pages, self.index), slots.flatten())
         return [part.unflatten(0, slots.shape)[:, None] for part in parts]
@@ -81,12 +83,12 @@ class PagedCache(DynamicCache):
 
     layers: list[Any]
     pages: PagedBatch
-    storage: Storage | None = None
+    storage: Storage | None
 
     def __init__(self, *, config: object = None) -> None:
         """`config` is taken as DynamicCache takes it, but the first call gives the sizes."""
         super().__init__()
-        self.layers, self.pages = [], PagedBatch(page_size=1)
+        self.reset()
 
     @classmethod
     def convert(cls, cache: DynamicCache, storage: Storage, real: Mask) -> None:
@@ -133,7 +135,8 @@ class PagedCache(DynamicCache):
         self.pages.truncate(count if count > 0 else max(0, self.pages.columns + count))
 
     def reset(self) -> None:
-        self.pages.restart(batch=0)
+        """Empty the cache, and free its memory."""
+        self.storage, self.layers, self.pages = None, [], PagedBatch(page_size=1)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.pages.columns:

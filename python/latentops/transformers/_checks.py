@@ -62,7 +62,7 @@ def check_options(config: Any, call: dict[str, Any]) -> None:
 
 
 def check_weights(decoder: Any, family: Family, attentions: dict[str, Any]) -> None:
-    """Check what may change after patching. Two submodules are never called, only read."""
+    """Check what may change after patching. Some submodules are never called, only read."""
     if decoder.training:
         refuse(
             "model", "eval mode, as there is no backward pass; call model.eval()", "training mode"
@@ -73,8 +73,18 @@ def check_weights(decoder: Any, family: Family, attentions: dict[str, Any]) -> N
             module = getattr(attention, name, None)
             if problem := _why_not_plain(module, expected):
                 needed = f"a plain {expected} on the CPU, in fp32, bf16 or fp16"
-                advice = "Merge its adapter, or leave it out of quantisation."
+                advice = "It cannot be quantised or offloaded, and an adapter must be merged."
                 refuse(f"{path}.{name}", needed, f"{problem}. {advice}", TypeError)
+        if (indexer := attention._modules.get("indexer")) is not None:
+            if type(indexer).__name__ != f"{family.prefix}Indexer" or _has_hooks(indexer):
+                needed = f"a plain {family.prefix}Indexer"
+                refuse(f"{path}.indexer", needed, "one that is wrapped or hooked", TypeError)
+            if indexer.index_topk != (top_k := decoder.config.index_topk):
+                refuse(f"{path}.indexer.index_topk", f"the config's {top_k}", indexer.index_topk)
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 def _why_not_plain(module: Any, expected: str) -> str | None:
@@ -88,6 +98,6 @@ def _why_not_plain(module: Any, expected: str) -> str | None:
         return f"a weight of {weight.dtype} on {weight.device}"
     if module._parameters.get("bias") is not None:
         return "one with a bias"
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+    if _has_hooks(module):
         return "one with hooks, which would never run"
     return None

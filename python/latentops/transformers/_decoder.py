@@ -1,6 +1,7 @@
 """Stands before the forward of a stack of decoder layers, and gives them their cache and plan."""
 
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -30,10 +31,21 @@ class PagedForward:
         page_size: int = 64,
         ranks: Ranks | None = None,
     ) -> None:
-        self.decoder, self.family, self.attentions = decoder, family, attentions
+        # A cycle would keep the weights of a deleted model until the next full collection.
+        self._decoder, self.family, self.attentions = weakref.ref(decoder), family, attentions
         self.format, self.page_size, self.ranks = format, page_size, ranks
         self.names = list(inspect.signature(self.__wrapped__).parameters)
         self.cache_name = "cache" if "cache" in self.names else "past_key_values"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_decoder": self.decoder}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _decoder=weakref.ref(state["_decoder"]))
+
+    @property
+    def decoder(self) -> Any:
+        return self._decoder()
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -46,22 +58,19 @@ class PagedForward:
                 attention.__class__ = paged_class(attention.__class__, self.family)
         self.decoder.forward = self
 
-    def remove(self) -> None:
-        for attention in self.attentions.values():
-            attention.__class__ = attention.stock
-        del self.decoder.forward
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         kwargs = dict(**dict(zip(self.names, args, strict=False)), **kwargs)
         storage = self._storage()
         pages, real = self._admit(kwargs, storage)
-        past = pages.columns
+        past, step = pages.columns, None
         try:
             step = self._plan(kwargs, storage, pages, real)
             return self.__wrapped__(**kwargs, latentops_step=step)
-        except BaseException:
+        except BaseException as error:
             pages.truncate(past)
-            if self.ranks is not None:
+            # A token outside the vocabulary fails on every rank alike, before any attention.
+            is_shared = isinstance(error, IndexError) and step is not None and step.angles is None
+            if self.ranks is not None and not is_shared:
                 self.ranks.hang_up()  # The others may have gone on, and be waiting for us.
             raise
 

@@ -25,7 +25,7 @@ def _times_each_head(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """Multiply [T, H, K] by [H, K, N] in fp32. torch's 16-bit form can be eight times as slow."""
     x = x.float().transpose(0, 1)
     out = x.new_empty(*x.shape[:2], weight.shape[2])
-    count = max(1, _WIDENED_VALUES // weight.shape[1:].numel())
+    count = max(1, _WIDENED_VALUES // max(1, weight.shape[1:].numel()))
     for first in range(0, len(weight), count):
         heads = slice(first, first + count)
         torch.bmm(x[heads], weight[heads].float(), out=out[heads])

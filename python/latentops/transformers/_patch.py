@@ -7,6 +7,7 @@ from torch import nn
 
 from latentops._cache import Format, LatentCache
 from latentops._ranks import Ranks
+from latentops.transformers._attention import PagedAttention
 from latentops.transformers._checks import attentions_of, check_options, check_weights, refuse
 from latentops.transformers._decoder import PagedForward
 from latentops.transformers._families import FAMILIES, family_of
@@ -60,9 +61,18 @@ def patch(
 
 def unpatch(model: Model) -> Model:
     """Undo `patch`, and return the model. One that is not patched stays as it is."""
-    for module in _modules_of("unpatch", model):
-        if isinstance(forward := vars(module).get("forward"), PagedForward):
-            forward.remove()
+    modules = _modules_of("unpatch", model)
+    paged = [module for module in modules if isinstance(module, PagedAttention)]
+    decoders = [module for module in modules if family_of(module) and "forward" in vars(module)]
+    if paged and not (decoders and all(isinstance(d.forward, PagedForward) for d in decoders)):
+        raise ValueError(
+            "[unpatch] model: expected one as patch left it, got a part of one, or one whose"
+            " forward has been wrapped since. Remove that wrapper first."
+        )
+    for attention in paged:
+        attention.__class__ = attention.stock
+    for decoder in decoders if paged else ():
+        del decoder.forward
     return model
 
 

@@ -1,6 +1,7 @@
 """Tries the patch on a small twin of the model, as any release may change its class."""
 
 import copy
+from itertools import chain
 from typing import Any
 
 import torch
@@ -27,21 +28,25 @@ _SMALL = {
 _PROMPT, _POSITION_STEP, _TOLERANCE = 8, 1237, 1e-3
 
 
-def _twin_of(decoder: Any) -> Any:
+def _twin_of(decoder: Any, random: torch.Generator) -> Any:
     config = copy.deepcopy(decoder.config)
     for name, size in _SMALL.items():
         if getattr(config, name, None) is not None:
             setattr(config, name, size)
     config.num_hidden_layers, config.pad_token_id = min(config.num_hidden_layers, 4), None
     config._attn_implementation, config._experts_implementation = "sdpa", "eager"
-    twin = type(decoder)(config).float().eval()
-    for name, weight in twin.named_parameters():
-        if ".mlp" in name:  # A near tie among experts must not decide the trial.
-            weight.zero_()
-        elif weight.ndim == 1:
-            weight.uniform_(0.5, 1.5)
+    with torch.device("meta"):  # Its own initialisation would draw the user's random numbers.
+        twin = type(decoder)(config)
+    twin = twin.to_empty(device="cpu").float().eval()
+    for name, tensor in chain(twin.named_parameters(), twin.named_buffers()):
+        # A near tie among experts must not decide the trial.
+        if ".mlp" in name or not tensor.is_floating_point():
+            tensor.zero_()
+        elif tensor.ndim < 2:
+            tensor.uniform_(0.5, 1.5, generator=random)
         else:
-            weight.normal_(std=weight.shape[-1] ** -0.5)
+            tensor.normal_(std=tensor.shape[-1] ** -0.5, generator=random)
+    twin.rotary_emb = type(twin.rotary_emb)(config)
     return twin
 
 
@@ -57,10 +62,12 @@ def _prefill_and_decode(twin: Any, cache_name: str, embeds: torch.Tensor) -> tor
 
 
 def _difference(decoder: Any, family: Family) -> float:
-    twin = _twin_of(decoder)
+    random = torch.Generator().manual_seed(0)
+    twin = _twin_of(decoder, random)
     forward = PagedForward(twin, family, attentions_of(twin, family))
-    embeds = torch.randn(1, _PROMPT + 1, twin.config.hidden_size, dtype=torch.float32)
-    stock = _prefill_and_decode(twin, forward.cache_name, embeds)
+    embeds = torch.randn(1, _PROMPT + 1, twin.config.hidden_size, generator=random).float()
+    # On a copy, since a dynamic rotation remembers the positions that it has seen.
+    stock = _prefill_and_decode(copy.deepcopy(twin), forward.cache_name, embeds)
     forward.install()
     patched = _prefill_and_decode(twin, forward.cache_name, embeds)
     return float((patched - stock).norm() / stock.norm())
@@ -68,13 +75,7 @@ def _difference(decoder: Any, family: Family) -> float:
 
 def try_on_twin(decoder: Any, family: Family) -> None:
     name = type(decoder).__name__
-    with (
-        torch.random.fork_rng(devices=[]),
-        torch.device("cpu"),
-        torch.autocast("cpu", enabled=False),
-        torch.no_grad(),
-    ):
-        torch.default_generator.manual_seed(0)
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
         try:
             difference = _difference(decoder, family)
         except Exception as error:
