@@ -105,7 +105,7 @@ def layer_decode(rounds: int) -> Iterator[Result]:
 def layer_prefill(rounds: int) -> Iterator[Result]:
     for dtype, tokens in product(TYPES.values(), PROMPTS):
         runners = two_ways(cases.random_model("V2-Lite", dtype), 0)
-        yield race("V2-Lite", runners, tokens, rounds if tokens < 1000 else min(rounds, 3))
+        yield race("V2-Lite", runners, tokens, max(min(rounds, 3), rounds * 256 // tokens))
     runners = two_ways(cases.random_model("sparse", cases.fastest_type()), 0)
     yield race("sparse", runners, SPARSE_PROMPT, min(rounds, 3))
     prompt = torch.randint(256, (1, SPARSE_PROMPT))
@@ -183,7 +183,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["all", "decode", "prefill", "whole"], default="all")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=9, help="the most turns for each contestant")
+    parser.add_argument("--rounds", type=int, default=9, help="turns in decode; others scale")
     parser.add_argument("--layers", type=int, default=32, help="of the whole model; 32 take 22 GB")
     parser.add_argument("--json", type=Path, default=machine.BUILD / "models.json")
     parser.add_argument("--chart", type=Path, default=machine.BUILD / "models.svg")
