@@ -7,7 +7,7 @@ DEV := .venv-dev/bin
 WITH_DEV := PATH="$(CURDIR)/$(DEV):$$PATH"
 BENCH_FLAGS ?=
 
-.PHONY: help demo dev test test-mindspore test-sanitizers test-emulated test-package test-full
+.PHONY: help demo dev test test-mindspore test-sanitizers test-emulated test-cuda test-package test-full
 .PHONY: lint format bench bench-write bench-attention bench-models bench-build
 .NOTPARALLEL:
 
@@ -35,13 +35,17 @@ test-sanitizers: dev ## Run the C++ tests under ASan with UBSan, and under TSan
 test-emulated: dev ## Run the C++ tests on old x86 and Arm CPUs, under qemu-user
 	@$(WITH_DEV) tools/test-emulated
 
+test-cuda: dev ## Run CUDA source under the emulator, and check what nvcc makes of it
+	@$(WITH_DEV) tools/test-cuda
+
 test-package: dev ## Run the demo from a wheel and from a git URL, outside the checkout
 	@$(WITH_DEV) tools/test-package
 
 test-full: export LATENTOPS_TEST_PERCENT = 100
-test-full: test test-mindspore test-sanitizers test-emulated test-package ## Run every case in every configuration
+test-full: test test-mindspore test-sanitizers test-emulated test-cuda test-package ## Run every case in every configuration
 
 lint: dev ## Run clang-format, clang-tidy, ruff and mypy
+	@$(WITH_DEV) tools/test-cuda --build-only
 	@$(WITH_DEV) tools/lint
 
 format: dev ## Reformat the code

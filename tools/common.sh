@@ -25,3 +25,7 @@ logged() {
   tail -n 60 "$log" >&2
   fail "that failed. All of its output is in $log"
 }
+
+# Goes before a sanitized program. Older runtimes crash under newer kernels' address randomisation.
+fixed_addresses=()
+if setarch -R true 2> /dev/null; then fixed_addresses=(setarch -R); fi

@@ -1,0 +1,197 @@
+#include "grid.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#include "fibre.h"
+
+namespace emulator {
+namespace {
+
+constexpr size_t kMaxThreads = 1024;
+constexpr std::byte kPoison{0xff};  // NaN in every float type, and -1 as an index
+
+enum class State { ready, in_warp_call, at_barrier, done };
+
+struct Thread {
+  Fibre fibre;
+  State state = State::done;
+  Site site;
+  unsigned mask = 0;
+  std::span<const std::byte> mine;
+  std::byte* all = nullptr;
+  std::deque<std::vector<Copy>> copies;
+};
+
+size_t volume(dim3 size) { return size_t{size.x} * size.y * size.z; }
+
+uint3 place_of(size_t number, dim3 size) {
+  return {static_cast<unsigned>(number % size.x), static_cast<unsigned>(number / size.x % size.y),
+          static_cast<unsigned>(number / size.x / size.y)};
+}
+
+bool is_same(Site a, Site b) {
+  return a.line() == b.line() && a.column() == b.column() &&
+         std::strcmp(a.file_name(), b.file_name()) == 0;
+}
+
+class Scheduler {
+ public:
+  Thread& thread() { return threads_[current_]; }
+  int lane() const { return static_cast<int>(current_ % kLanes); }
+  std::span<std::byte> shared_memory() { return shared_; }
+
+  void run(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
+    gridDim = config.gridDim;
+    blockDim = config.blockDim;
+    count_ = volume(blockDim);
+    while (threads_.size() < count_) threads_.emplace_back();
+    random_.seed(static_cast<unsigned>(volume(gridDim) + count_));
+    for (const size_t block : shuffled(volume(gridDim))) {
+      blockIdx = place_of(block, gridDim);
+      // Of exactly that size, so that ASan sees an access past its end.
+      shared_ = std::vector(config.dynamicSmemBytes, kPoison);
+      run_block(kernel);
+    }
+  }
+
+  void wait(State state, Site site) {
+    thread().state = state;
+    thread().site = site;
+    thread().fibre.suspend();
+  }
+
+ private:
+  std::vector<size_t> shuffled(size_t count) {
+    std::vector<size_t> order(count);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::shuffle(order, random_);
+    return order;
+  }
+
+  Thread& select(size_t number) {
+    current_ = number;
+    threadIdx = place_of(number, blockDim);
+    return thread();
+  }
+
+  void run_block(const std::function<void()>& kernel) {
+    for (size_t t = 0; t < count_; ++t) {
+      threads_[t].fibre.start(kernel);
+      threads_[t].state = State::ready;
+      threads_[t].copies.assign(1, {});
+    }
+    do {
+      for (const size_t warp : shuffled((count_ + kLanes - 1) / kLanes)) run_warp(warp * kLanes);
+    } while (pass_barrier());
+  }
+
+  void run_warp(size_t first) {
+    const size_t lanes = std::min<size_t>(kLanes, count_ - first);
+    for (bool has_moved = true; has_moved;) {
+      for (const size_t l : shuffled(lanes)) {
+        if (Thread& each = select(first + l); each.state == State::ready) {
+          each.fibre.resume();
+          if (each.fibre.is_done()) each.state = State::done;
+        }
+      }
+      has_moved = false;
+      for (size_t l = 0; l < lanes; ++l) has_moved |= complete_call(first, threads_[first + l]);
+    }
+    for (size_t l = 0; l < lanes; ++l) {
+      if (const Thread& each = select(first + l); each.state == State::in_warp_call)
+        fail("a lane in the mask of a warp call has exited or diverged", each.site);
+    }
+  }
+
+  // Does nothing unless all the lanes that `caller` names have made the same call.
+  bool complete_call(size_t first, const Thread& caller) {
+    if (caller.state != State::in_warp_call) return false;
+    std::vector<size_t> members;
+    for (size_t l = 0; l < kLanes; ++l) {
+      if ((caller.mask >> l & 1) == 0) continue;
+      if (first + l >= count_) return false;
+      const Thread& other = threads_[first + l];
+      if (other.state != caller.state || other.mask != caller.mask) return false;
+      if (other.mine.size() != caller.mine.size() || !is_same(other.site, caller.site))
+        return false;
+      members.push_back(l);
+    }
+    for (const size_t to : members) {
+      for (const size_t from : members) {
+        const auto bytes = threads_[first + from].mine;
+        std::ranges::copy(bytes, threads_[first + to].all + from * bytes.size());
+      }
+      threads_[first + to].state = State::ready;
+    }
+    return true;
+  }
+
+  // False once every thread is done.
+  bool pass_barrier() {
+    const auto end = threads_.begin() + static_cast<std::ptrdiff_t>(count_);
+    const auto waiting =
+        std::ranges::find(threads_.begin(), end, State::at_barrier, &Thread::state);
+    if (waiting == end) return false;
+    for (size_t t = 0; t < count_; ++t) {
+      Thread& each = select(t);
+      if (each.state != State::at_barrier || !is_same(each.site, waiting->site))
+        fail("this thread never reaches the barrier", waiting->site);
+      each.state = State::ready;
+    }
+    return true;
+  }
+
+  std::deque<Thread> threads_;
+  size_t count_ = 0;
+  size_t current_ = 0;
+  std::vector<std::byte> shared_;
+  std::mt19937 random_;
+};
+
+thread_local Scheduler scheduler;
+
+}  // namespace
+
+cudaError_t run_grid(const cudaLaunchConfig_t& config, size_t shared_limit,
+                     const std::function<void()>& kernel) {
+  const dim3 grid = config.gridDim;
+  const size_t threads = volume(config.blockDim);
+  if (threads == 0 || threads > kMaxThreads || config.blockDim.z > 64 || volume(grid) == 0 ||
+      grid.x > 0x7fffffff || std::max(grid.y, grid.z) > 0xffff) {
+    return cudaErrorInvalidConfiguration;
+  }
+  if (config.dynamicSmemBytes > shared_limit) return cudaErrorInvalidValue;
+  scheduler.run(config, kernel);
+  return cudaSuccess;
+}
+
+void fail(std::string_view problem, Site site) {
+  std::fprintf(stderr, "%s:%u: block (%u, %u, %u), thread (%u, %u, %u): %.*s\n", site.file_name(),
+               site.line(), blockIdx.x, blockIdx.y, blockIdx.z, threadIdx.x, threadIdx.y,
+               threadIdx.z, static_cast<int>(problem.size()), problem.data());
+  std::abort();
+}
+
+int lane() { return scheduler.lane(); }
+
+std::span<std::byte> shared_memory() { return scheduler.shared_memory(); }
+
+void barrier(Site site) { scheduler.wait(State::at_barrier, site); }
+
+void gather_bytes(unsigned mask, std::span<const std::byte> mine, std::byte* all, Site site) {
+  if ((mask >> lane() & 1) == 0) fail("a warp call's mask lacks the calling lane", site);
+  Thread& thread = scheduler.thread();
+  thread.mask = mask;
+  thread.mine = mine;
+  thread.all = all;
+  scheduler.wait(State::in_warp_call, site);
+}
+
+std::deque<std::vector<Copy>>& pending_copies() { return scheduler.thread().copies; }
+
+}  // namespace emulator
