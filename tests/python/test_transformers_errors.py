@@ -77,6 +77,11 @@ def test_a_part_that_cannot_be_absorbed_before_or_after_patching(spoil, message)
         patched(tokens(1, 3))
 
 
+def test_a_whole_model_cast_to_float64_after_patching():
+    with pytest.raises(TypeError, match=r"layers.0.self_attn.kv_b_proj: .*float64"):
+        patch(small_model()).double()(tokens(1, 3))
+
+
 def test_an_indexer_that_was_changed():
     model = small_model("deepseek_v32")
     indexer = last_attention(model).indexer

@@ -60,7 +60,7 @@ class PagedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         kwargs = dict(**dict(zip(self.names, args, strict=False)), **kwargs)
-        storage = self._storage()
+        storage = self._checked_storage()
         pages, real = self._admit(kwargs, storage)
         past, step = pages.columns, None
         try:
@@ -77,7 +77,6 @@ class PagedForward:
     @uncompiled
     def _admit(self, kwargs: dict[str, Any], storage: Storage) -> tuple[PagedBatch, Mask]:
         """Check a call. Return its pages, and which tokens are no padding, cached ones included."""
-        check_weights(self.decoder, self.family, self.attentions)
         check_options(self.decoder.config, kwargs)
         tokens, cache = _tokens_of(kwargs), self._cache_of(kwargs)
         mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
@@ -129,7 +128,9 @@ class PagedForward:
     def _first(self) -> Any:
         return next(iter(self.attentions.values()))
 
-    def _storage(self) -> Storage:
+    @uncompiled
+    def _checked_storage(self) -> Storage:
+        check_weights(self.decoder, self.family, self.attentions)
         first, ranks = self._first, self.ranks
         return Storage(
             len(self.attentions),
