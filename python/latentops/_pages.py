@@ -72,6 +72,10 @@ class PagedBatch:
         rows = (self.lengths - has_row.sum(1) - 1)[:, None] + has_row.cumsum(1)
         return np.where(has_row, self.slots_of(np.arange(self.batch)[:, None], rows), -1)
 
+    def flat_slots(self, first: int = 0) -> torch.Tensor:
+        """Return the same as the operators take them: sequence after sequence."""
+        return torch.from_numpy(self.slots(first).ravel())
+
     def slots_of(self, sequence: int | Integers, rows: Integers) -> Integers:
         page, offset = np.divmod(rows, self.page_size)
         slots: Integers = self.table[sequence, page] * self.page_size + offset

@@ -54,7 +54,7 @@ class Ranks:
             )
 
     def merge(self, out: torch.Tensor, lse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Merge every rank's out [T, H, D] and lse [T, H]. All ranks get the same bits."""
+        """Merge every rank's out [T, H, D] and lse [T, H], in the order of the ranks."""
         merged, merged_lse = torch.empty_like(out), torch.empty_like(lse)
         step = max(1, _MOST_VALUES // max(1, self.size * out.shape[1:].numel()))
         for start in range(0, len(out), step):

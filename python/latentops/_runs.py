@@ -76,15 +76,16 @@ class Span(NamedTuple):
         return dict(zip(self._fields[1:], self[1:], strict=True))
 
 
+def _continues(group: list[Run], run: Run, most_queries: int) -> bool:
+    is_next = group[-1].stop == run.start and group[-1].causal == run.causal
+    return is_next and run.stop - group[0].start <= most_queries
+
+
 def spans_of(pages: PagedBatch, runs: Iterable[Run], most_queries: int) -> list[Span]:
     groups: list[list[Run]] = []
     for whole in runs:
         for run in whole.split(range(most_queries, whole.queries, most_queries)):
-            joins = groups and (groups[-1][-1].stop, groups[-1][-1].causal) == (
-                run.start,
-                run.causal,
-            )
-            if joins and run.stop - groups[-1][0].start <= most_queries:
+            if groups and _continues(groups[-1], run, most_queries):
                 groups[-1].append(run)
             else:
                 groups.append([run])

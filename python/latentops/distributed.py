@@ -105,7 +105,7 @@ class ShardedCache:
         cos, sin = _per_token("cos", cos, kv), _per_token("sin", sin, kv)
         pages.append(np.ones(kv.shape[:2], bool))
         try:
-            cache, slots = pages.cache(0, *self._rows), torch.from_numpy(pages.slots(past).ravel())
+            cache, slots = pages.cache(0, *self._rows), pages.flat_slots(past)
             cache_write(cache, kv.flatten(0, 1), gamma, cos, sin, slots, epsilon=epsilon, rope=rope)
         except BaseException:
             pages.truncate(past)

@@ -103,8 +103,7 @@ class PagedAttention(nn.Module):
         else:
             q_low_rank = self.q_a_layernorm(self.q_a_proj(hidden))
             q = self.q_b_proj(q_low_rank)
-            if self.family.indexer_rope and self.indexer is not None:
-                self._select(hidden.flatten(0, 1), q_low_rank.flatten(0, 1), step, cos, sin)
+            self._select(hidden, q_low_rank, step, cos, sin)
         if self.family.scales_by_position:
             q = q * self._scale_at(positions)[..., None].to(q.dtype)
         q, nope = q.reshape(len(kv), self.num_heads, -1), self.qk_nope_head_dim
@@ -131,7 +130,9 @@ class PagedAttention(nn.Module):
         sin: torch.Tensor,
     ) -> None:
         """Store the indexer's keys, and leave the sparse queries' slots in `step`."""
-        indexer, style = self.indexer, self.family.indexer_rope or "halves"
+        if (style := self.family.indexer_rope) is None or (indexer := self.indexer) is None:
+            return
+        hidden, q_low_rank = hidden.flatten(0, 1), q_low_rank.flatten(0, 1)
         k = _rotate_start(indexer.k_norm(indexer.wk(hidden)), cos[:, 0], sin[:, 0], style)
         keys = step.index_keys(self.layer_idx, k.dtype)
         lo.indexer_cache_write(keys, k, step.slots)

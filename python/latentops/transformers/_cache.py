@@ -70,9 +70,8 @@ class _Layer:
         """Copy out the latents and rotary keys, [B, 1, tokens, D] in fp32. Padding reads zeros."""
         if self.pages.ranks > 1:
             raise ValueError("[PagedCache] keys and values: expected one rank, got a spread cache")
-        slots = torch.from_numpy(self.pages.slots())
-        parts = cache_read(self.storage.cache(self.pages, self.index), slots.flatten())
-        return [part.unflatten(0, slots.shape)[:, None] for part in parts]
+        parts = cache_read(self.storage.cache(self.pages, self.index), self.pages.flat_slots())
+        return [part.unflatten(0, self.pages.real.shape)[:, None] for part in parts]
 
 
 class PagedCache(DynamicCache):
@@ -106,7 +105,7 @@ class PagedCache(DynamicCache):
                 )
             paged.pages.restart(batch)
             paged.pages.append(real)
-            slots = torch.from_numpy(paged.pages.slots().ravel())
+            slots = paged.pages.flat_slots()
             for layer, each in enumerate(parts):
                 rows = torch.cat(each, dim=-1).detach().flatten(0, 2)
                 cache_write(storage.cache(paged.pages, layer), rows, None, None, None, slots)

@@ -120,7 +120,7 @@ class PagedForward:
         if self.family.indexer_rope:
             kinds = self.decoder.config.layer_types
             kwargs["attention_mask"] = dict.fromkeys(kinds, kwargs["attention_mask"])
-        slots = torch.from_numpy(pages.slots(past).ravel())
+        slots = pages.flat_slots(past)
         forms = choose_forms(pages, total - past, self._first.sizes)
         return Step(pages, storage, self.ranks, self.cache_name in kwargs, slots, *forms)
 
