@@ -77,6 +77,12 @@ target_compile_definitions(latentops_common PRIVATE
 target_link_libraries(latentops_common PRIVATE latentops_options)
 list(APPEND objects $<TARGET_OBJECTS:latentops_common>)
 
+include(cmake/cuda.cmake)
+if(TARGET latentops_cuda)
+  target_compile_definitions(latentops_common PRIVATE LATENTOPS_HAS_CUDA)
+  list(APPEND objects $<TARGET_OBJECTS:latentops_cuda>)
+endif()
+
 add_library(latentops SHARED ${objects})
 add_library(latentops_static STATIC ${objects})
 foreach(library latentops latentops_static)
@@ -84,7 +90,8 @@ foreach(library latentops latentops_static)
   set_target_properties(${library} PROPERTIES OUTPUT_NAME latentops LINKER_LANGUAGE CXX)
   target_include_directories(${library} PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-  target_link_libraries(${library} PRIVATE Threads::Threads)
+  target_link_libraries(${library} PRIVATE
+    $<BUILD_INTERFACE:$<TARGET_NAME_IF_EXISTS:latentops_cuda_runtime>> Threads::Threads)
   target_compile_features(${library} INTERFACE $<BUILD_INTERFACE:cxx_std_20>)
 endforeach()
 # The pool's threads run the library's code for as long as the process lives.

@@ -9,6 +9,14 @@ else()
     VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 endif()
 
+# A program that links the static library needs CUDA's runtime, but not its toolkit.
+if(TARGET latentops_cuda AND LATENTOPS_CUDART)
+  set(runtime_dir ${CMAKE_INSTALL_LIBDIR}/latentops)
+  install(FILES ${LATENTOPS_CUDART} DESTINATION ${runtime_dir})
+  target_link_libraries(latentops_static INTERFACE
+    "$<INSTALL_INTERFACE:$<INSTALL_PREFIX>/${runtime_dir}/libcudart_static.a;${CMAKE_DL_LIBS};rt>")
+endif()
+
 set(config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/latentops)
 install(TARGETS latentops latentops_static EXPORT latentops-targets)
 install(DIRECTORY include/latentops TYPE INCLUDE)

@@ -40,16 +40,23 @@ latentops_status report(latentops_status status, std::string_view message) {
   return status;
 }
 
+latentops_status status_of(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::type: return LATENTOPS_TYPE_ERROR;
+    case ErrorKind::value: return LATENTOPS_VALUE_ERROR;
+    case ErrorKind::index: return LATENTOPS_INDEX_ERROR;
+    case ErrorKind::device: break;
+  }
+  return LATENTOPS_DEVICE_ERROR;
+}
+
 template <class Body>
 latentops_status guarded(Body body) {
   try {
     body();
     return LATENTOPS_OK;
   } catch (const Error& error) {
-    return report(error.kind() == ErrorKind::type    ? LATENTOPS_TYPE_ERROR
-                  : error.kind() == ErrorKind::index ? LATENTOPS_INDEX_ERROR
-                                                     : LATENTOPS_VALUE_ERROR,
-                  error.what());
+    return report(status_of(error.kind()), error.what());
   } catch (const std::bad_alloc&) {
     return report(LATENTOPS_OUT_OF_MEMORY, "[latentops] out of memory");
   } catch (const std::exception& error) {
@@ -138,7 +145,8 @@ Context context_of(const latentops_context* given) {
           .threads = known.threads,
           .parallel_for = known.parallel_for,
           .pool = known.pool,
-          .reference = known.reference != 0};
+          .reference = known.reference != 0,
+          .stream = known.stream};
 }
 
 // The library's names are string literals, so they end in a zero.
@@ -180,6 +188,8 @@ latentops_status latentops_workspace_size(const char* op, const latentops_arg* a
     *not_null(bytes, "bytes") = call.op().workspace_size(call.args(), context_of(context));
   });
 }
+
+latentops_status latentops_check_device_errors(void) { return guarded(check_device_errors); }
 
 const char* latentops_last_error(void) { return last_error.data(); }
 

@@ -25,7 +25,8 @@ enum {
   LATENTOPS_VALUE_ERROR = 2, /* a wrong name, shape or option; an output that cannot be written */
   LATENTOPS_INDEX_ERROR = 3, /* an index past the end of a cache */
   LATENTOPS_OUT_OF_MEMORY = 4,
-  LATENTOPS_INTERNAL_ERROR = 5
+  LATENTOPS_INTERNAL_ERROR = 5,
+  LATENTOPS_DEVICE_ERROR = 6 /* a failure of the CUDA runtime; outputs may be partly written */
 };
 
 /* Element types. */
@@ -78,13 +79,14 @@ typedef struct latentops_arg {
 /* Optional. Set `size` to sizeof(latentops_context), and leave zero what you do not need. */
 typedef struct latentops_context {
   size_t size;
-  void* workspace; /* NULL lets the call allocate its own */
+  void* workspace; /* on the tensors' device; NULL lets the call allocate its own */
   size_t workspace_size;
   /* The caller's thread pool: runs work(job, i) for each i below `workers`, and waits for all. */
   void (*parallel_for)(void* pool, int workers, void (*work)(void* job, int worker), void* job);
   void* pool;
   int32_t threads;   /* 0 for the process's setting */
   int32_t reference; /* nonzero runs the plain scalar definition */
+  void* stream;      /* a cudaStream_t, for CUDA tensors */
 } latentops_context;
 
 /* Runs an operator. Options left out take their defaults. `context` may be NULL. */
@@ -106,6 +108,10 @@ LATENTOPS_API latentops_status latentops_workspace_size(const char* op, const la
                                                         size_t count,
                                                         const latentops_context* context,
                                                         size_t* bytes);
+
+/* Waits for the GPUs, and reports a bad index that a kernel has skipped; see latentops/runtime.h.
+ */
+LATENTOPS_API latentops_status latentops_check_device_errors(void);
 
 /* The message of this thread's last failure. It stays valid until the next one. */
 LATENTOPS_API const char* latentops_last_error(void);

@@ -69,8 +69,9 @@ struct Argument {
 };
 
 // Kernels see checked arguments, a positive thread count and the workspace that they asked for.
+// Off the CPU, they allocate that themselves if the caller has given none.
 struct Kernel {
-  void (*run)(const void* args, const Context& context) = nullptr;
+  void (*run)(const void* args, const Context& context, Device device) = nullptr;
   size_t (*workspace_size)(const void* args, int threads) = nullptr;
 };
 

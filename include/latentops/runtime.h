@@ -1,4 +1,4 @@
-// How calls run: threads, workspace, instruction set.
+// How calls run: threads, stream, workspace, instruction set.
 #pragma once
 
 #include <cstddef>
@@ -16,8 +16,8 @@ using ParallelFor = void (*)(void* pool, int workers, void (*work)(void* job, in
 
 // Every call takes a Context, so its tag is in every call's symbol. The tag changes with the layout
 // of any struct in these headers: a binary built for another layout then fails to load.
-struct [[gnu::abi_tag("layout2")]] Context {
-  // Scratch memory of at least workspace_size() bytes. Without it, the call allocates its own.
+struct [[gnu::abi_tag("layout3")]] Context {
+  // At least workspace_size() bytes on the tensors' device. Without it, the call allocates its own.
   std::span<std::byte> workspace{};
   // The most threads to use; 0 means num_threads().
   int threads = 0;
@@ -26,11 +26,17 @@ struct [[gnu::abi_tag("layout2")]] Context {
   void* pool = nullptr;
   // Runs the operator's plain scalar definition instead of its fast kernel.
   bool reference = false;
+  // For CUDA tensors: a cudaStream_t of their device. Null is the legacy default stream.
+  void* stream = nullptr;
 };
 
 inline constexpr int kMaxThreads = 4096;
 
 LATENTOPS_API std::string_view version();
+
+// A CUDA kernel skips a bad index, and records it. This waits for each GPU that calls have used,
+// and throws an Error of kind index for the first that a GPU has recorded since it was last asked.
+LATENTOPS_API void check_device_errors();
 
 // The settings below hold for the whole process. Each starts from an environment variable.
 

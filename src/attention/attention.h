@@ -9,6 +9,7 @@
 #include "attention/sequences.h"
 #include "cache/layout.h"
 #include "core/schema.h"
+#include "cuda/queue.h"
 #include "latentops/ops.h"
 
 namespace latentops {
@@ -53,6 +54,14 @@ void attend(const Attention& attention, const Context& context);
 
 }  // namespace cpu
 
+// For MLA alone: one key head, whose first segment is the values too, and no mask.
+namespace cuda {
+
+size_t attention_workspace(const Attention& attention);
+void attend(const Attention& attention, Queue& queue);
+
+}  // namespace cuda
+
 template <auto kAsAttention, class Args>
 struct AsAttention {
   static void reference(const Args& args) { reference_attention(kAsAttention(args)); }
@@ -62,14 +71,30 @@ struct AsAttention {
   static size_t workspace(const Args& args, int threads) {
     return cpu::attention_workspace(kAsAttention(args), threads);
   }
+  static void run_on_cuda(const Args& args, cuda::Queue& queue) {
+    cuda::attend(kAsAttention(args), queue);
+  }
+  static size_t cuda_workspace(const Args& args) {
+    return cuda::attention_workspace(kAsAttention(args));
+  }
 };
 
-// Gives an operator attention as its reference, and as its kernel on every back end.
+// Gives an operator attention as its reference, and as its kernel on the CPU.
 template <auto kAsAttention, class Args>
 void add_attention_kernels(Schema<Args>& schema) {
   using Kernels = AsAttention<kAsAttention, Args>;
   schema.template reference<Kernels::reference>();
   schema.template kernel<Kernels::run, Kernels::workspace>(DeviceType::cpu);
+}
+
+// The same on every back end.
+template <auto kAsAttention, class Args>
+void add_mla_kernels(Schema<Args>& schema) {
+  add_attention_kernels<kAsAttention>(schema);
+#ifdef LATENTOPS_HAS_CUDA
+  using Kernels = AsAttention<kAsAttention, Args>;
+  cuda::add_kernel<Kernels::run_on_cuda, Kernels::cuda_workspace>(schema);
+#endif
 }
 
 }  // namespace latentops

@@ -19,6 +19,13 @@ enum class KeyOrder {
   listed,  // It is query b alone, and row b of the table lists its slots. Negative ones are gaps.
 };
 
+// How many of the first keys one of a sequence's queries sees.
+LATENTOPS_ANYWHERE inline int64_t visible_keys(bool causal, int64_t query, int64_t queries,
+                                               int64_t length) {
+  const int64_t later = causal ? queries - 1 - query : 0;
+  return later < length ? length - later : 0;
+}
+
 struct Sequences {
   KeyOrder order = KeyOrder::dense;
   int64_t count = 0;
@@ -45,9 +52,8 @@ struct Sequences {
     return length;
   }
 
-  // How many of the first keys one of a sequence's queries sees.
   int64_t visible(int64_t query, int64_t queries, int64_t length) const {
-    return causal ? std::max<int64_t>(0, length - queries + query + 1) : length;
+    return visible_keys(causal, query, queries, length);
   }
 
   // Negative for a gap.

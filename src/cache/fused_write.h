@@ -7,6 +7,7 @@
 
 #include "cache/layout.h"
 #include "core/schema.h"
+#include "cuda/queue.h"
 #include "latentops/ops.h"
 
 namespace latentops {
@@ -63,10 +64,12 @@ struct FusedWrite {
   TokenRows cos{};  // absent for no rotation
   TokenRows sin{};
   const Tensor* positions = nullptr;  // each token's row of cos and sin, in a single batch
+  int64_t position_count = 0;         // how many rows those have
   RopeStyle style = RopeStyle::pairs_to_halves;
   int64_t rotary_group = 0;  // each run of this many values is rotated as a row of its own
 
   const Tensor* index = nullptr;
+  const char* index_name = "slots";
   Indexing indexing = Indexing::slot;
   CachePart key_part{};
   CachePart latent_part{};
@@ -83,23 +86,33 @@ namespace cpu {
 size_t fused_write_workspace(const FusedWrite& write, int threads);
 void fused_write(const FusedWrite& write, const Context& context);
 
-template <auto kAsFusedWrite, class Args>
-size_t workspace_as_fused_write(const Args& args, int threads) {
-  return fused_write_workspace(kAsFusedWrite(args), threads);
-}
-
-template <auto kAsFusedWrite, class Args>
-void run_as_fused_write(const Args& args, const Context& context) {
-  fused_write(kAsFusedWrite(args), context);
-}
-
 }  // namespace cpu
+
+namespace cuda {
+void fused_write(const FusedWrite& write, Queue& queue);
+}
+
+template <auto kAsFusedWrite, class Args>
+struct AsFusedWrite {
+  static void run(const Args& args, const Context& context) {
+    cpu::fused_write(kAsFusedWrite(args), context);
+  }
+  static size_t workspace(const Args& args, int threads) {
+    return cpu::fused_write_workspace(kAsFusedWrite(args), threads);
+  }
+  static void run_on_cuda(const Args& args, cuda::Queue& queue) {
+    cuda::fused_write(kAsFusedWrite(args), queue);
+  }
+};
 
 // Gives an operator the fused write as its kernel on every back end.
 template <auto kAsFusedWrite, class Args>
 void add_fused_write_kernels(Schema<Args>& schema) {
-  schema.template kernel<cpu::run_as_fused_write<kAsFusedWrite, Args>,
-                         cpu::workspace_as_fused_write<kAsFusedWrite, Args>>(DeviceType::cpu);
+  using Kernels = AsFusedWrite<kAsFusedWrite, Args>;
+  schema.template kernel<Kernels::run, Kernels::workspace>(DeviceType::cpu);
+#ifdef LATENTOPS_HAS_CUDA
+  cuda::add_kernel<Kernels::run_on_cuda>(schema);
+#endif
 }
 
 }  // namespace latentops

@@ -9,7 +9,6 @@
 namespace latentops {
 namespace {
 
-constexpr int64_t kTileWidth = 128;
 constexpr float kLeastTileScale = 0x1p-13F;  // 1e-4, rounded up to a power of two
 
 // The plain formats have the numbers of their types.

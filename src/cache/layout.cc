@@ -41,6 +41,11 @@ CachePart CachePart::of(const Tensor& tensor) {
   return {.layout = CacheLayout::nd(tensor), .type = tensor.dtype, .width = tensor.shape[-1]};
 }
 
+bool share_a_format(const CachePart& a, const CachePart& b) {
+  return a.width > 0 && a.type == b.type && a.tiles.width == b.tiles.width &&
+         a.scale_divides == b.scale_divides;
+}
+
 bool encode_alike(const CachePart& a, const CachePart& b) {
   const auto agree = [&](const Tensor* first, const Tensor* second) {
     const auto size = [](const Tensor* table) { return table != nullptr ? table->elements() : 1; };
@@ -52,8 +57,7 @@ bool encode_alike(const CachePart& a, const CachePart& b) {
     }
     return true;
   };
-  return a.width > 0 && a.type == b.type && a.tiles.width == b.tiles.width &&
-         a.scale_divides == b.scale_divides && agree(a.scale, b.scale) && agree(a.offset, b.offset);
+  return share_a_format(a, b) && agree(a.scale, b.scale) && agree(a.offset, b.offset);
 }
 
 Tensor with_axis(const Tensor& tensor, int position) {

@@ -1,11 +1,11 @@
 // Where the rows of a cache lie, and how they are encoded. Writers and readers on every back end
-// share this. CacheLayout is plain data with constexpr arithmetic, so a device kernel can take it.
+// share this. CacheLayout is plain data, so a device kernel can take it.
 #pragma once
 
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 
+#include "core/anywhere.h"
 #include "latentops/tensor.h"
 
 namespace latentops {
@@ -32,30 +32,35 @@ struct CacheLayout {
   // A [B, N, L, D] tensor, whose pages are its batches.
   static CacheLayout heads_first(const Tensor& cache);
 
-  constexpr int64_t capacity() const { return pages * page_size; }
-  constexpr bool rows_are_contiguous() const { return chunk_stride == chunk_bytes; }
+  LATENTOPS_ANYWHERE int64_t capacity() const { return pages * page_size; }
+  LATENTOPS_ANYWHERE bool rows_are_contiguous() const { return chunk_stride == chunk_bytes; }
 
-  constexpr int64_t offset_of(int64_t byte) const {
-    return byte / chunk_bytes * chunk_stride + byte % chunk_bytes;
+  LATENTOPS_ANYWHERE int64_t offset_of(int64_t byte) const {
+    return (byte >> log2_of(chunk_bytes)) * chunk_stride + (byte & (chunk_bytes - 1));
+  }
+  // The same, where the last axis is known not to be strided.
+  LATENTOPS_ANYWHERE int64_t unstrided_offset_of(uint32_t byte) const {
+    constexpr uint32_t kChunk = kNzChunkBytes;
+    return byte / kChunk * chunk_stride + byte % kChunk;
   }
 
   // The same rows from a byte on, which starts a chunk unless they are contiguous.
-  constexpr CacheLayout from_byte(int64_t byte) const {
+  CacheLayout from_byte(int64_t byte) const {
     CacheLayout rest = *this;
     if (data != nullptr) rest.data += offset_of(byte);
     return rest;
   }
 
-  constexpr int64_t page_of(int64_t slot) const {
+  LATENTOPS_ANYWHERE int64_t page_of(int64_t slot) const {
     const auto size = static_cast<uint64_t>(page_size);
-    return (size & (size - 1)) == 0 ? slot >> std::countr_zero(size) : slot / page_size;
+    return (size & (size - 1)) == 0 ? slot >> log2_of(page_size) : slot / page_size;
   }
 
-  constexpr std::byte* row(int64_t page, int64_t row_of_page, int64_t head) const {
+  LATENTOPS_ANYWHERE std::byte* row(int64_t page, int64_t row_of_page, int64_t head) const {
     return data + (page * page_stride + row_of_page * row_stride + head * head_stride);
   }
 
-  constexpr std::byte* row(int64_t slot, int64_t head) const {
+  LATENTOPS_ANYWHERE std::byte* row(int64_t slot, int64_t head) const {
     const int64_t page = page_of(slot);
     return row(page, slot - page * page_size, head);
   }
@@ -63,13 +68,16 @@ struct CacheLayout {
   bool operator==(const CacheLayout&) const = default;
 };
 
+// A tile is this many values, or else a whole row.
+inline constexpr int kTileWidth = 128;
+
 // Scales that the cache holds itself: an fp32 for each `width` values, which store value / scale.
 struct TileScales {
   CacheLayout layout{};
   int64_t width = 0;  // 0 if there are none
   float least = 0;    // fp8 scales are powers of two, and no smaller than this
 
-  constexpr explicit operator bool() const { return width > 0; }
+  LATENTOPS_ANYWHERE explicit operator bool() const { return width > 0; }
 };
 
 // One part of a cache, such as the latents or the rotary keys. Two parts may share a buffer.
@@ -87,10 +95,12 @@ struct CachePart {
   static CachePart of(const Tensor& tensor);
 
   constexpr int64_t row_bytes() const { return width * size_of(type); }
-  constexpr int64_t tile_count() const { return tiles ? width / tiles.width : 0; }
+  int64_t tile_count() const { return tiles ? width / tiles.width : 0; }
 };
 
-// Whether the same bytes mean the same values in two parts of one width. It reads their scales.
+// Whether the same bytes mean the same values in two parts of one width, if their scales agree.
+bool share_a_format(const CachePart& a, const CachePart& b);
+// The same, and they do agree. It reads them, so they must be on the CPU.
 bool encode_alike(const CachePart& a, const CachePart& b);
 
 // A view with one more axis, of size 1, at `position`.

@@ -169,14 +169,17 @@ void CheckedArguments::check_workspace(std::span<std::byte> workspace, size_t ne
 }
 
 const Kernel& CheckedArguments::kernel(bool reference) const {
-  const Device& device = tensors_[0].tensor->device;
   if (reference && on_cpu()) return op_.reference;
   for (const Operator::Backend& backend : op_.backends) {
-    if (!reference && backend.device == device.type) return backend.kernel;
+    if (!reference && backend.device == device().type) return backend.kernel;
   }
   const auto name = [](const Operator::Backend& backend) { return name_of(backend.device); };
+  const std::string lacks =
+      reference ? "the reference runs only there"
+                : text("this build has no ", name_of(device().type), " kernel for it");
   refuse(ErrorKind::type, tensors_[0].argument->name,
-         text("device ", reference ? "cpu" : one_of(op_.backends, name)), text(device));
+         text("device ", reference ? "cpu" : one_of(op_.backends, name), ", as ", lacks),
+         text(device()));
 }
 
 }  // namespace latentops

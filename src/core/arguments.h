@@ -34,7 +34,8 @@ class CheckedArguments {
 
   OutputSpecs outputs() const;
   const Kernel& kernel(bool reference) const;
-  bool on_cpu() const { return tensors_[0].tensor->device.type == DeviceType::cpu; }
+  Device device() const { return tensors_[0].tensor->device; }
+  bool on_cpu() const { return device().type == DeviceType::cpu; }
 
  private:
   struct Present {

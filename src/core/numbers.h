@@ -2,7 +2,6 @@
 // any back end can use it. The vector conversions in cpu/simd must give the same bits.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 #include <limits>
 #include <stdexcept>
@@ -10,6 +9,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include "core/anywhere.h"
 #include "latentops/tensor.h"
 
 namespace latentops {
@@ -39,7 +39,7 @@ constexpr float to_float(T value) {
   if constexpr (std::is_arithmetic_v<T>) {
     return static_cast<float>(value);
   } else if constexpr (std::is_same_v<T, Bf16>) {
-    return std::bit_cast<float>(uint32_t{value.bits} << 16);
+    return bits_as<float>(uint32_t{value.bits} << 16);
   } else {
     const uint32_t code = value.bits & T::kNanCode;
     float magnitude = 0;
@@ -50,8 +50,7 @@ constexpr float to_float(T value) {
     } else if (code >> T::kMantissaBits == 0) {
       magnitude = static_cast<float>(code) / (1U << (T::kBias - 1 + T::kMantissaBits));
     } else {
-      magnitude =
-          std::bit_cast<float>((code << (23 - T::kMantissaBits)) + ((127 - T::kBias) << 23));
+      magnitude = bits_as<float>((code << (23 - T::kMantissaBits)) + ((127 - T::kBias) << 23));
     }
     return code == value.bits ? magnitude : -magnitude;
   }
@@ -59,8 +58,8 @@ constexpr float to_float(T value) {
 
 // Rounds to nearest, ties to even. int8 saturates, and takes NaN as 0.
 template <class T>
-constexpr T from_float(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value);
+LATENTOPS_ANYWHERE constexpr T from_float(float value) {
+  const auto bits = bits_as<uint32_t>(value);
   const uint32_t magnitude = bits & 0x7fffffff;
   const bool is_nan = magnitude > 0x7f800000;
   if constexpr (std::is_same_v<T, float>) {
@@ -89,11 +88,11 @@ constexpr T from_float(float value) {
 }
 
 // The scale of a tile of 8-bit values, from its largest magnitude, which is NaN if any value is.
-constexpr float tile_scale(DType type, float largest, float least) {
+LATENTOPS_ANYWHERE constexpr float tile_scale(DType type, float largest, float least) {
   if (type == DType::int8) return largest / 127;
   const float scale = largest / 448;
   if (scale > least) {  // Round up to a power of two.
-    return std::bit_cast<float>((std::bit_cast<uint32_t>(scale) + 0x7fffff) & 0x7f800000);
+    return bits_as<float>((bits_as<uint32_t>(scale) + 0x7fffff) & 0x7f800000);
   }
   return scale <= least ? least : scale;
 }
@@ -134,8 +133,8 @@ constexpr bool is_quantised(DType type) {
   return type == DType::int8 || type == DType::fp8_e4m3fn || type == DType::fp8_e5m2;
 }
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+LATENTOPS_ANYWHERE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+LATENTOPS_ANYWHERE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr double kWideInfinity = std::numeric_limits<double>::infinity();

@@ -80,13 +80,13 @@ void Operator::run(const void* args, const Context& context) const {
     ready.threads = threads_of(context);
     const size_t needed = kernel.workspace_size(args, ready.threads);
     std::unique_ptr<std::byte[]> owned;
-    if (context.workspace.data() == nullptr) {
+    if (context.workspace.data() != nullptr) {
+      checked.check_workspace(context.workspace, needed);
+    } else if (checked.on_cpu()) {
       owned = std::make_unique_for_overwrite<std::byte[]>(needed);
       ready.workspace = {owned.get(), needed};
-    } else {
-      checked.check_workspace(context.workspace, needed);
     }
-    kernel.run(args, ready);
+    kernel.run(args, ready, checked.device());
   });
 }
 

@@ -104,16 +104,15 @@ class Schema {
   }
   template <void (*kRun)(const Args&)>
   void reference() {
-    op_.reference = {[](const void* a, const Context&) { kRun(typed(a)); },
+    op_.reference = {[](const void* a, const Context&, Device) { kRun(typed(a)); },
                      [](const void*, int) { return size_t{0}; }};
   }
   template <void (*kRun)(const Args&, const Context&), size_t (*kWorkspace)(const Args&, int)>
   void kernel(DeviceType device) {
-    op_.backends.push_back(
-        {device,
-         {[](const void* a, const Context& context) { kRun(typed(a), context); },
-          [](const void* a, int threads) { return kWorkspace(typed(a), threads); }}});
+    kernel(device, {[](const void* a, const Context& context, Device) { kRun(typed(a), context); },
+                    [](const void* a, int threads) { return kWorkspace(typed(a), threads); }});
   }
+  void kernel(DeviceType device, Kernel untyped) { op_.backends.push_back({device, untyped}); }
 
   // Never freed, so that a call on another thread outlives the destructors run at exit.
   const Operator& finish() {

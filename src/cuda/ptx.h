@@ -31,13 +31,16 @@ template <class T>
 __device__ void multiply_add(float (&sums)[4], const Fragments& a, uint32_t b_left,
                              uint32_t b_right);
 
-// Starts a copy of 16 bytes from global to shared memory. If not `is_present`, it stores zeros.
-__device__ void copy_async(void* to, const void* from, bool is_present);
+// Starts a copy of 16 bytes from global to shared memory.
+__device__ void copy_async(void* to, const void* from);
 // Closes this thread's group of copies.
 __device__ void commit_copies();
 // Waits until at most kPending of this thread's groups are unfinished.
 template <int kPending>
 __device__ void wait_for_copies();
+
+// Starts to bring a line of global memory into L2.
+__device__ void prefetch(const void* address);
 
 #ifdef __CUDACC__
 
@@ -86,11 +89,10 @@ __device__ void multiply_add(float (&sums)[4], const Fragments& a, uint32_t b_le
 #undef LATENTOPS_MMA
 }
 
-__device__ inline void copy_async(void* to, const void* from, bool is_present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+__device__ inline void copy_async(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
                :
-               : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)),
-                 "r"(is_present ? 16 : 0)
+               : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from))
                : "memory");
 }
 
@@ -99,6 +101,10 @@ __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" :
 template <int kPending>
 __device__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
+}
+
+__device__ inline void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(address)));
 }
 
 #endif

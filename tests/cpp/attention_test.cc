@@ -8,7 +8,7 @@
 namespace latentops::test {
 namespace {
 
-class Attention : public OnEachIsa {};
+class Attention : public OnBackend {};
 LATENTOPS_ON_EACH_ISA(Attention);
 
 struct Call {
@@ -184,7 +184,10 @@ TEST_P(Attention, ANanInAVisibleKeyShows) {
   }
 }
 
-TEST_P(Attention, MergingMatchesFloat64AtAnySizeOfLse) {
+using Merging = OnBackend;
+LATENTOPS_ON_EACH_BACKEND(Merging);
+
+TEST_P(Merging, MatchesFloat64AtAnySizeOfLse) {
   for_each_seed(40, [&](Random& random) {
     const DType type = kFloats.at(random.between(0, 2));
     const Dims shape = {random.between(0, 5), random.between(0, 4), random.between(1, 3),
@@ -215,7 +218,7 @@ TEST_P(Attention, MergingMatchesFloat64AtAnySizeOfLse) {
   });
 }
 
-TEST_P(Attention, MergingAtTheEndsOfFp32) {
+TEST_P(Merging, AtTheEndsOfFp32) {
   const Array outs = Array(DType::fp32, {2, 1, 1, 1}).fill([](int64_t part) { return part + 1; });
   const Array out(DType::fp32, {1, 1, 1});
   const Array lse(DType::fp32, {1, 1});
@@ -224,7 +227,7 @@ TEST_P(Attention, MergingAtTheEndsOfFp32) {
                                                     {-0x1p127, -kInf, 1, -0x1p127},
                                                     {kInf, 3, 1, kInf}};
   for (const auto& each : cases) {
-    merge_attention(
+    run(merge_attention,
         {outs, Array(DType::fp32, {2, 1, 1}).fill([&](int64_t i) { return each.at(i); }), out, lse},
         context());
     EXPECT_EQ(out.get(0), each[2]);

@@ -27,8 +27,10 @@ WriteShape random_shape(CacheMode mode, DType type, DType stored, Random& random
   return shape;
 }
 
-using FusedWrite = OnEachIsa;
-LATENTOPS_ON_EACH_ISA(FusedWrite);
+using FusedWrite = OnBackend;
+LATENTOPS_ON_EACH_BACKEND(FusedWrite);
+using FusedWriteOnCpu = FusedWrite;
+LATENTOPS_ON_EACH_ISA(FusedWriteOnCpu);
 
 TEST_P(FusedWrite, MatchesFloat64InEveryModeAndType) {
   for (const CacheMode mode : kModes) {
@@ -57,14 +59,14 @@ TEST_P(FusedWrite, StreamsAtAnyAlignment) {
       const Array shifted(DType::int8, {write.latent.cache.elements() * 2 + 64});
       KvRmsNormRopeCacheArgs args = write.args();
       args.c_kv_cache.data = shifted.address(shift);
-      kv_rmsnorm_rope_cache(args, context());
+      run(kv_rmsnorm_rope_cache, args, context());
       EXPECT_TRUE(std::ranges::equal(write.latent.cache.bytes(),
                                      std::span(shifted.address(shift), shifted.elements() - 64)));
     }
   }
 }
 
-TEST_P(FusedWrite, LastTokenWinsOnAnyNumberOfThreads) {
+TEST_P(FusedWriteOnCpu, LastTokenWinsOnAnyNumberOfThreads) {
   for_each_seed(6, [&](Random& random) {
     // A cache of 100,000 slots is too large for the exact filter of repeats, which then hashes.
     const bool hashed = random.one_in(3);
@@ -113,7 +115,7 @@ TEST_P(FusedWrite, ATokenHasTheSameBitsAloneAndInABatchAtAnyPageSize) {
         one.index = one.index.slice(0, token, token + 1);
         for (Tensor* cache : {&one.k_cache, &one.c_kv_cache})
           *cache = Tensor(cache->data, stored, {64, 1, 1, cache->shape[3]});
-        kv_rmsnorm_rope_cache(one, context());
+        run(kv_rmsnorm_rope_cache, one, context());
       }
       EXPECT_TRUE(expected == (std::array{write.key.cache.bytes(), write.latent.cache.bytes(),
                                           write.latent.out.bytes()}));
@@ -121,8 +123,8 @@ TEST_P(FusedWrite, ATokenHasTheSameBitsAloneAndInABatchAtAnyPageSize) {
   }
 }
 
-using NormRopeReshape = OnEachIsa;
-LATENTOPS_ON_EACH_ISA(NormRopeReshape);
+using NormRopeReshape = OnBackend;
+LATENTOPS_ON_EACH_BACKEND(NormRopeReshape);
 
 TEST_P(NormRopeReshape, MatchesFloat64) {
   for_each_seed(150, [&](Random& random) {
@@ -142,7 +144,7 @@ TEST_P(NormRopeReshape, MatchesFloat64) {
     std::vector<int64_t> slots(tokens);
     for (int64_t t = 0; t < tokens; ++t) slots[t] = random.one_in(9) ? -1 : t * 5 % 42;
     set_streaming(random.pick({"always", "never"}));
-    norm_rope_reshape(
+    run(norm_rope_reshape,
         {x, gamma, key, cos, sin, indices(slots), cache, {.epsilon = 1e-6, .rotary_coeff = coeff}},
         context());
 

@@ -10,14 +10,14 @@
 namespace latentops::test {
 namespace {
 
-class HardCase : public OnEachIsa {
+class HardCase : public OnBackend {
  protected:
   // The write of `write`'s tokens into the two halves of 576-wide rows.
   static void write_rows(const WriteCase& write, const Tensor& rows) {
     KvRmsNormRopeCacheArgs args = write.args();
     args.c_kv_cache = rows.slice(3, 0, 512);
     args.k_cache = rows.slice(3, 512, 576);
-    kv_rmsnorm_rope_cache(args, context());
+    run(kv_rmsnorm_rope_cache, args, context());
   }
 
   // Whether 576 values at `row` are what the plain write put in `slot`.
@@ -28,9 +28,11 @@ class HardCase : public OnEachIsa {
 
   Random random_{7};
 };
-LATENTOPS_ON_EACH_ISA(HardCase);
+LATENTOPS_ON_EACH_BACKEND(HardCase);
+using HardCaseOnCpu = HardCase;
+LATENTOPS_ON_EACH_ISA(HardCaseOnCpu);
 
-TEST_P(HardCase, OffsetsBeyond32Bits) {
+TEST_P(HardCaseOnCpu, OffsetsBeyond32Bits) {
   constexpr int64_t kPages = 58'255;
   constexpr size_t kSize = kPages * 128 * 1152;
   void* memory =
@@ -69,7 +71,7 @@ TEST_P(HardCase, LengthsThatDisagree) {
   WriteCase write({}, random_);
   KvRmsNormRopeCacheArgs args = write.args();
   args.cos = args.cos.slice(2, 0, 5);
-  EXPECT_EQ(refusal(ErrorKind::value, [&] { kv_rmsnorm_rope_cache(args, context()); }),
+  EXPECT_EQ(refusal(ErrorKind::value, [&] { run(kv_rmsnorm_rope_cache, args, context()); }),
             "[kv_rmsnorm_rope_cache] cos: expected shape [1, 1, 8, 64] (or 1 on any axis but the "
             "last), got [1, 1, 5, 64]");
   write.set_index({0, 1, 2, 3, 4, 5, 6, 7, 8});
@@ -173,7 +175,7 @@ TEST_P(HardCase, TwoCachesInOneBuffer) {
   args.c_kv_cache = rows.slice(3, 0, 512);
   args.k_cache = rows.slice(3, 500, 564);
   EXPECT_EQ(
-      refusal(ErrorKind::value, [&] { kv_rmsnorm_rope_cache(args, context()); }),
+      refusal(ErrorKind::value, [&] { run(kv_rmsnorm_rope_cache, args, context()); }),
       "[kv_rmsnorm_rope_cache] c_kv_cache: expected no byte shared with k_cache, got an overlap");
   EXPECT_TRUE(rows.only_wrote({}));
   write.run(context());

@@ -10,8 +10,10 @@
 namespace latentops::test {
 namespace {
 
-class Indexer : public OnEachIsa {};
-LATENTOPS_ON_EACH_ISA(Indexer);
+class Indexer : public OnBackend {};
+LATENTOPS_ON_EACH_BACKEND(Indexer);
+using IndexerOnCpu = Indexer;
+LATENTOPS_ON_EACH_ISA(IndexerOnCpu);
 
 constexpr std::array kKeyTypes = {DType::fp16, DType::bf16, DType::fp32, DType::uint8};
 
@@ -69,11 +71,12 @@ TEST_P(Indexer, AWriteMatchesTheFormat) {
       return k.get(i) * std::array{1.0, 0.0, 300.0, 1e-3}.at(i / keys.width % 4);
     });
     std::vector<int64_t> slots(tokens);
+    for (int64_t& slot : slots) slot = random.between(-1, 3 * keys.page_size - 1);
+    slots = with_sure_winners(slots);
     std::map<int64_t, int64_t> last_token;
-    for (int64_t t = 0; t < tokens; ++t)
-      last_token[slots[t] = random.between(-1, 3 * keys.page_size - 1)] = t;
+    for (int64_t t = 0; t < tokens; ++t) last_token[slots[t]] = t;
     last_token.erase(-1);
-    indexer_cache_write({keys.array, k, random_indices({tokens}, slots, random)}, context());
+    run(indexer_cache_write, {keys.array, k, random_indices({tokens}, slots, random)}, context());
 
     std::vector<int64_t> written;
     for (const auto& [slot, token] : last_token) {
@@ -116,9 +119,9 @@ TEST_P(Indexer, SelectsTheExactBestInOrder) {
       for (double& value : row) value = whole(0) * scale;
       rows[slot] = keys.set(slot, row, scale);
     }
-    const Array q =
-        random_array(kFloats.at(random.between(0, 2)), {batch.tokens, heads, depth}, random)
-            .fill(whole);
+    const DType type =
+        keys.is_fp8 || random.one_in(2) ? kFloats.at(random.between(0, 2)) : keys.array.dtype;
+    const Array q = random_array(type, {batch.tokens, heads, depth}, random).fill(whole);
     const Array weights =
         random_array(random.pick({q.dtype, DType::fp32}), {batch.tokens, heads}, random)
             .fill(whole);
@@ -149,17 +152,19 @@ TEST_P(Indexer, SelectsTheExactBestInOrder) {
   });
 }
 
-// The best 2,048 of one sequence whose keys are single values.
-std::vector<int64_t> select(const Array& keys, const Context& context) {
+// The best of one sequence whose keys are single values.
+std::vector<int64_t> select(const Array& keys, const Context& context, int64_t top_k = 2048) {
   const Array ones = Array(DType::fp32, {1, 1, 1}).fill(1);
-  const Array out(DType::int32, {1, 2048});
-  lightning_indexer({.q = ones,
-                     .weights = Tensor(ones.data, ones.dtype, {1, 1}),
-                     .key_cache = keys,
-                     .block_table = Array(DType::int32, {1, 1}).fill(0),
-                     .seq_lens = indices({keys.shape[1]}),
-                     .out = out},
-                    context);
+  const Array out(DType::int32, {1, top_k});
+  run(lightning_indexer,
+      {.q = ones,
+       .weights = Tensor(ones.data, ones.dtype, {1, 1}),
+       .key_cache = keys,
+       .block_table = Array(DType::int32, {1, 1}).fill(0),
+       .seq_lens = indices({keys.shape[1]}),
+       .top_k = top_k,
+       .out = out},
+      context);
   return row_of(out, 0);
 }
 
@@ -187,6 +192,16 @@ TEST_P(Indexer, RisingScoresKeepDisplacingTheBest) {
       expected);
 }
 
+TEST_P(Indexer, ALargeTopKIsSorted) {
+  constexpr int64_t kKeys = 5003;  // a prime, so the scores are a permutation
+  std::vector<int64_t> expected(kKeys);
+  for (int64_t j = 0; j < kKeys; ++j) expected[kKeys - 1 - j * 77 % kKeys] = j;
+  expected.resize(4500);
+  const Array keys =
+      Array(DType::fp32, {1, kKeys, 1}).fill([](int64_t j) { return j * 77 % kKeys; });
+  EXPECT_EQ(select(keys, context(), 4500), expected);
+}
+
 TEST_P(Indexer, InfinityRanksFirstAndNanLast) {
   const Array keys =
       Array(DType::fp32, {1, 4, 1}).fill([](int64_t j) { return Values{NAN, -1, INFINITY, 2}[j]; });
@@ -195,7 +210,7 @@ TEST_P(Indexer, InfinityRanksFirstAndNanLast) {
   EXPECT_EQ(select(keys, context()), expected);
 }
 
-TEST_P(Indexer, ThreadsShareOneSequenceAndChangeNothing) {
+TEST_P(IndexerOnCpu, ThreadsShareOneSequenceAndChangeNothing) {
   Random random(0);
   const Array keys = unit_array(DType::bf16, {3100, 1, 64}, random);
   const Array q = unit_array(DType::bf16, {1, 48, 64}, random);

@@ -7,8 +7,10 @@
 namespace latentops::test {
 namespace {
 
-class LatentCaches : public OnEachIsa {};
-LATENTOPS_ON_EACH_ISA(LatentCaches);
+class LatentCaches : public OnBackend {};
+LATENTOPS_ON_EACH_BACKEND(LatentCaches);
+using LatentCachesOnCpu = LatentCaches;
+LATENTOPS_ON_EACH_ISA(LatentCachesOnCpu);
 
 DType random_float(Random& random) { return kFloats.at(random.between(0, 2)); }
 
@@ -34,7 +36,7 @@ void check_a_write(const CacheKind& kind, Random& random, const Context& context
                         random_size({kind}, random), random);
   const auto [pages, page_size, latent, rope] = cache.size;
   const int64_t tokens = random.pick({0, 1, 5, 13, 37});
-  const std::vector<int64_t> slots = random_slots(tokens, cache.size, random);
+  const std::vector<int64_t> slots = with_sure_winners(random_slots(tokens, cache.size, random));
   const bool rotates = !random.one_in(4);
   const bool by_position = rotates && random.one_in(2);
   std::vector<int64_t> positions(tokens);
@@ -49,9 +51,10 @@ void check_a_write(const CacheKind& kind, Random& random, const Context& context
   const Array cos = rotates ? weights({by_position ? 7 : tokens, rope}) : Array();
   const Array sin = rotates ? weights(cos.shape) : Array();
   const RopeStyle style = kStyles.at(random.between(0, 2));
-  cache_write({cache, kv, gamma, cos, sin, random_indices({tokens}, slots, random), 0.25, style,
-               by_position ? random_indices({tokens}, positions, random) : Array()},
-              context);
+  run(cache_write,
+      {cache, kv, gamma, cos, sin, random_indices({tokens}, slots, random), 0.25, style,
+       by_position ? random_indices({tokens}, positions, random) : Array()},
+      context);
 
   for (const auto& [slot, token] : last_tokens(slots)) {
     const std::vector<double> row = kv.row(token);
@@ -89,7 +92,8 @@ TEST_P(LatentCaches, AReadMatchesFloat64) {
       const DType type = random_float(random);
       const Array latent = random_output(type, {tokens, cache.size.latent}, random);
       const Array rope = random_output(type, {tokens, cache.size.rope}, random);
-      cache_read({cache, random_indices({tokens}, slots, random), type, latent, rope}, context());
+      run(cache_read, {cache, random_indices({tokens}, slots, random), type, latent, rope},
+          context());
       for (const Array* part : {&latent, &rope}) {
         std::vector<int64_t> written;
         for (int64_t token = 0; token < tokens; ++token) {
@@ -113,12 +117,13 @@ TEST_P(LatentCaches, EveryEightBitCodeIsRead) {
     const Array rows(type, {1, 1, 256});
     for (int code = 0; code < 256; ++code) *rows.address(code) = static_cast<std::byte>(code);
     const Array out(DType::fp32, {1, 256});
-    cache_read({{.latent = rows, .dequant_scale = one, .latent_dim = 256},
-                indices({0}),
-                DType::fp32,
-                out,
-                Array(DType::fp32, {1, 0})},
-               context());
+    run(cache_read,
+        {{.latent = rows, .dequant_scale = one, .latent_dim = 256},
+         indices({0}),
+         DType::fp32,
+         out,
+         Array(DType::fp32, {1, 0})},
+        context());
     for (int code = 0; code < 256; ++code) {
       const double expected = decode(type, code);
       EXPECT_TRUE(std::isnan(expected) ? std::isnan(out.get(code)) : out.get(code) == expected)
@@ -146,12 +151,13 @@ TEST_P(LatentCaches, AnyCacheConvertsToAnyOther) {
         const TestCache source = random_cache(from, {2, 3, size.latent, size.rope}, random);
         const TestCache target(to, random_float(random), size, random);
         const std::vector<int64_t> read = random_slots(11, source.size, random);
-        const std::vector<int64_t> written = random_slots(11, size, random);
+        const std::vector<int64_t> written = with_sure_winners(random_slots(11, size, random));
         const bool keeps_bytes = &from == &to && from.is_tiled();
         const auto reorder = static_cast<Reorder>(keeps_bytes ? 0 : random.between(0, 2));
-        cache_copy({source, random_indices({11}, read, random), target,
-                    random_indices({11}, written, random), reorder},
-                   context());
+        run(cache_copy,
+            {source, random_indices({11}, read, random), target,
+             random_indices({11}, written, random), reorder},
+            context());
         for (const auto& [slot, token] : last_tokens(written)) {
           if (keeps_bytes && read[token] >= 0) {
             ASSERT_EQ(target.stored(slot), source.stored(read[token]));
@@ -171,11 +177,11 @@ TEST_P(LatentCaches, ACopyBetweenLayoutsKeepsEvenANansBits) {
   const TestCache source(kind_named("nz"), DType::fp16, {2, 4, 32, 16}, random);
   const TestCache target(kind_named("rows"), DType::fp16, {3, 2, 32, 16}, random);
   source.fill_bytes(0x7d);  // a signalling NaN
-  cache_copy({source, indices({6}), target, indices({3})}, context());
+  run(cache_copy, {source, indices({6}), target, indices({3})}, context());
   EXPECT_EQ(target.stored(3), source.stored(6));
 }
 
-TEST_P(LatentCaches, TheLastTokenWinsOnSeveralThreads) {
+TEST_P(LatentCachesOnCpu, TheLastTokenWinsOnSeveralThreads) {
   constexpr int64_t kTokens = 1600;
   Random random(1);
   const CacheSize size{4, 16, 256, 16};
@@ -204,10 +210,10 @@ TEST_P(LatentCaches, TileScalesAtTheirEdges) {
   });
   for (const char* name : {"fp8_ds_mla", "int8_tiled"}) {
     const TestCache cache(kind_named(name), DType::fp32, size, random);
-    cache_write({.cache = cache, .kv = kv, .slots = indices({0})}, context());
+    run(cache_write, {.cache = cache, .kv = kv, .slots = indices({0})}, context());
     const std::array<double, 5> powers = {0x1p-13, 1, 1, 2, 0x1p119};
     const Array out(DType::fp32, kv.shape);
-    cache_read({cache, indices({0}), DType::fp32, out, Array(DType::fp32, {1, 0})}, context());
+    run(cache_read, {cache, indices({0}), DType::fp32, out, Array(DType::fp32, {1, 0})}, context());
     for (int64_t tile = 0; tile < 5; ++tile) {
       const double most = largest.at(tile);
       EXPECT_FLOAT_EQ(cache.tile_scale(0, tile), cache.format == CacheFormat::fp8_ds_mla

@@ -10,8 +10,10 @@
 namespace latentops::test {
 namespace {
 
-class Mla : public OnEachIsa {};
-LATENTOPS_ON_EACH_ISA(Mla);
+class Mla : public OnBackend {};
+LATENTOPS_ON_EACH_BACKEND(Mla);
+using MlaOnCpu = Mla;
+LATENTOPS_ON_EACH_ISA(MlaOnCpu);
 
 // The queries and results of a call, and the rows that it should find in its cache.
 struct Queries {
@@ -93,6 +95,39 @@ TEST_P(Mla, LongContextsAreFoldedFromParts) {
     check_a_call(kind_named("rows"), kFloats.at(random.between(0, 2)), size,
                  random.pick({1, 3, 17}), Batch::random(2600, random), true, random, context(3));
   });
+}
+
+TEST_P(Mla, DeepSeeksWidthsInEveryFormat) {
+  for (const CacheKind& kind : kCacheKinds) {
+    SCOPED_TRACE(kind.name);
+    for_each_seed(2, [&](Random& random) {
+      check_a_call(kind, kind.latent == DType::none ? random.pick({DType::fp16, DType::bf16}) : DType::bf16, {}, random.pick({16, 16, 40}),
+                   Batch({random.between(65, 100)}, {1}, 16, random), true, random, context());
+    });
+  }
+}
+
+TEST_P(Mla, VeryWideRowsAndVeryLongContexts) {
+  Random random(3);
+  check_a_call(kind_named("split"), DType::fp16, {0, 0, 1100, 136}, 2, Batch({35}, {1}, 4, random),
+               true, random, context());
+  check_a_call(kind_named("rows"), DType::bf16, {0, 0, 8, 0}, 1, Batch({33'000}, {1}, 64, random),
+               true, random, context());
+}
+
+TEST_P(Mla, KeysMayLieBeyondTheRangeOfFp16Queries) {
+  Random random(4);
+  const TestCache cache(kind_named("fp8_ds_mla"), DType::fp16, {1, 4, 128, 16}, random);
+  Queries queries(DType::fp16, 1, 2, cache.size, random);
+  queries.fill(cache, {0, 1}, random);
+  queries.rope.fill(0x1p-20);
+  Values row = queries.rows[1];
+  row.back() = 0x1p23;
+  cache.set_row(1, row);
+  queries.rows[1] = cache.row(1);
+  queries.expect(0, {0, 1});
+  run(sparse_mla_attention, {queries.latent, queries.rope, cache, random_indices({1, 2}, {0, 1}, random), queries.scale, queries.out, queries.lse}, context());
+  EXPECT_TRUE(queries.expected.matches(queries.out, queries.lse));
 }
 
 TEST_P(Mla, OddSizes) {
@@ -182,7 +217,7 @@ TEST_P(Mla, ASequenceHasTheSameBitsInAnyBatchAtAnyPageSizeOnAnyThreads) {
         queries.latent.set(first * heads * 64 + i, own.latent.get(i));
       for (int64_t i = 0; i < own.rope.elements(); ++i)
         queries.rope.set(first * heads * 32 + i, own.rope.get(i));
-      mla_attention(queries.args(cache, batch), context(threads));
+      test::run(mla_attention, queries.args(cache, batch), context(threads));
       return codes_of(queries, first, count);
     };
     const std::vector<uint32_t> alone = run("rows", 0, 64, 1, 0);
@@ -192,8 +227,35 @@ TEST_P(Mla, ASequenceHasTheSameBitsInAnyBatchAtAnyPageSizeOnAnyThreads) {
   });
 }
 
+// Alone, a GPU gives each part of a context to a block. Among this many, one block takes them all.
+TEST_P(Mla, ASequenceHasTheSameBitsAmongAThousandOthers) {
+  for (const DType type : {DType::fp16, DType::fp32}) {
+    Random random(5);
+    std::vector<int64_t> lengths(1024, 0);
+    std::vector<int64_t> counts(1024, 1);
+    lengths[0] = 1100, lengths[700] = 3, counts[300] = 0, counts[700] = 2;
+    const Batch batch(lengths, counts, 128, random);
+    const TestCache cache(kind_named("rows"), type, {batch.pages, 128, 16, 8}, random);
+    Queries queries(type, batch.tokens, 2, cache.size, random);
+    queries.fill(cache, batch.used_slots(), random);
+    MlaAttentionArgs args = queries.args(cache, batch);
+    run(mla_attention, args, context());
+    batch.for_each_token(true,
+                         [&](int64_t token, const auto& slots) { queries.expect(token, slots); });
+    ASSERT_TRUE(queries.expected.matches(queries.out, queries.lse));
+
+    const std::vector<uint32_t> among_others = codes_of(queries, 0, 1);
+    queries.out.reset();
+    for (Tensor* each : {&args.q_latent, &args.q_rope, &args.block_table, &args.seq_lens,
+                         &args.query_lens, &args.out, &args.lse})
+      *each = each->slice(0, 0, 1);
+    run(mla_attention, args, context());
+    EXPECT_EQ(codes_of(queries, 0, 1), among_others);
+  }
+}
+
 // Causal blocks that are cut into slices, and one token's heads over the rows of an 8-bit cache.
-TEST_P(Mla, ManyThreadsShareOneSequenceAndChangeNothing) {
+TEST_P(MlaOnCpu, ManyThreadsShareOneSequenceAndChangeNothing) {
   Random random(0);
   const Batch batch({800}, {70}, 16, random);
   const TestCache cache(kind_named("fp8_ds_mla"), DType::bf16, {batch.pages, 16, 128, 2}, random);
@@ -214,7 +276,7 @@ TEST_P(Mla, ManyThreadsShareOneSequenceAndChangeNothing) {
   EXPECT_EQ(run(1), run(8));
 }
 
-TEST_P(Mla, RowsPastFourAndEightGibAreFound) {
+TEST_P(MlaOnCpu, RowsPastFourAndEightGibAreFound) {
   constexpr int64_t kPages = 58'256;  // of 128 rows: just over 8 GiB
   constexpr size_t kBytes = kPages * 128 * 576 * 2;
   void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,

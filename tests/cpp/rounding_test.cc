@@ -70,8 +70,8 @@ TEST(ScalarRounding, IsExact) {
   }
 }
 
-using Rounding = OnEachIsa;
-LATENTOPS_ON_EACH_ISA(Rounding);
+using Rounding = OnBackend;
+LATENTOPS_ON_EACH_BACKEND(Rounding);
 
 // 1 * cos - 0 * sin takes any fp32 value to the output's rounding.
 TEST_P(Rounding, ToSixteenBitsIsExact) {
@@ -81,9 +81,10 @@ TEST_P(Rounding, ToSixteenBitsIsExact) {
     const Array ones = Array(type, {64}).fill(1);
     const Array sin = Array(type, {64}).fill([](int64_t i) { return i < 32 ? 0.0 : -0.0; });
     const Array out(type, shape);
-    rope({Tensor(ones.data, type, shape, {0, 1}), Tensor(values.data(), DType::fp32, shape), sin,
-          RopeStyle::halves, out},
-         context());
+    run(rope,
+        {Tensor(ones.data, type, shape, {0, 1}), Tensor(values.data(), DType::fp32, shape), sin,
+         RopeStyle::halves, out},
+        context());
     for (int64_t i = 0; i < out.elements(); ++i)
       ASSERT_TRUE(is_nearest(type, values[i], out.code(i)));
   }
@@ -109,7 +110,7 @@ Array stored_through_v(const Tensor& values, DType stored, const Context& contex
   args.c_kv_cache = cache;
   args.c_kv_scale = size_of(stored) == 1 ? one : Array();
   args.c_kv_offset = {};
-  kv_rmsnorm_rope_cache(args, context);
+  run(kv_rmsnorm_rope_cache, args, context);
   return cache;
 }
 

@@ -10,11 +10,11 @@ Dims random_shape(Random& random, int64_t width) {
                       Dims{2, 1, random.between(1, 9), width}, Dims{2, 1, 2, 1, 1, 3, 2, width}});
 }
 
-class RmsNorm : public OnEachIsa {
+class RmsNorm : public OnBackend {
  protected:
   static void expect_right(const Array& x, const Array& gamma, double epsilon, const Array& out,
                            int threads = 1) {
-    rms_norm({x, gamma, epsilon, out}, context(threads));
+    run(rms_norm, {x, gamma, epsilon, out}, context(threads));
     std::vector<int64_t> written;
     const std::vector<double> weights = gamma.row(0);
     for (int64_t row = 0; row * x.shape[-1] < x.elements(); ++row) {
@@ -23,7 +23,7 @@ class RmsNorm : public OnEachIsa {
     EXPECT_TRUE(out.only_wrote(written));
   }
 };
-LATENTOPS_ON_EACH_ISA(RmsNorm);
+LATENTOPS_ON_EACH_BACKEND(RmsNorm);
 
 TEST_P(RmsNorm, MatchesFloat64) {
   for_each_seed(200, [](Random& random) {
@@ -79,8 +79,8 @@ TEST_P(RmsNorm, SplitsRowsAmongThreads) {
   expect_right(x, random_array(DType::fp32, {512}, random), 1e-5, Array(DType::fp32, x.shape), 3);
 }
 
-using Rope = OnEachIsa;
-LATENTOPS_ON_EACH_ISA(Rope);
+using Rope = OnBackend;
+LATENTOPS_ON_EACH_BACKEND(Rope);
 
 TEST_P(Rope, GivesTheWorkedExample) {
   const Array x =
@@ -89,8 +89,9 @@ TEST_P(Rope, GivesTheWorkedExample) {
   const std::array<std::vector<double>, 3> expected = {
       {{-2, -4, 1, 3}, {-3, -4, 1, 2}, {-2, 1, -4, 3}}};
   for (size_t i = 0; i < kStyles.size(); ++i) {
-    rope({x, Array(DType::fp32, {4}).fill(0), Array(DType::fp32, {4}).fill(1), kStyles[i], out},
-         context());
+    run(rope,
+        {x, Array(DType::fp32, {4}).fill(0), Array(DType::fp32, {4}).fill(1), kStyles[i], out},
+        context());
     EXPECT_EQ(out.row(0), expected[i]);
   }
 }
@@ -121,7 +122,7 @@ TEST_P(Rope, MatchesFloat64) {
     const Array out(type, x.shape, random.pick({Spacing::dense, Spacing::gaps}), random);
     const RopeStyle style = kStyles[random.between(0, 2)];
     set_streaming(random.pick({"always", "never"}));
-    rope({x, cos, sin, style, out}, context());
+    run(rope, {x, cos, sin, style, out}, context());
     std::vector<int64_t> written;
     for (int64_t row = 0; row * width < x.elements(); ++row) {
       const ExactRow expected = exact_rope(exact(x.row(row)), angles_for(cos, x.shape, row),

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <limits>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -38,6 +39,8 @@ int exponent_of(const Format& format, double value) {
   return value == 0 ? format.least_exponent()
                     : std::max(std::ilogb(value), format.least_exponent());
 }
+
+bool on_cuda = false;
 
 double saturated(DType type, double value) {
   if (type == DType::int8) return std::isnan(value) ? 0 : std::clamp(value, -128.0, 127.0);
@@ -254,23 +257,53 @@ void for_each_seed(int count, const std::function<void(Random&)>& body) {
   }
 }
 
-std::vector<std::string> isas_of_this_architecture() {
+std::vector<std::string> backends(bool with_cuda) {
+  std::vector<std::string> names = {"reference", "portable"};
 #if defined(__x86_64__)
-  return {"reference", "portable", "avx2", "avx512", "avx512_bf16"};
+  names.insert(names.end(), {"avx2", "avx512", "avx512_bf16"});
 #elif defined(__aarch64__)
-  return {"reference", "portable", "neon", "neon_bf16"};
-#else
-  return {"reference", "portable"};
+  names.insert(names.end(), {"neon", "neon_bf16"});
 #endif
+  if (with_cuda) names.emplace_back("cuda");
+  return names;
 }
 
-void OnEachIsa::SetUp() {
-  if (GetParam() == "reference") return;
+bool is_on_cuda() { return on_cuda; }
+
+#ifndef LATENTOPS_HAS_CUDA
+bool has_gpu() { return false; }
+void run_on_gpu(const Operator& /*op*/, const void* /*args*/) { FAIL() << "this build lacks CUDA"; }
+#endif
+
+void run_on_backend(const Operator& op, const void* args, Context context) {
+  if (is_on_cuda()) return run_on_gpu(op, args);
+  const size_t bytes = op.workspace_size(args, context);
+  const Array workspace(DType::uint8, {static_cast<int64_t>(bytes)});
+  workspace.reset(std::byte{0xff});
+  context.workspace = {static_cast<std::byte*>(workspace.data), bytes};
+  op.run(args, context);
+}
+
+std::vector<int64_t> with_sure_winners(std::vector<int64_t> slots,
+                                       const std::function<int64_t(int64_t)>& place_of) {
+  std::set<int64_t> taken;
+  for (int64_t token = std::ssize(slots) - 1; token >= 0 && is_on_cuda(); --token) {
+    if (slots[token] >= 0 && !taken.insert(place_of ? place_of(token) : slots[token]).second)
+      slots[token] = -1;
+  }
+  return slots;
+}
+
+void OnBackend::SetUp() {
+  on_cuda = GetParam() == "cuda";
+  if (on_cuda && !has_gpu()) GTEST_SKIP() << "this machine or build lacks cuda";
+  if (on_cuda || GetParam() == "reference") return;
   set_max_isa(GetParam());
-  if (isa() != GetParam()) GTEST_SKIP() << "this CPU or build lacks " << GetParam();
+  if (isa() != GetParam()) GTEST_SKIP() << "this machine or build lacks " << GetParam();
 }
 
-void OnEachIsa::TearDown() {
+void OnBackend::TearDown() {
+  on_cuda = false;
   set_max_isa(isa_before_);
   set_streaming("auto");
 }

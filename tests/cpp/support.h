@@ -1,4 +1,4 @@
-// Test arrays between guard pages, float64 definitions, and a fixture for each instruction set.
+// Test arrays between guard pages, float64 definitions, and a fixture for each back end.
 // Nothing here uses the library's arithmetic.
 #pragma once
 
@@ -110,8 +110,8 @@ testing::AssertionResult row_is_close(const Array& array, int64_t row, const Exa
 // Calls body(random) for `count` seeds, or for fewer if LATENTOPS_TEST_PERCENT is below 100.
 void for_each_seed(int count, const std::function<void(Random&)>& body);
 
-// The parameter is an instruction set's name, or "reference".
-class OnEachIsa : public testing::TestWithParam<std::string> {
+// The parameter is an instruction set's name, "reference" or "cuda".
+class OnBackend : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;
   void TearDown() override;
@@ -123,21 +123,39 @@ class OnEachIsa : public testing::TestWithParam<std::string> {
   std::string isa_before_{isa()};
 };
 
-std::vector<std::string> isas_of_this_architecture();
+std::vector<std::string> backends(bool with_cuda);
 
-#define LATENTOPS_ON_EACH_ISA(Suite)                                                      \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(test::isas_of_this_architecture()), \
+#define LATENTOPS_ON_BACKENDS(Suite, with_cuda)                                   \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(test::backends(with_cuda)), \
                            [](const auto& each) { return each.param; })
+#define LATENTOPS_ON_EACH_ISA(Suite) LATENTOPS_ON_BACKENDS(Suite, false)
+#define LATENTOPS_ON_EACH_BACKEND(Suite) LATENTOPS_ON_BACKENDS(Suite, true)
+
+// Whether the running test's parameter is "cuda".
+bool is_on_cuda();
+// Real or emulated.
+bool has_gpu();
+void run_on_gpu(const Operator& op, const void* args);
+
+// On CUDA it copies the tensors there and back.
+void run_on_backend(const Operator& op, const void* args, Context context);
+
+template <class Args>
+void run(void (*function)(const Args&, const Context&), const std::type_identity_t<Args>& args,
+         const Context& context) {
+  is_on_cuda() ? run_on_backend(find_operator(Args::kName), &args, context)
+               : function(args, context);
+}
 
 // Gives the call just the workspace that it asks for: NaN bytes that end at a guard page.
 template <class Args>
-void run_in_exact_workspace(const Args& args, Context context) {
-  const size_t bytes = workspace_size(args, context);
-  const Array workspace(DType::uint8, {static_cast<int64_t>(bytes)});
-  workspace.reset(std::byte{0xff});
-  context.workspace = {static_cast<std::byte*>(workspace.data), bytes};
-  find_operator(Args::kName).run(&args, context);
+void run_in_exact_workspace(const Args& args, const Context& context) {
+  run_on_backend(find_operator(Args::kName), &args, context);
 }
+
+// On CUDA no token of several with one slot is sure to win. There, all but the last become padding.
+std::vector<int64_t> with_sure_winners(std::vector<int64_t> slots,
+                                       const std::function<int64_t(int64_t token)>& place_of = {});
 
 // Starts a thread for each worker, and records how many the last call asked for.
 struct CountingPool {

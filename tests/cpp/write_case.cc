@@ -25,7 +25,10 @@ std::vector<int64_t> random_index(const WriteShape& shape, Random& random) {
     slot = random.one_in(run) ? random.between(0, capacity - 1) : (slot + 1) % capacity;
     value = random.one_in(padding) ? -random.between(1, 3) : slot;
   }
-  return values;
+  return with_sure_winners(values, [&](int64_t entry) {
+    if (is_by_block(shape.mode)) return values[entry] / shape.page_size;
+    return values[entry] + (shape.mode == CacheMode::norm ? entry / shape.length * capacity : 0);
+  });
 }
 
 Array input(DType type, const Dims& shape, Random& random, bool irregular, double low,

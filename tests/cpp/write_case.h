@@ -29,7 +29,7 @@ struct WriteCase {
 
   void set_index(const std::vector<int64_t>& values);
   KvRmsNormRopeCacheArgs args() const;
-  void run(const Context& context) const { kv_rmsnorm_rope_cache(args(), context); }
+  void run(const Context& context) const { test::run(kv_rmsnorm_rope_cache, args(), context); }
   // Every value that should have been written is right, and no other byte has changed.
   void check() const;
   void expect_untouched() const;

@@ -1,4 +1,4 @@
-#include "cache/cpu/row_copy.h"
+#include "cache/row_copy.h"
 
 #include <algorithm>
 #include <array>

@@ -1,7 +1,7 @@
 #include "ops/cache_copy/op.h"
 
 #include "cache/checks.h"
-#include "cache/latent_cache.h"
+#include "cache/row_copy.h"
 #include "core/check.h"
 
 namespace latentops::ops::cache_copy {
@@ -35,6 +35,11 @@ void check_indices(const Args& args) {
   check_index_range({"target_slots", args.target_slots}, slot_count(args.target), "slots");
 }
 
+RowCopy as_copy(const Args& args) {
+  return {parts_of(args.source), &args.source_slots, parts_of(args.target), &args.target_slots,
+          args.reorder};
+}
+
 const Operator& define() {
   Schema<Args> schema;
   const Args& args = schema.args;
@@ -46,7 +51,7 @@ const Operator& define() {
   schema.check<check>();
   schema.check_indices<check_indices>();
   schema.reference<reference>();
-  schema.kernel<run_on_cpu, cpu_workspace>(DeviceType::cpu);
+  add_row_copy_kernels<as_copy>(schema);
   return schema.finish();
 }
 

@@ -1,7 +1,7 @@
 #include "ops/cache_read/op.h"
 
 #include "cache/checks.h"
-#include "cache/latent_cache.h"
+#include "cache/row_copy.h"
 #include "core/check.h"
 
 namespace latentops::ops::cache_read {
@@ -26,6 +26,21 @@ void check_indices(const Args& args) {
   check_index_range({"slots", args.slots}, slot_count(args.cache), "slots");
 }
 
+// The results are a cache of one page, with a slot for each token.
+RowCopy as_copy(const Args& args) {
+  const CacheParts source = parts_of(args.cache);
+  const auto result = [&](int64_t width, const Tensor& tensor) {
+    CachePart part = CachePart::of(with_axis(tensor, 1));
+    part.type = args.dtype;  // The tensor is absent when only the workspace is asked for.
+    part.width = width;
+    return part;
+  };
+  return {
+      .source = source,
+      .source_slots = &args.slots,
+      .target = {result(source.latent.width, args.latent), result(source.rope.width, args.rope)}};
+}
+
 const Operator& define() {
   Schema<Args> schema;
   const Args& args = schema.args;
@@ -38,7 +53,7 @@ const Operator& define() {
   schema.check<check>();
   schema.check_indices<check_indices>();
   schema.reference<reference>();
-  schema.kernel<run_on_cpu, cpu_workspace>(DeviceType::cpu);
+  add_row_copy_kernels<as_copy>(schema);
   return schema.finish();
 }
 

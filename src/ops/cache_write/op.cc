@@ -68,6 +68,7 @@ FusedWrite as_fused_write(const Args& args) {
           .cos = TokenRows::by_token(args.cos),
           .sin = TokenRows::by_token(args.sin),
           .positions = args.positions ? &args.positions : nullptr,
+          .position_count = args.positions ? args.cos.shape[0] : 0,
           .style = args.rope,
           .rotary_group = parts.rope.width,
           .index = &args.slots,

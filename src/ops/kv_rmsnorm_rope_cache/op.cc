@@ -152,6 +152,7 @@ FusedWrite as_fused_write(const Args& args) {
           .style = args.rope,
           .rotary_group = args.cos.shape[3],
           .index = &args.index,
+          .index_name = "index",
           .indexing = mode == CacheMode::norm ? Indexing::row_of_batch
                       : is_by_block(mode)     ? Indexing::page_of_block
                                               : Indexing::slot,

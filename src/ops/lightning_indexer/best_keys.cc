@@ -2,20 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "core/numbers.h"
+#include "ops/lightning_indexer/order.h"
 
 namespace latentops::ops::lightning_indexer {
-namespace {
-
-// Lower for a better score. With no branch, so that a loop over it is vectorised.
-uint32_t order_of(float score) {
-  const auto bits = std::bit_cast<int32_t>(score + 0.0F);  // -0 becomes 0
-  return (bits ^ (~(bits >> 31) & 0x7fffffff)) | -static_cast<int32_t>(score != score);
-}
-
-}  // namespace
 
 int64_t BestKeys::capacity_for(int64_t kept) { return round_up(2 * (kept + kMaxOffer), 8); }
 

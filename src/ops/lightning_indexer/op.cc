@@ -49,6 +49,7 @@ const Operator& define() {
   schema.check_indices<check_indices>();
   schema.reference<reference>();
   schema.kernel<run_on_cpu, cpu_workspace>(DeviceType::cpu);
+  cuda::add_kernel<run_on_cuda, cuda_workspace>(schema);
   return schema.finish();
 }
 

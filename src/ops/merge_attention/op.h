@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "cuda/queue.h"
 #include "latentops/ops.h"
 
 namespace latentops::ops::merge_attention {
@@ -17,5 +18,6 @@ double to_shares(std::span<double> lses);
 void reference(const Args& args);
 size_t cpu_workspace(const Args& args, int threads);
 void run_on_cpu(const Args& args, const Context& context);
+void run_on_cuda(const Args& args, cuda::Queue& queue);
 
 }  // namespace latentops::ops::merge_attention

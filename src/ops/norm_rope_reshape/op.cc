@@ -72,6 +72,7 @@ FusedWrite as_fused_write(const Args& args) {
           .style = pairs ? RopeStyle::pairs : RopeStyle::halves,
           .rotary_group = pairs ? rotary : 2 * rotary / args.param.rotary_coeff,
           .index = &args.slot_mapping,
+          .index_name = "slot_mapping",
           .key_part = part(latent, rotary),
           .latent_part = part(0, latent)};
 }

@@ -23,6 +23,7 @@ const Operator& define() {
   schema.check<check>();
   schema.reference<reference>();
   schema.kernel<run_on_cpu, cpu_workspace>(DeviceType::cpu);
+  cuda::add_kernel<run_on_cuda>(schema);
   return schema.finish();
 }
 

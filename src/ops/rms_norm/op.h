@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/elements.h"
+#include "cuda/queue.h"
 #include "latentops/ops.h"
 
 namespace latentops::ops::rms_norm {
@@ -15,5 +16,6 @@ Row normalised(const Row& x, const Row& gamma, double epsilon);
 void reference(const Args& args);
 size_t cpu_workspace(const Args& args, int threads);
 void run_on_cpu(const Args& args, const Context& context);
+void run_on_cuda(const Args& args, cuda::Queue& queue);
 
 }  // namespace latentops::ops::rms_norm

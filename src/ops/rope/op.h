@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/elements.h"
+#include "cuda/queue.h"
 #include "latentops/ops.h"
 
 namespace latentops::ops::rope {
@@ -26,5 +27,6 @@ void check_even_width(std::string_view name, const Tensor& tensor);
 void reference(const Args& args);
 size_t cpu_workspace(const Args& args, int threads);
 void run_on_cpu(const Args& args, const Context& context);
+void run_on_cuda(const Args& args, cuda::Queue& queue);
 
 }  // namespace latentops::ops::rope

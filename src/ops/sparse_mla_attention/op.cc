@@ -41,7 +41,7 @@ const Operator& define() {
                 {schema.axis(args.q_latent, 0), schema.axis(args.q_latent, 1)});
   schema.check<check>();
   schema.check_indices<check_indices>();
-  add_attention_kernels<as_attention>(schema);
+  add_mla_kernels<as_attention>(schema);
   return schema.finish();
 }
 

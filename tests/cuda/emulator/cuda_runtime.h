@@ -5,9 +5,12 @@
 #include <cuda_runtime_api.h>
 #include <vector_functions.h>
 
-#include <map>
+#include <cmath>
+#include <cstdint>
+#include <utility>
 
 #include "grid.h"
+#include "runtime.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): the names are CUDA's.
 
@@ -18,21 +21,14 @@
 
 namespace emulator {
 
-// Bytes of shared memory: what a kernel gets without asking, and the most on any chip from sm_80
-// on.
-inline constexpr int kUsualShared = 48 << 10;
-inline constexpr int kMostShared = 99 << 10;
-
-template <class Kernel>
-int& shared_limit(Kernel* kernel) {
-  static thread_local std::map<Kernel*, int> limits;
-  return limits.try_emplace(kernel, kUsualShared).first->second;
-}
-
 template <class T>
 T read_lane(unsigned mask, T value, int source, Site site) {
-  if ((mask >> source & 1) == 0) fail("a shuffle reads a lane outside its mask", site);
-  return gather(mask, value, site)[source];
+  static_assert(sizeof(T) <= sizeof(uint64_t));
+  uint64_t bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof value);
+  bits = shuffle(mask, bits, source, site);
+  __builtin_memcpy(&value, &bits, sizeof value);
+  return value;
 }
 
 }  // namespace emulator
@@ -43,7 +39,7 @@ inline void __syncthreads(emulator::Site site = emulator::Site::current()) {
 
 inline void __syncwarp(unsigned mask = emulator::kAllLanes,
                        emulator::Site site = emulator::Site::current()) {
-  emulator::gather(mask, true, site);
+  emulator::ballot(mask, false, site);
 }
 
 template <class T>
@@ -63,24 +59,49 @@ T __shfl_xor_sync(unsigned mask, T value, int bits, int width = emulator::kLanes
 
 inline unsigned __ballot_sync(unsigned mask, int vote,
                               emulator::Site site = emulator::Site::current()) {
-  unsigned votes = 0;
-  for (const unsigned bit : emulator::gather(mask, vote != 0 ? 1U << emulator::lane() : 0U, site))
-    votes |= bit;
-  return votes;
+  return emulator::ballot(mask, vote != 0, site);
+}
+
+// Threads take turns, so these need no lock.
+inline int atomicAdd(int* address, int value) { return std::exchange(*address, *address + value); }
+inline int atomicCAS(int* address, int expected, int value) {
+  return std::exchange(*address, *address == expected ? value : *address);
+}
+
+template <std::integral T>
+T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <std::integral T>
+T max(T a, T b) {
+  return a < b ? b : a;
+}
+inline float max(float a, float b) { return std::fmax(a, b); }
+inline float __fdividef(float a, float b) { return a * (1 / b); }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+template <class T>
+cudaError_t cudaGetSymbolAddress(void** address, const T& symbol) {
+  return emulator::find_symbol(address, &symbol, sizeof symbol);
 }
 
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute attribute, int value) {
   if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaErrorNotSupported;
-  if (value < 0 || value > emulator::kMostShared) return cudaErrorInvalidValue;
-  emulator::shared_limit(kernel) = value;
-  return cudaSuccess;
+  return emulator::allow_shared(reinterpret_cast<const void*>(kernel), value);
 }
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
-  return emulator::run_grid(*config, emulator::shared_limit(kernel), [&] { kernel(arguments...); });
+  return emulator::launch(*config, reinterpret_cast<const void*>(kernel),
+                          [=] { kernel(arguments...); });
 }
 
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)

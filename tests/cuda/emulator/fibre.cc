@@ -1,14 +1,12 @@
 #include "fibre.h"
 
+#include <dlfcn.h>
 #include <sys/mman.h>
+#include <ucontext.h>
 
 #include <new>
 
-// ASan's interface, whose header clang-tidy's package lacks.
-// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
-extern "C" void __sanitizer_start_switch_fiber(void** fake_stack, const void* stack, size_t size);
-extern "C" void __sanitizer_finish_switch_fiber(void* fake_stack, const void** stack, size_t* size);
-// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
+#include "asan.h"
 
 namespace emulator {
 namespace {
@@ -16,7 +14,12 @@ namespace {
 constexpr size_t kGuardBytes = size_t{64} << 10;  // a whole page on any CPU
 constexpr size_t kStackBytes = size_t{256} << 10;
 
-thread_local Fibre* entering = nullptr;
+Fibre* entering = nullptr;
+
+// The C library's own. ASan's would forget the red zones around the stack's arrays, and
+// swapcontext would do that too, with two system calls.
+const auto jump = reinterpret_cast<void (*)(std::jmp_buf, int)>(
+    dlsym(dlopen("libc.so.6", RTLD_LAZY), "_longjmp"));
 
 }  // namespace
 
@@ -28,10 +31,6 @@ Fibre::Fibre()
   if (mprotect(stack, kStackBytes, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
   inside_.stack = stack;
   inside_.stack_size = kStackBytes;
-  getcontext(&inside_.context);
-  inside_.context.uc_stack.ss_sp = stack;
-  inside_.context.uc_stack.ss_size = kStackBytes;
-  makecontext(&inside_.context, enter, 0);
 }
 
 Fibre::~Fibre() { munmap(memory_, kGuardBytes + kStackBytes); }
@@ -53,15 +52,18 @@ void Fibre::enter() {
   }
 }
 
-// Not swapcontext, at which ASan forgets the red zones around the stack's arrays.
 void Fibre::switch_sides(Side& from, Side& to) {
   void* fake_stack = nullptr;
-  volatile bool is_back = false;
-  getcontext(&from.context);
-  if (!is_back) {
-    is_back = true;
+  from.has_run = true;
+  if (_setjmp(from.registers) == 0) {
     __sanitizer_start_switch_fiber(&fake_stack, to.stack, to.stack_size);
-    setcontext(&to.context);
+    if (to.has_run) jump(to.registers, 1);
+    ucontext_t start{};
+    getcontext(&start);
+    start.uc_stack.ss_sp = const_cast<void*>(to.stack);
+    start.uc_stack.ss_size = to.stack_size;
+    makecontext(&start, enter, 0);
+    setcontext(&start);
   }
   __sanitizer_finish_switch_fiber(fake_stack, &to.stack, &to.stack_size);
 }

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <ucontext.h>
-
+#include <csetjmp>
 #include <cstddef>
 #include <functional>
 
@@ -25,7 +24,8 @@ class Fibre {
 
  private:
   struct Side {
-    ucontext_t context{};
+    std::jmp_buf registers{};
+    bool has_run = false;
     const void* stack = nullptr;
     size_t stack_size = 0;
   };

@@ -12,7 +12,6 @@
 namespace emulator {
 namespace {
 
-constexpr size_t kMaxThreads = 1024;
 constexpr std::byte kPoison{0xff};  // NaN in every float type, and -1 as an index
 
 enum class State { ready, in_warp_call, at_barrier, done };
@@ -22,12 +21,11 @@ struct Thread {
   State state = State::done;
   Site site;
   unsigned mask = 0;
-  std::span<const std::byte> mine;
-  std::byte* all = nullptr;
+  void* own = nullptr;
+  void (*combine)(const Owns&) = nullptr;
+  uint3 place{};
   std::deque<std::vector<Copy>> copies;
 };
-
-size_t volume(dim3 size) { return size_t{size.x} * size.y * size.z; }
 
 uint3 place_of(size_t number, dim3 size) {
   return {static_cast<unsigned>(number % size.x), static_cast<unsigned>(number / size.x % size.y),
@@ -36,7 +34,7 @@ uint3 place_of(size_t number, dim3 size) {
 
 bool is_same(Site a, Site b) {
   return a.line() == b.line() && a.column() == b.column() &&
-         std::strcmp(a.file_name(), b.file_name()) == 0;
+         (a.file_name() == b.file_name() || std::strcmp(a.file_name(), b.file_name()) == 0);
 }
 
 class Scheduler {
@@ -49,7 +47,7 @@ class Scheduler {
     gridDim = config.gridDim;
     blockDim = config.blockDim;
     count_ = volume(blockDim);
-    while (threads_.size() < count_) threads_.emplace_back();
+    for (size_t t = 0; t < count_; ++t) threads_[t].place = place_of(t, blockDim);
     random_.seed(static_cast<unsigned>(volume(gridDim) + count_));
     for (const size_t block : shuffled(volume(gridDim))) {
       blockIdx = place_of(block, gridDim);
@@ -75,7 +73,7 @@ class Scheduler {
 
   Thread& select(size_t number) {
     current_ = number;
-    threadIdx = place_of(number, blockDim);
+    threadIdx = thread().place;
     return thread();
   }
 
@@ -83,7 +81,8 @@ class Scheduler {
     for (size_t t = 0; t < count_; ++t) {
       threads_[t].fibre.start(kernel);
       threads_[t].state = State::ready;
-      threads_[t].copies.assign(1, {});
+      threads_[t].copies.resize(1);
+      threads_[t].copies[0].clear();
     }
     do {
       for (const size_t warp : shuffled((count_ + kLanes - 1) / kLanes)) run_warp(warp * kLanes);
@@ -93,7 +92,10 @@ class Scheduler {
   void run_warp(size_t first) {
     const size_t lanes = std::min<size_t>(kLanes, count_ - first);
     for (bool has_moved = true; has_moved;) {
-      for (const size_t l : shuffled(lanes)) {
+      const size_t key = random_();
+      for (size_t turn = 0; turn < kLanes; ++turn) {
+        const size_t l = (turn * (key / kLanes | 1) + key) % kLanes;
+        if (l >= lanes) continue;
         if (Thread& each = select(first + l); each.state == State::ready) {
           each.fibre.resume();
           if (each.fibre.is_done()) each.state = State::done;
@@ -111,22 +113,18 @@ class Scheduler {
   // Does nothing unless all the lanes that `caller` names have made the same call.
   bool complete_call(size_t first, const Thread& caller) {
     if (caller.state != State::in_warp_call) return false;
-    std::vector<size_t> members;
+    Owns owns{};
     for (size_t l = 0; l < kLanes; ++l) {
       if ((caller.mask >> l & 1) == 0) continue;
       if (first + l >= count_) return false;
       const Thread& other = threads_[first + l];
       if (other.state != caller.state || other.mask != caller.mask) return false;
-      if (other.mine.size() != caller.mine.size() || !is_same(other.site, caller.site))
-        return false;
-      members.push_back(l);
+      if (other.combine != caller.combine || !is_same(other.site, caller.site)) return false;
+      owns[l] = other.own;
     }
-    for (const size_t to : members) {
-      for (const size_t from : members) {
-        const auto bytes = threads_[first + from].mine;
-        std::ranges::copy(bytes, threads_[first + to].all + from * bytes.size());
-      }
-      threads_[first + to].state = State::ready;
+    caller.combine(owns);
+    for (size_t l = 0; l < kLanes; ++l) {
+      if (owns[l] != nullptr) threads_[first + l].state = State::ready;
     }
     return true;
   }
@@ -146,28 +144,20 @@ class Scheduler {
     return true;
   }
 
-  std::deque<Thread> threads_;
+  std::vector<Thread> threads_ = std::vector<Thread>(1024);
   size_t count_ = 0;
   size_t current_ = 0;
   std::vector<std::byte> shared_;
   std::mt19937 random_;
 };
 
-thread_local Scheduler scheduler;
+Scheduler* running = nullptr;
 
 }  // namespace
 
-cudaError_t run_grid(const cudaLaunchConfig_t& config, size_t shared_limit,
-                     const std::function<void()>& kernel) {
-  const dim3 grid = config.gridDim;
-  const size_t threads = volume(config.blockDim);
-  if (threads == 0 || threads > kMaxThreads || config.blockDim.z > 64 || volume(grid) == 0 ||
-      grid.x > 0x7fffffff || std::max(grid.y, grid.z) > 0xffff) {
-    return cudaErrorInvalidConfiguration;
-  }
-  if (config.dynamicSmemBytes > shared_limit) return cudaErrorInvalidValue;
-  scheduler.run(config, kernel);
-  return cudaSuccess;
+void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
+  if (running == nullptr) running = new Scheduler;
+  running->run(config, kernel);
 }
 
 void fail(std::string_view problem, Site site) {
@@ -177,21 +167,51 @@ void fail(std::string_view problem, Site site) {
   std::abort();
 }
 
-int lane() { return scheduler.lane(); }
+int lane() { return running->lane(); }
 
-std::span<std::byte> shared_memory() { return scheduler.shared_memory(); }
+std::span<std::byte> shared_memory() { return running->shared_memory(); }
 
-void barrier(Site site) { scheduler.wait(State::at_barrier, site); }
+void barrier(Site site) { running->wait(State::at_barrier, site); }
 
-void gather_bytes(unsigned mask, std::span<const std::byte> mine, std::byte* all, Site site) {
+void meet(unsigned mask, void* own, void (*combine)(const Owns&), Site site) {
   if ((mask >> lane() & 1) == 0) fail("a warp call's mask lacks the calling lane", site);
-  Thread& thread = scheduler.thread();
+  Thread& thread = running->thread();
   thread.mask = mask;
-  thread.mine = mine;
-  thread.all = all;
-  scheduler.wait(State::in_warp_call, site);
+  thread.own = own;
+  thread.combine = combine;
+  running->wait(State::in_warp_call, site);
 }
 
-std::deque<std::vector<Copy>>& pending_copies() { return scheduler.thread().copies; }
+uint64_t shuffle(unsigned mask, uint64_t bits, int source, Site site) {
+  if ((mask >> source & 1) == 0) fail("a shuffle reads a lane outside its mask", site);
+  struct Own {
+    uint64_t given;
+    int source;
+    uint64_t got;
+  } own{bits, source, 0};
+  const auto combine = [](const Owns& owns) {
+    for (void* each : owns) {
+      if (auto* lane = static_cast<Own*>(each))
+        lane->got = static_cast<Own*>(owns[lane->source])->given;
+    }
+  };
+  meet(mask, &own, combine, site);
+  return own.got;
+}
+
+unsigned ballot(unsigned mask, bool vote, Site site) {
+  unsigned own = vote ? 1U << lane() : 0;
+  const auto combine = [](const Owns& owns) {
+    unsigned votes = 0;
+    for (void* each : owns) votes |= each != nullptr ? *static_cast<unsigned*>(each) : 0;
+    for (void* each : owns) {
+      if (each != nullptr) *static_cast<unsigned*>(each) = votes;
+    }
+  };
+  meet(mask, &own, combine, site);
+  return own;
+}
+
+std::deque<std::vector<Copy>>& pending_copies() { return running->thread().copies; }
 
 }  // namespace emulator

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <source_location>
@@ -15,8 +16,8 @@
 #include <string_view>
 #include <vector>
 
-inline thread_local uint3 threadIdx, blockIdx;
-inline thread_local dim3 blockDim, gridDim;
+inline uint3 threadIdx, blockIdx;
+inline dim3 blockDim, gridDim;
 
 namespace emulator {
 
@@ -25,9 +26,10 @@ inline constexpr unsigned kAllLanes = ~0U;
 
 using Site = std::source_location;
 
-// Returns the error that the runtime would give for those sizes, if any.
-cudaError_t run_grid(const cudaLaunchConfig_t& config, size_t shared_limit,
-                     const std::function<void()>& kernel);
+inline size_t volume(dim3 size) { return size_t{size.x} * size.y * size.z; }
+
+// One at a time.
+void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
 
 // The rest is for a running thread.
 
@@ -40,21 +42,18 @@ std::span<std::byte> shared_memory();
 // Every thread of the block must reach the same one.
 void barrier(Site site);
 
-// Every lane in `mask` must call it from the same site. `all` gets each lane's bytes.
-void gather_bytes(unsigned mask, std::span<const std::byte> mine, std::byte* all, Site site);
+// Every lane in `mask` must call it from the same site. Once all have, combine() runs once, with
+// each one's `own`, and null for the other lanes.
+using Owns = std::array<void*, kLanes>;
+void meet(unsigned mask, void* own, void (*combine)(const Owns&), Site site = Site::current());
 
-template <class T>
-std::array<T, kLanes> gather(unsigned mask, const T& mine, Site site = Site::current()) {
-  std::array<T, kLanes> all{};
-  gather_bytes(mask, std::as_bytes(std::span(&mine, 1)), reinterpret_cast<std::byte*>(all.data()),
-               site);
-  return all;
-}
+uint64_t shuffle(unsigned mask, uint64_t bits, int source, Site site);
+unsigned ballot(unsigned mask, bool vote, Site site);
 
 // The thread's asynchronous copies, in groups. The last group is still open.
 struct Copy {
   void* to;
-  const void* from;  // null for zeros
+  const void* from;
 };
 std::deque<std::vector<Copy>>& pending_copies();
 

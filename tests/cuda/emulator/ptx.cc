@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstring>
 
+#include "asan.h"
+
 namespace latentops::cuda {
 namespace {
 
@@ -31,6 +33,11 @@ void check_banks(std::span<const uint16_t* const> rows) {
   }
 }
 
+void check_readable(const void* from, size_t bytes) {
+  if (__asan_region_is_poisoned(const_cast<void*>(from), bytes) != nullptr)
+    emulator::fail("an address out of bounds");
+}
+
 template <class T>
 float half_of(uint32_t pair, int which) {
   return std::bit_cast<std::array<T, 2>>(pair)[which];
@@ -43,49 +50,63 @@ std::byte* shared_memory() { return emulator::shared_memory().data(); }
 template <bool kTransposed>
 Fragments load_fragments(const void* row) {
   check_shared(row);
-  const auto rows = emulator::gather(emulator::kAllLanes, static_cast<const uint16_t*>(row));
-  const int own_row = emulator::lane() / 4;
-  const int own_column = emulator::lane() % 4 * 2;
-  Fragments fragments{};
-  for (size_t f = 0; f < 4; ++f) {
-    const auto matrix = std::span(rows).subspan(8 * f, 8);
-    check_banks(matrix);
-    for (int i = 0; i < 2; ++i) {
-      const int column = own_column + i;
-      uint16_t bits = 0;
-      std::memcpy(&bits, kTransposed ? matrix[column] + own_row : matrix[own_row] + column, 2);
-      fragments.pair[f] |= uint32_t{bits} << 16 * i;
+  struct Own {
+    const void* row;
+    Fragments fragments;
+  } own{row, {}};
+  emulator::meet(emulator::kAllLanes, &own, [](const emulator::Owns& owns) {
+    for (int f = 0; f < 4; ++f) {
+      std::array<const uint16_t*, 8> rows{};
+      for (int r = 0; r < 8; ++r)
+        rows[r] = static_cast<const uint16_t*>(static_cast<Own*>(owns[8 * f + r])->row);
+      check_banks(rows);
+      const auto at = [&](int r, int column) -> uint32_t {
+        return kTransposed ? rows[column][r] : rows[r][column];
+      };
+      for (int l = 0; l < emulator::kLanes; ++l)
+        static_cast<Own*>(owns[l])->fragments.pair[f] =
+            at(l / 4, l % 4 * 2) | at(l / 4, l % 4 * 2 + 1) << 16;
     }
-  }
-  __syncwarp();  // It is one instruction: no lane goes on to overwrite what another has yet to
-                 // read.
-  return fragments;
+  });
+  return own.fragments;
 }
 
 template <class T>
 void multiply_add(float (&sums)[4], const Fragments& a, uint32_t b_left, uint32_t b_right) {
-  struct Operands {
+  struct Own {
+    float* sums;
     Fragments a;
     std::array<uint32_t, 2> b;
-  };
-  const auto lanes = emulator::gather(emulator::kAllLanes, Operands{a, {b_left, b_right}});
-  for (int i = 0; i < 4; ++i) {
-    const int row = emulator::lane() / 4 + i / 2 * 8;
-    const int column = emulator::lane() % 4 * 2 + i % 2;
+  } own{sums, a, {b_left, b_right}};
+  emulator::meet(emulator::kAllLanes, &own, [](const emulator::Owns& owns) {
+    const auto lane = [&](int l) -> const Own& { return *static_cast<Own*>(owns[l]); };
+    float left[16][16];
+    float right[16][8];
     for (int k = 0; k < 16; ++k) {
-      const uint32_t left = lanes[row % 8 * 4 + k % 8 / 2].a.pair[k / 8 * 2 + row / 8];
-      const uint32_t right = lanes[column * 4 + k % 8 / 2].b[k / 8];
-      sums[i] += half_of<T>(left, k % 2) * half_of<T>(right, k % 2);
+      for (int row = 0; row < 16; ++row)
+        left[row][k] = half_of<T>(lane(row % 8 * 4 + k % 8 / 2).a.pair[k / 8 * 2 + row / 8], k % 2);
+      for (int column = 0; column < 8; ++column)
+        right[k][column] = half_of<T>(lane(column * 4 + k % 8 / 2).b[k / 8], k % 2);
     }
-  }
+    for (int row = 0; row < 16; ++row) {
+      float products[8] = {};
+      for (int k = 0; k < 16; ++k) {
+        for (int column = 0; column < 8; ++column)
+          products[column] += left[row][k] * right[k][column];
+      }
+      for (int column = 0; column < 8; ++column)
+        lane(row % 8 * 4 + column / 2).sums[row / 8 * 2 + column % 2] += products[column];
+    }
+  });
 }
 
 // The bytes are poison from now on, and arrive as late as they may.
-void copy_async(void* to, const void* from, bool is_present) {
+void copy_async(void* to, const void* from) {
   check_shared(to);
   check_aligned(from);
+  check_readable(from, kRowBytes);
   std::memset(to, 0xff, kRowBytes);
-  emulator::pending_copies().back().push_back({to, is_present ? from : nullptr});
+  emulator::pending_copies().back().push_back({to, from});
 }
 
 void commit_copies() { emulator::pending_copies().emplace_back(); }
@@ -94,11 +115,11 @@ template <int kPending>
 void wait_for_copies() {
   for (auto& groups = emulator::pending_copies(); groups.size() > kPending + 1;
        groups.pop_front()) {
-    for (const auto [to, from] : groups.front()) {
-      from != nullptr ? std::memcpy(to, from, kRowBytes) : std::memset(to, 0, kRowBytes);
-    }
+    for (const auto [to, from] : groups.front()) std::memcpy(to, from, kRowBytes);
   }
 }
+
+void prefetch(const void* address) { check_readable(address, 1); }
 
 template Fragments load_fragments<false>(const void*);
 template Fragments load_fragments<true>(const void*);

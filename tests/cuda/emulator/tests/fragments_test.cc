@@ -8,7 +8,6 @@
 
 #include "cuda/ptx.h"
 #include "support.h"
-#include "tile_product.h"
 
 namespace {
 
@@ -80,26 +79,6 @@ TEST(Fragments, LoadsHaveCutesLayout) {
     ASSERT_EQ(Launch{.shared_bytes = 512}(kernel, &matches), cudaSuccess);
     EXPECT_EQ(matches, 32 * 8);
   }
-}
-
-template <class T>
-void check_tile_product(int rows, int depth) {
-  const auto a = random_values(rows * depth, 4);
-  const auto b = random_values(depth * 16, 5);
-  std::vector<float> expected(size_t{16} * rows);
-  for (int at = 0; at < rows * 16; ++at) {
-    for (int k = 0; k < depth; ++k) expected[at] += a[at / 16 * depth + k] * b[k * 16 + at % 16];
-  }
-  const std::vector<T> left(a.begin(), a.end());
-  const std::vector<T> right(b.begin(), b.end());
-  std::vector<float> out(expected.size());
-  ASSERT_EQ(tile_product(left.data(), right.data(), out.data(), rows, depth), cudaSuccess);
-  EXPECT_EQ(out, expected);
-}
-
-TEST(Fragments, AStagedProductIsExact) {
-  check_tile_product<__half>(16, 16);
-  check_tile_product<__nv_bfloat16>(37, 80);
 }
 
 }  // namespace

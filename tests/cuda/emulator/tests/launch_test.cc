@@ -46,6 +46,41 @@ TEST(Launch, SizesThatAGpuRefusesAreRefused) {
   EXPECT_EQ(large(do_nothing), cudaSuccess);
 }
 
+__global__ void append(std::vector<int>* order, int number) { order->push_back(number); }
+
+TEST(Launch, AStreamRunsAsLateAsItsWaitsAllow) {
+  cudaStream_t first = nullptr;
+  cudaStream_t second = nullptr;
+  cudaEvent_t event = nullptr;
+  cudaStreamCreateWithFlags(&first, cudaStreamNonBlocking);
+  cudaStreamCreateWithFlags(&second, cudaStreamNonBlocking);
+  cudaEventCreateWithFlags(&event, 0);
+  std::vector<int> order;
+  Launch{.threads = 1, .stream = first}(append, &order, 1);
+  cudaEventRecord(event, first);
+  Launch{.threads = 1, .stream = first}(append, &order, 2);
+  Launch{.threads = 1, .stream = second}(append, &order, 3);
+  cudaStreamWaitEvent(second, event);
+  Launch{.threads = 1, .stream = second}(append, &order, 4);
+  cudaStreamSynchronize(second);
+  EXPECT_EQ(order, (std::vector{3, 1, 4}));
+  cudaDeviceSynchronize();
+  EXPECT_EQ(order.back(), 2);
+  cudaEventDestroy(event);
+}
+
+TEST(Launch, ACaptureRefusesWaitsAndTheDefaultStream) {
+  cudaStream_t stream = nullptr;
+  cudaGraph_t graph = nullptr;
+  cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+  cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
+  EXPECT_EQ(cudaDeviceSynchronize(), cudaErrorStreamCaptureUnsupported);
+  EXPECT_EQ(Launch{}(do_nothing), cudaErrorStreamCaptureImplicit);
+  cudaStreamEndCapture(stream, &graph);
+  cudaGraphDestroy(graph);
+  EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+}
+
 struct Seen {
   unsigned broadcast, swapped, votes;
 };

@@ -84,7 +84,7 @@ TEST(FaultsDeathTest, DivergenceEndsTheProcess) {
 __global__ void copy_and_read(const float* from, float* seen) {
   auto* const staged = reinterpret_cast<float*>(shared_memory());
   *staged = 1;
-  copy_async(staged, from, true);
+  copy_async(staged, from);
   wait_for_copies<0>();  // It has not been committed.
   seen[0] = *staged;
   commit_copies();
@@ -101,6 +101,32 @@ TEST(Faults, ACopyIsPoisonUntilItIsWaitedFor) {
   ASSERT_EQ(launch(copy_and_read, from.data(), seen.data()), cudaSuccess);
   EXPECT_TRUE(std::isnan(seen[0]) && std::isnan(seen[1]));
   EXPECT_EQ(seen[2], 7);
+}
+
+TEST(FaultsDeathTest, ACopyFromPastTheEndEndsTheProcess) {
+  const std::vector<float> from(3);
+  std::vector<float> seen(3);
+  EXPECT_DEATH((Launch{.threads = 1, .shared_bytes = 16}(copy_and_read, from.data(), seen.data())),
+               "out of bounds");
+}
+
+TEST(FaultsDeathTest, TheHostCannotReadDeviceMemory) {
+  void* memory = nullptr;
+  ASSERT_EQ(cudaMalloc(&memory, 8), cudaSuccess);
+  EXPECT_DEATH(std::exit(*static_cast<volatile int*>(memory)), "use-after-poison");
+  EXPECT_EQ(cudaFree(memory), cudaSuccess);
+}
+
+__global__ void overrun_a_local_array(int index) {
+  volatile int values[4] = {};
+  volatile int* const first = values;
+  __syncthreads();
+  first[index] = 1;
+}
+
+TEST(FaultsDeathTest, AStacksRedZonesOutliveABarrier) {
+  EXPECT_EQ(Launch{}(overrun_a_local_array, 3), cudaSuccess);
+  EXPECT_DEATH(Launch{}(overrun_a_local_array, 4), "stack-buffer-overflow|insufficient space");
 }
 
 __global__ void load_rows(size_t pitch) {

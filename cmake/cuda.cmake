@@ -1,0 +1,82 @@
+# Decides whether to build the CUDA back end. If so, it defines the object library latentops_cuda,
+# and latentops_cuda_runtime for whatever calls the runtime.
+set(LATENTOPS_CUDA "" CACHE STRING
+  "ON, OFF, or EMULATED for tests. If empty: the environment's, or else ON given nvcc and a driver")
+set(cuda "${LATENTOPS_CUDA}")
+if(cuda STREQUAL "")
+  set(cuda "$ENV{LATENTOPS_CUDA}")
+endif()
+string(TOUPPER "${cuda}" cuda)
+if(NOT cuda MATCHES "^(|ON|OFF|1|0|TRUE|FALSE|YES|NO|EMULATED)$")
+  message(FATAL_ERROR "LATENTOPS_CUDA: expected ON or OFF, got \"${cuda}\"")
+endif()
+
+function(find_nvcc result)
+  if(CMAKE_CUDA_COMPILER)
+    set(nvcc ${CMAKE_CUDA_COMPILER})
+  elseif(DEFINED ENV{CUDACXX})
+    set(nvcc $ENV{CUDACXX})
+  else()
+    find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+      PATH_SUFFIXES bin NO_CACHE)
+  endif()
+  execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  if(banner MATCHES "release ([0-9]+)" AND CMAKE_MATCH_1 GREATER_EQUAL 12)
+    set(${result} ${nvcc} PARENT_SCOPE)
+  endif()
+endfunction()
+
+# The loader knows best where a driver may lie.
+function(find_driver result)
+  set(probe ${CMAKE_CURRENT_BINARY_DIR}/driver_probe)
+  file(WRITE ${probe}.c
+    "#include <dlfcn.h>\nint main(void) { return !dlopen(\"libcuda.so.1\", RTLD_LAZY); }\n")
+  try_run(driver_status driver_probe_built ${probe} ${probe}.c LINK_LIBRARIES ${CMAKE_DL_LIBS})
+  if(driver_status EQUAL 0)
+    set(${result} ON PARENT_SCOPE)
+  endif()
+endfunction()
+
+if(cuda STREQUAL "" AND NOT CMAKE_CROSSCOMPILING)
+  find_nvcc(usable_nvcc)
+  if(usable_nvcc)
+    find_driver(cuda)
+  endif()
+endif()
+if(NOT cuda)
+  message(STATUS "latentops: building without CUDA")
+  return()
+endif()
+
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/*.cu)
+if(cuda STREQUAL "EMULATED")
+  include(tests/cuda/emulator/emulator.cmake)
+  return()
+endif()
+
+find_nvcc(usable_nvcc)
+if(NOT usable_nvcc)
+  message(FATAL_ERROR "LATENTOPS_CUDA is ON, but nvcc 12 or later was not found. Put it on the "
+                      "PATH, or name it in the variable CUDACXX.")
+endif()
+message(STATUS "latentops: building with CUDA, using ${usable_nvcc}")
+set(CMAKE_CUDA_COMPILER ${usable_nvcc})
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # the last with PTX, for later chips
+endif()
+enable_language(CUDA)
+find_library(LATENTOPS_CUDART libcudart_static.a REQUIRED
+  HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib)
+
+add_library(latentops_cuda OBJECT ${cuda_sources})
+set_target_properties(latentops_cuda PROPERTIES CUDA_VISIBILITY_PRESET hidden)
+target_include_directories(latentops_cuda PRIVATE include src)
+# As on the host, a multiply and an add are fused only where the source says so.
+target_compile_options(latentops_cuda PRIVATE -std=c++20 -fmad=false -Xptxas=-warn-spills
+  $<$<BOOL:${LATENTOPS_WERROR}>:--Werror=all-warnings>)
+
+# The runtime is linked statically, so that the library loads without a driver.
+add_library(latentops_cuda_runtime INTERFACE)
+target_include_directories(latentops_cuda_runtime SYSTEM INTERFACE
+  ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(latentops_cuda_runtime INTERFACE ${LATENTOPS_CUDART} ${CMAKE_DL_LIBS} rt)

@@ -1,0 +1,109 @@
+// What the attention kernels share: how the work is cut into blocks, and where results go.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/cuda/keys_of_queries.h"
+#include "attention/cuda/softmax.h"
+#include "attention/cuda/tile.h"
+#include "cache/cuda/part.h"
+
+namespace latentops::cuda {
+
+// A block sums this many columns of the values.
+inline constexpr int kBlockColumns = 512;
+
+// A context is cut by its own length alone, so that its bits do not depend on the batch.
+inline constexpr int kShortestPart = 512;
+inline constexpr int kMostParts = 64;
+
+__device__ inline int part_length(int visible) {
+  return max(kShortestPart, static_cast<int>(round_up(ceil_div(visible, kMostParts), kTileKeys)));
+}
+
+// A block's share of a call: some heads of one query, over one part of its keys or all of them.
+struct Task {
+  int64_t token;
+  int first_head;
+  int first_column;
+  int part;
+  KeysOfQueries::Query query;
+  int part_length;
+  int begin;
+  int end;
+
+  __device__ bool ends_a_part(int tile) const {
+    return tile + kTileKeys >= end || (tile + kTileKeys) % part_length == 0;
+  }
+};
+
+struct AttentionJob {
+  KeysOfQueries keys_of;
+  Operands operands;
+  float scale;  // for base 2
+  Rows out;
+  CacheLayout lse;
+
+  int64_t tokens;
+  int heads_of_block;
+  int head_blocks;
+  int column_blocks;
+  int parts;  // the most that a context may have; 1 if a block takes all of them
+  // With more: [T, H, parts], and [T, H, parts, pitch].
+  Softmax* part_softmaxes;
+  float* part_values;
+  int pitch;
+
+  int64_t blocks() const { return tokens * parts * head_blocks * column_blocks; }
+
+  // Neighbouring blocks read the same keys, and so find them in L2.
+  __device__ Task task() const {
+    unsigned rest = blockIdx.x;
+    const auto take = [&](unsigned count) {
+      const unsigned number = rest % count;
+      rest /= count;
+      return static_cast<int>(number);
+    };
+    Task task{};
+    task.first_column = take(column_blocks) * kBlockColumns;
+    task.first_head = take(head_blocks) * heads_of_block;
+    task.part = take(parts);
+    task.token = rest;
+    task.query = keys_of.query(task.token);
+    task.part_length = part_length(task.query.visible);
+    task.begin = task.part * task.part_length;
+    task.end =
+        parts > 1 ? min(task.begin + task.part_length, task.query.visible) : task.query.visible;
+    return task;
+  }
+
+  __device__ bool is_idle(const Task& task) const { return parts > 1 && task.begin >= task.end; }
+
+  __device__ int64_t part_row(int64_t token, int head, int part) const {
+    return (token * operands.heads + head) * parts + part;
+  }
+
+  __device__ void store_result(int64_t token, int head, int column, const Softmax& softmax,
+                               const Octet& sums) const {
+    out.store(out.layout.row(0, token, head), column, sums * softmax.normaliser());
+    if (column == 0) *reinterpret_cast<float*>(lse.row(0, token, head)) = softmax.lse();
+  }
+
+  // Heads and columns past the last are left out.
+  __device__ void store(const Task& task, int head, int column, const Softmax& softmax,
+                        const Octet& sums) const {
+    if (head >= operands.heads || column >= out.width) return;
+    if (parts == 1) return store_result(task.token, head, column, softmax, sums);
+    const int64_t row = part_row(task.token, head, task.part);
+    store_floats(part_values + row * pitch + column, sums);
+    if (column == 0) part_softmaxes[row] = softmax;
+  }
+};
+
+// Tensor cores take bf16 queries, and fp16 ones over an fp16 cache, up to DeepSeek's widths.
+// Plain arithmetic takes all else.
+bool fits_tensor_cores(const Scoring& scoring);
+void attend_on_tensor_cores(const AttentionJob& job, const Queue& queue);
+void attend_plainly(const AttentionJob& job, const Queue& queue);
+
+}  // namespace latentops::cuda

@@ -1,0 +1,52 @@
+// The online softmax, in base 2, and the folding of a context's parts.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <numbers>
+
+#include "core/numbers.h"
+
+namespace latentops::cuda {
+
+inline constexpr float kLn2 = std::numbers::ln2_v<float>;
+
+// Of the keys so far: sum = the sum of 2^(score - largest).
+struct Softmax {
+  float largest = -kInfinity;
+  float sum = 0;
+
+  __device__ float weight_of(float score) const {
+    return exp2f(score - (largest == -kInfinity ? 0 : largest));
+  }
+
+  // Returns the factor for all that has been summed.
+  __device__ float raise_to(float score) {
+    const float before = largest;
+    largest = fmaxf(largest, score);
+    const float factor = weight_of(before);
+    sum *= factor;
+    return factor;
+  }
+
+  struct Shares {
+    float kept;
+    float added;
+
+    __device__ float mix(float total, float part) const { return fmaf(part, added, total * kept); }
+  };
+
+  // Into no keys, a part is folded exactly. So its bits are the same whether one block folds all
+  // the parts, or a block takes each and another folds their results.
+  __device__ Shares fold(const Softmax& part) {
+    const float kept = raise_to(part.largest);
+    const float added = weight_of(part.largest);
+    sum = fmaf(part.sum, added, sum);
+    return {kept, added};
+  }
+
+  __device__ float normaliser() const { return sum == 0 ? 0 : 1 / sum; }
+  __device__ float lse() const { return fmaf(largest, kLn2, logf(sum)); }
+};
+
+}  // namespace latentops::cuda

@@ -1,0 +1,82 @@
+// A warp for each part of each row.
+#include "cache/row_copy.h"
+
+#include "cache/cuda/part.h"
+#include "cuda/launch.h"
+
+namespace latentops::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+
+struct PartCopy {
+  PartCopy(const CachePart& from, const CachePart& to, Reorder order)
+      : source(from),
+        target(to),
+        reorder(order),
+        may_keep_bytes(order == Reorder::none && share_a_format(from, to)) {}
+
+  __device__ Octet read(const Part::Place& place, int column) const {
+    if (reorder == Reorder::none) return source.read(place, column);
+    const int half = source.width / 2;
+    return Octet::one_by_one([&](int i) {
+      const int to = min(column + i, source.width - 1);
+      const int from =
+          reorder == Reorder::halves_to_pairs ? to / 2 + to % 2 * half : to % half * 2 + to / half;
+      return source.read(place, from / kOctet * kOctet).pick(from % kOctet);
+    });
+  }
+
+  // A negative `from` reads zeros, which need not be stored as zero bytes.
+  __device__ void run(int64_t from, int64_t to) const {
+    if (source.width == 0) return;
+    const Part::Place read_at = from < 0 ? Part::Place{} : source.place(from);
+    if (from >= 0 && may_keep_bytes && source.has_the_scales_of(target))
+      return source.copy_stored(read_at, target, target.place(to));
+    if (from >= 0) source.prefetch_row(read_at.values);
+    target.write_row(target.place(to),
+                     [&](int column) { return from < 0 ? Octet{} : read(read_at, column); });
+  }
+
+  Part source;
+  Part target;
+  Reorder reorder;
+  bool may_keep_bytes;
+};
+
+struct Job {
+  int64_t tokens;
+  Indices source_slots;
+  Indices target_slots;
+  PartCopy parts[2];
+};
+
+__global__ void __launch_bounds__(kWarps* kLanes) copy_parts(const __grid_constant__ Job job) {
+  const int64_t number = int64_t{blockIdx.x} * kWarps + warp();
+  const int64_t token = number / 2;
+  if (token >= job.tokens) return;
+  const PartCopy& latent = job.parts[0];
+  const int64_t from = job.source_slots.below(latent.source.layout.capacity(), token);
+  int64_t to = token;
+  if (job.target_slots) {
+    to = job.target_slots.below(latent.target.layout.capacity(), token);
+    const bool is_source_bad = from < 0 && job.source_slots.unchecked(token) >= 0;
+    if (to < 0 || is_source_bad) return;
+  }
+  job.parts[number % 2].run(from, to);
+}
+
+}  // namespace
+
+void copy_rows(const RowCopy& copy, Queue& queue) {
+  const int64_t tokens = copy.source_slots->shape[0];
+  if (tokens == 0) return;
+  const Job job{tokens,
+                {copy.source_slots, copy.target_slots != nullptr ? "source_slots" : "slots", queue},
+                {copy.target_slots, "target_slots", queue},
+                {{copy.source.latent, copy.target.latent, Reorder::none},
+                 {copy.source.rope, copy.target.rope, copy.reorder}}};
+  launch(queue, copy_parts, {ceil_div(2 * tokens, kWarps), kWarps * kLanes}, job);
+}
+
+}  // namespace latentops::cuda

@@ -1,0 +1,48 @@
+// A thread for each octet of the result.
+#include "cache/cuda/rotation.h"
+#include "cache/cuda/rows.h"
+#include "cuda/launch.h"
+#include "ops/rope/op.h"
+
+namespace latentops::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+struct Job {
+  int64_t octets;
+  int64_t octets_of_row;
+  Rotation rotation;
+  TensorRows x, cos, sin, out;
+};
+
+__global__ void __launch_bounds__(kThreads) rotate_rows(const __grid_constant__ Job job) {
+  if (thread_of_grid() >= job.octets) return;
+  const Division place = divide(thread_of_grid(), job.octets_of_row);
+  const int64_t row = place.quotient;
+  const int column = kOctet * static_cast<int>(place.remainder);
+  const std::byte* const x = job.x.starts.at(row);
+  job.x.prefetch_octet(x, column);
+  const Octet cos = job.cos.load(job.cos.starts.at(row), column);
+  const Octet sin = job.sin.load(job.sin.starts.at(row), column);
+  job.out.store(job.out.starts.at(row), column,
+                job.rotation.apply(column, [&](int at) { return job.x.load(x, at); }, cos, sin));
+}
+
+}  // namespace
+}  // namespace latentops::cuda
+
+void latentops::ops::rope::run_on_cuda(const Args& args, cuda::Queue& queue) {
+  using namespace cuda;
+  const Dims& shape = args.x.shape;
+  const TensorRows x(args.x, shape);
+  const int64_t octets_of_row = ceil_div(x.width, kOctet);
+  const Job job{row_count(args.x) * octets_of_row,
+                octets_of_row,
+                {args.rope, x.width, x.width},
+                x,
+                {args.cos, shape},
+                {args.sin, shape},
+                {args.out, shape}};
+  launch(queue, rotate_rows, {ceil_div(job.octets, kThreads), kThreads}, job);
+}
