@@ -7,8 +7,8 @@ DEV := .venv-dev/bin
 WITH_DEV := PATH="$(CURDIR)/$(DEV):$$PATH"
 BENCH_FLAGS ?=
 
-.PHONY: help demo dev test test-mindspore test-sanitizers test-emulated test-cuda test-package test-full
-.PHONY: lint format bench bench-write bench-attention bench-models bench-build
+.PHONY: help demo dev dev-cuda test test-mindspore test-sanitizers test-emulated test-cuda test-package test-full
+.PHONY: test-gpu lint format bench bench-write bench-attention bench-models bench-build
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -21,6 +21,9 @@ demo: ## Build and install into .venv, then run `latentops demo`
 dev: ## Build and install into .venv-dev, with the tools and the C++ tests
 	@tools/install dev
 
+dev-cuda: ## The same with the CUDA kernels, and a compiler for them
+	@tools/install cuda
+
 test: dev ## Run the C++ and Python tests
 	@tools/run-cpp-tests build/dev/tests/cpp/latentops_tests
 	@$(WITH_DEV) pytest -q
@@ -29,14 +32,17 @@ test-mindspore: dev ## Run the MindSpore tests, in .venv-mindspore
 	@tools/install mindspore
 	@.venv-mindspore/bin/pytest -q tests/mindspore
 
-test-sanitizers: dev ## Run the C++ tests under ASan with UBSan, and under TSan
+test-sanitizers: dev-cuda ## Run the C++ tests under ASan with UBSan, and under TSan
 	@$(WITH_DEV) tools/test-sanitizers
 
 test-emulated: dev ## Run the C++ tests on old x86 and Arm CPUs, under qemu-user
 	@$(WITH_DEV) tools/test-emulated
 
-test-cuda: dev ## Run CUDA source under the emulator, and check what nvcc makes of it
+test-cuda: dev-cuda ## Run the CUDA kernels under the emulator, and check what nvcc makes of them
 	@$(WITH_DEV) tools/test-cuda
+
+test-gpu: ## On a GPU: test and time the CUDA kernels, with the Python packages at hand
+	@tools/test-gpu
 
 test-package: dev ## Run the demo from a wheel and from a git URL, outside the checkout
 	@$(WITH_DEV) tools/test-package
@@ -44,8 +50,8 @@ test-package: dev ## Run the demo from a wheel and from a git URL, outside the c
 test-full: export LATENTOPS_TEST_PERCENT = 100
 test-full: test test-mindspore test-sanitizers test-emulated test-cuda test-package ## Run every case in every configuration
 
-lint: dev ## Run clang-format, clang-tidy, ruff and mypy
-	@$(WITH_DEV) tools/test-cuda --build-only
+lint: dev-cuda ## Run clang-format, clang-tidy, ruff and mypy
+	@$(WITH_DEV) tools/build-asan
 	@$(WITH_DEV) tools/lint
 
 format: dev ## Reformat the code

@@ -29,3 +29,11 @@ logged() {
 # Goes before a sanitized program. Older runtimes crash under newer kernels' address randomisation.
 fixed_addresses=()
 if setarch -R true 2> /dev/null; then fixed_addresses=(setarch -R); fi
+
+# Where `tools/install cuda` puts NVIDIA's compiler and headers.
+cuda_tools=$PWD/build/cuda-tools
+cuda_toolkit=$cuda_tools/nvidia/cu13
+
+# The tests that have CUDA cases.
+cuda_gtests='*/cuda:BadIndex.*:Queue.*'
+cuda_pytests=(-k cuda tests/python/test_{cuda,fused_write,row_ops,latent_cache,attention}.py)

@@ -60,7 +60,9 @@ class PythonCall {
     nb::object join_graph;
     if (stands_in_for_torch && torch_->tracks_any(torch_floats_.all()))
       join_graph = check_autograd();
-    const Context context = torch_ != nullptr ? torch_->context() : Context{};
+    const Context context = is_on_cuda()        ? cuda_context()
+                            : torch_ != nullptr ? torch_->context()
+                                                : Context{};
     {
       std::optional<nb::gil_scoped_release> unlocked;
       if (is_long_) unlocked.emplace();
@@ -81,7 +83,7 @@ class PythonCall {
   void set_tensor(const Argument& argument, nb::handle value, bool is_new = false) {
     auto& view = call_.field<Tensor>(argument);
     try {
-      Viewed viewed = view_tensor(value, view);
+      Viewed viewed = view_tensor(value, PyTuple_GET_ITEM(values_.ptr(), 0), view);
       is_long_ |=
           argument.role == Role::input && static_cast<uint64_t>(view.elements()) > kShortCall;
       if (viewed.keep_alive.is_valid()) kept_.at(kept_count_++) = std::move(viewed.keep_alive);
@@ -94,6 +96,24 @@ class PythonCall {
     }
     if (is_floating(view.dtype)) torch_floats_.add(value);
     if (argument.is_written()) torch_written_.add(value);
+  }
+
+  const Tensor& first() { return call_.field<Tensor>(call_.op().arguments[0]); }
+  bool is_on_cuda() { return first().device.type == DeviceType::cuda; }
+
+  // The library's own allocator is fast, and knows about streams and graphs.
+  Context cuda_context() {
+    Context context;
+    const size_t bytes = call_.op().workspace_size(call_.args(), context);
+    const nb::object stream = streams_module().attr("current")(values_[0], first().device.index);
+    context.stream = reinterpret_cast<void*>(nb::cast<uintptr_t>(stream));
+    if (bytes == 0) return context;
+    workspace_ = results_module().attr("allocate")(values_[0], nb::make_tuple(bytes), "uint8");
+    if (workspace_.is_none()) return context;
+    Tensor view;
+    view_tensor(workspace_, values_[0], view);
+    context.workspace = {static_cast<std::byte*>(view.data), bytes};
+    return context;
   }
 
   std::span<Output> outputs() { return std::span(outputs_).first(output_count_); }
@@ -111,6 +131,13 @@ class PythonCall {
       for (const int64_t size : specs[i].shape) shape.append(size);
       output.object = results_module().attr("allocate")(values_[0], shape, name_of(specs[i].dtype));
       output.is_buffer = output.object.is_none();
+      if (output.is_buffer && is_on_cuda()) {
+        Unusable{
+            ErrorKind::type,
+            "a tensor to fill (out=), as we cannot make a " + class_name(values_[0]) + " on a GPU",
+            "none"}
+            .raise(call_, *output.argument);
+      }
       if (output.is_buffer) output.object = new_dlpack_buffer(specs[i]);
       set_tensor(*output.argument, output.object, true);
     }
@@ -152,6 +179,7 @@ class PythonCall {
   size_t output_count_ = 0;
   std::array<nb::object, kMaxArguments> kept_;
   size_t kept_count_ = 0;
+  nb::object workspace_;
   bool is_long_ = false;
   const Torch* torch_ = nullptr;
   TensorList torch_floats_;

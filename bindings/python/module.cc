@@ -14,14 +14,21 @@
 namespace latentops::python {
 namespace {
 
+PyObject* exception_for(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::type: return PyExc_TypeError;
+    case ErrorKind::value: return PyExc_ValueError;
+    case ErrorKind::index: return PyExc_IndexError;
+    case ErrorKind::device: break;
+  }
+  return PyExc_RuntimeError;
+}
+
 void translate_error(const std::exception_ptr& thrown, void* /*unused*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    PyErr_SetString(error.kind() == ErrorKind::type    ? PyExc_TypeError
-                    : error.kind() == ErrorKind::index ? PyExc_IndexError
-                                                       : PyExc_ValueError,
-                    error.what());
+    PyErr_SetString(exception_for(error.kind()), error.what());
   }
 }
 
@@ -64,6 +71,7 @@ NB_MODULE(_native, module) {
   module.def("option", standard_option, nb::arg(), nb::arg(), nb::arg().none());
   module.def("arguments", describe_arguments);
   module.def("backends", list_backends);
+  module.def("check_device_errors", check_device_errors, nb::call_guard<nb::gil_scoped_release>());
   module.def("version", version);
   module.def("num_threads", num_threads);
   module.def("set_num_threads", set_num_threads);

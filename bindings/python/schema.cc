@@ -87,7 +87,7 @@ int64_t computed_size(std::string_view op, const nb::list& values, std::string_v
 nb::object describe_tensor(nb::handle tensor) {
   Tensor view;
   try {
-    view_tensor(tensor, view);
+    view_tensor(tensor, tensor, view);
   } catch (const Unusable&) {
     return nb::none();
   }

@@ -63,7 +63,7 @@ void view_dlpack(nb::handle object, const dlpack::Tensor& given, Tensor& view) {
   if (given.device_type == dlpack::kCuda) {
     view.device = {.type = DeviceType::cuda, .index = given.device_id};
   } else if (given.device_type != dlpack::kCpu && given.device_type != dlpack::kPinnedHost) {
-    throw Unusable{ErrorKind::type, "device cpu",
+    throw Unusable{ErrorKind::type, "device cpu or cuda",
                    "DLPack device type " + std::to_string(given.device_type)};
   }
   view.data = given.data == nullptr ? nullptr : static_cast<char*>(given.data) + given.byte_offset;
@@ -89,14 +89,15 @@ void view_capsule(nb::handle object, nb::handle capsule, Tensor& view) {
   view.read_only = (held->flags & (dlpack::kReadOnly | dlpack::kIsCopy)) != 0;
 }
 
-nb::object export_capsule(nb::handle object) {
+nb::object export_capsule(nb::handle object, nb::handle first) {
+  const nb::object options = streams_module().attr("export_options")(object, first);
   try {
     const auto version = nb::make_tuple(dlpack::kMajorVersion, dlpack::kMinorVersion);
-    return object.attr("__dlpack__")(nb::arg("max_version") = version);
+    return object.attr("__dlpack__")(nb::arg("max_version") = version, **options);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
   }
-  return object.attr("__dlpack__")();  // A producer from before DLPack 1.0.
+  return object.attr("__dlpack__")(**options);  // A producer from before DLPack 1.0.
 }
 
 DType type_named(const std::string& name) {
@@ -196,7 +197,13 @@ void import_numpy() {
   types_by_dtype = nb::dict().release().ptr();
 }
 
-Viewed view_tensor(nb::handle object, Tensor& view) {
+nb::handle streams_module() {
+  static PyObject* module = nullptr;  // Guarded by the GIL, and never freed.
+  if (module == nullptr) module = nb::module_::import_("latentops._streams").release().ptr();
+  return module;
+}
+
+Viewed view_tensor(nb::handle object, nb::handle first, Tensor& view) {
   if (PyObject_TypeCheck(object.ptr(), ndarray_type)) {
     view_numpy(object, view);
     return {};
@@ -206,13 +213,13 @@ Viewed view_tensor(nb::handle object, Tensor& view) {
       return {.torch = torch, .keep_alive = view_torch(*torch, object, view)};
     }
     if (!nb::hasattr(object, "__dlpack__")) throw Unusable{ErrorKind::type, "", class_name(object)};
-    Viewed viewed{.keep_alive = export_capsule(object)};
+    Viewed viewed{.keep_alive = export_capsule(object, first)};
     view_capsule(object, viewed.keep_alive, view);
     return viewed;
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
     const std::string reason = nb::str(error.value()).c_str();
-    throw Unusable{ErrorKind::type, "a strided tensor in CPU memory",
+    throw Unusable{ErrorKind::type, "a strided tensor in CPU or CUDA memory",
                    "one that cannot be exported (" + reason.substr(0, reason.find('\n')) + ")"};
   }
 }

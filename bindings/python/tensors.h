@@ -30,8 +30,10 @@ struct Viewed {
   nb::object keep_alive{};       // while the view is in use
 };
 
-// Fills in `view`, or throws Unusable.
-Viewed view_tensor(nb::handle object, Tensor& view);
+// Fills in `view`, or throws Unusable. `first` is the call's first tensor, which picks its stream.
+Viewed view_tensor(nb::handle object, nb::handle first, Tensor& view);
+
+nb::handle streams_module();
 
 // For checks alone. `dtype` is NumPy's name. Throws Unusable.
 Tensor view_without_data(const std::string& dtype, std::span<const int64_t> shape);

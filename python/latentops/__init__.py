@@ -13,6 +13,7 @@ from latentops._cache import LatentCache, cache_copy, cache_read, cache_write
 from latentops._imports import import_after
 from latentops._ops import Tensor, kv_rmsnorm_rope_cache, norm_rope_reshape, rms_norm, rope
 from latentops._runtime import (
+    check_device_errors,
     cmake_dir,
     get_num_threads,
     info,
@@ -33,6 +34,7 @@ __all__ = [
     "cache_copy",
     "cache_read",
     "cache_write",
+    "check_device_errors",
     "cmake_dir",
     "get_num_threads",
     "indexer_cache_write",

@@ -5,9 +5,7 @@ import numbers
 import re
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from latentops import _dispatch, _native, _results
+from latentops import _dispatch, _native, _results, _streams
 from latentops._ops import RopeStyle, Tensor, pair
 
 Format = Literal[
@@ -52,6 +50,12 @@ def _describe(tensor: Any) -> tuple[str, Any]:
     if hasattr(tensor, "dtype") and hasattr(tensor, "shape"):
         return _results.short_name(tensor.dtype), tensor.shape
     return _native.describe(tensor) or ("", ())
+
+
+def _is_on_a_foreign_gpu(tensor: Any) -> bool:
+    """Whether it is in CUDA memory, of a library in which we cannot make tensors."""
+    is_known = _results.torch_for(tensor) or _results.cupy_for(tensor)
+    return not is_known and _streams.cuda_index(tensor) is not None
 
 
 def _size(tensor: Any, axis: int) -> int:
@@ -138,6 +142,10 @@ class LatentCache:
                 raise ValueError(
                     f"[LatentCache] dequant_scale: expected a positive number, got {dequant_scale}"
                 )
+            if _is_on_a_foreign_gpu(rows):
+                raise TypeError(
+                    "[LatentCache] dequant_scale: expected a tensor on the rows' GPU, got a number"
+                )
             dequant_scale = _results.zeros(rows, [1], "fp32") + float(dequant_scale)
         cache = cls.__new__(cls)
         named = "automatic" if format is None else format
@@ -178,6 +186,10 @@ class LatentCache:
             raise ValueError(f"[LatentCache] format: expected one of {known}, got {format!r}")
         if like is not None and not hasattr(like, "__dlpack__"):
             raise TypeError(f"[LatentCache] like: expected a tensor, got {type(like).__name__}")
+        if _is_on_a_foreign_gpu(like):
+            raise TypeError(
+                f"[LatentCache] like: expected a torch or CuPy array, got {type(like).__name__}"
+            )
 
         def zeros(width: int, dtype: str) -> Any:
             return _results.zeros(like, [pages, page_size, width], dtype)
@@ -194,12 +206,9 @@ class LatentCache:
         self.fields = fields._replace(
             format=_lowered(fields.format), layout=_lowered(fields.layout)
         )
-        if _dispatch.is_dynamo_tracing():
+        if _dispatch.is_dynamo_tracing() or _is_on_a_foreign_gpu(fields.latent):
             return  # Each operator checks the cache too.
-        on_device = hasattr(fields.latent, "new_empty")
-        no_slots = (
-            _results.zeros(fields.latent, [0], "int32") if on_device else np.empty(0, np.int32)
-        )
+        no_slots = _results.zeros(fields.latent, [0], "int32")
         try:
             _cache_read(*fields, no_slots, "fp32", None, None)
         except (TypeError, ValueError) as error:
@@ -284,7 +293,7 @@ def cache_write(
         gamma: [Dv], the norm's weights. None skips the norm.
         cos: [T, Dk], or a whole table with `positions`. None skips the rotation.
         sin: As `cos`.
-        slots: [T]. A negative entry skips the write, and the last token with a slot wins.
+        slots: [T]. A negative entry skips the write. On a CPU the last token with a slot wins.
         epsilon: Added to the mean square.
         rope: Where the rotary pairs are read and written; see `latentops.rope`.
         positions: [T], each token's row of `cos` and `sin`.
@@ -324,7 +333,7 @@ def cache_copy(
         source: Read.
         source_slots: [T]. A negative entry reads zeros.
         target: Written in place.
-        target_slots: [T]. A negative entry skips the write, and the last token with a slot wins.
+        target_slots: [T], as `cache_write`'s slots.
         reorder: Permutes the rotary part. "halves_to_pairs" turns Ascend's order into vLLM's.
     """
     _cache_copy(

@@ -41,19 +41,30 @@ def torch_for(like: Any) -> Any:
     return torch if torch is not None and isinstance(like, torch.Tensor) else None
 
 
+def cupy_for(like: Any) -> Any:
+    cupy = sys.modules.get("cupy")
+    return cupy if cupy is not None and isinstance(like, cupy.ndarray) else None
+
+
 def allocate(like: Any, shape: list[int], dtype: str) -> Any:
-    """Return an empty NumPy array or torch tensor, or None if `like` is neither."""
+    """Return an empty array of NumPy, torch or CuPy, or None if `like` is none of those."""
     if isinstance(like, np.ndarray):
         return np.empty(shape, _numpy_type(dtype))
     if torch := torch_for(like):
         return like.new_empty(shape, dtype=getattr(torch, long_name(dtype)))
+    if cupy := cupy_for(like):
+        with like.device:
+            return cupy.empty(shape, _numpy_type(dtype))
     return None
 
 
 def zeros(like: Any, shape: list[int], dtype: str) -> Any:
-    """Return a torch tensor if `like` is one, or else a NumPy array that starts on a cache line."""
+    """Return zeros of torch or CuPy, as `like` is, or else of NumPy, starting on a cache line."""
     if (torch := torch_for(like)) is not None:
         return like.new_zeros(shape, dtype=getattr(torch, long_name(dtype)))
+    if cupy := cupy_for(like):
+        with like.device:
+            return cupy.zeros(shape, _numpy_type(dtype))
     size = math.prod(map(int, shape)) * np.dtype(_numpy_type(dtype)).itemsize
     memory = np.zeros(size + _LINE_BYTES, np.uint8)
     start = -memory.ctypes.data % _LINE_BYTES

@@ -32,6 +32,14 @@ def set_streaming(policy: Literal["auto", "always", "never"]) -> None:
     _native.set_streaming(policy)
 
 
+def check_device_errors() -> None:
+    """Wait for the GPUs, and raise an IndexError if a kernel has skipped a bad index.
+
+    It names the first since the last check. If no call has used a GPU, this does nothing.
+    """
+    _native.check_device_errors()
+
+
 def list_ops() -> dict[str, list[str]]:
     """Map each operator's name to the back ends that are compiled in."""
     return _native.backends()

@@ -21,6 +21,7 @@ struct Grid {
 cudaLaunchConfig_t configuration(const Queue& queue, const Grid& grid);
 
 // A kernel takes one struct, as `const __grid_constant__`, so that no thread makes a copy of it.
+// Its launch bounds name a number of blocks too, or ptxas may spill registers to fit one more.
 template <class Job>
 void launch(const Queue& queue, void (*kernel)(Job), const Grid& grid, const Job& job) {
   constexpr size_t kUsualShared = 48 << 10;

@@ -38,6 +38,12 @@ struct Octet {
   __device__ Octet operator*(const Octet& other) const {
     return of([&](int i) { return values[i] * other[i]; });
   }
+  __device__ Octet operator+(const Octet& other) const {
+    return of([&](int i) { return values[i] + other[i]; });
+  }
+  __device__ Octet operator-(const Octet& other) const {
+    return of([&](int i) { return values[i] - other[i]; });
+  }
 
   // For an index that is known only at run time.
   __device__ float pick(int index) const {

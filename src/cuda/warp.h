@@ -18,23 +18,38 @@ __device__ inline int64_t thread_of_grid() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
-// Over each group of kWidth lanes, all of which get the same bits. CUB's would serve only the
-// first.
+// Over each group of kWidth lanes. All of them get the same bits; CUB would serve only the first.
 template <int kWidth = kLanes, class T>
-__device__ T sum_of_lanes(T value) {
+__device__ T sum_of_lanes(T value, unsigned mask = kAllLanes) {
 #pragma unroll
   for (int distance = kWidth / 2; distance > 0; distance /= 2)
-    value += __shfl_xor_sync(kAllLanes, value, distance);
+    value += __shfl_xor_sync(mask, value, distance);
   return value;
 }
 
 template <int kWidth = kLanes, class T>
-__device__ T max_of_lanes(T value) {
+__device__ T max_of_lanes(T value, unsigned mask = kAllLanes) {
 #pragma unroll
   for (int distance = kWidth / 2; distance > 0; distance /= 2)
-    value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+    value = max(value, __shfl_xor_sync(mask, value, distance));
   return value;
 }
+
+// The threads that share a row. With two rows to a warp, each instruction that finds an address or
+// turns a short key serves both.
+struct HalfWarp {
+  static constexpr int kSize = kLanes / 2;
+
+  __device__ static int member() { return thread() % kSize; }
+  __device__ static unsigned mask() { return 0xffffU << (thread() & kSize); }
+
+  template <class T>
+  __device__ static T sum(T value) {
+    return sum_of_lanes<kSize>(value, mask());
+  }
+  __device__ static uint32_t largest(uint32_t value) { return max_of_lanes<kSize>(value, mask()); }
+  __device__ static bool any(bool vote) { return (__ballot_sync(mask(), vote) & mask()) != 0; }
+};
 
 // Kahan's, whose error does not grow with the number of terms.
 class CarefulSum {

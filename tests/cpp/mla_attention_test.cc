@@ -101,8 +101,10 @@ TEST_P(Mla, DeepSeeksWidthsInEveryFormat) {
   for (const CacheKind& kind : kCacheKinds) {
     SCOPED_TRACE(kind.name);
     for_each_seed(2, [&](Random& random) {
-      check_a_call(kind, kind.latent == DType::none ? random.pick({DType::fp16, DType::bf16}) : DType::bf16, {}, random.pick({16, 16, 40}),
-                   Batch({random.between(65, 100)}, {1}, 16, random), true, random, context());
+      check_a_call(
+          kind, kind.latent == DType::none ? random.pick({DType::fp16, DType::bf16}) : DType::bf16,
+          {}, random.pick({16, 16, 40}), Batch({random.between(65, 100)}, {1}, 16, random), true,
+          random, context());
     });
   }
 }
@@ -126,7 +128,10 @@ TEST_P(Mla, KeysMayLieBeyondTheRangeOfFp16Queries) {
   cache.set_row(1, row);
   queries.rows[1] = cache.row(1);
   queries.expect(0, {0, 1});
-  run(sparse_mla_attention, {queries.latent, queries.rope, cache, random_indices({1, 2}, {0, 1}, random), queries.scale, queries.out, queries.lse}, context());
+  run(sparse_mla_attention,
+      {queries.latent, queries.rope, cache, random_indices({1, 2}, {0, 1}, random), queries.scale,
+       queries.out, queries.lse},
+      context());
   EXPECT_TRUE(queries.expected.matches(queries.out, queries.lse));
 }
 

@@ -4,6 +4,7 @@ import platform
 import pytest
 from hypothesis import HealthCheck, settings
 
+import gpu
 import latentops as lo
 
 settings.register_profile(
@@ -17,6 +18,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 VECTOR_ISAS = {"x86_64": ["avx2", "avx512", "avx512_bf16"], "aarch64": ["neon", "neon_bf16"]}
+ISAS = ["portable", *VECTOR_ISAS.get(platform.machine(), [])]
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -33,10 +35,34 @@ def _restore_settings():
     lo.set_streaming(before["streaming"])
 
 
-@pytest.fixture(params=["portable", *VECTOR_ISAS.get(platform.machine(), [])])
+def _use_isa(name):
+    if name not in lo.info()["available_isas"]:
+        pytest.skip(f"this CPU lacks {name}")
+    lo.set_max_isa(name)
+    assert lo.info()["isa"] == name
+
+
+@pytest.fixture(params=ISAS)
 def isa(request):
-    if request.param not in lo.info()["available_isas"]:
-        pytest.skip(f"this CPU lacks {request.param}")
-    lo.set_max_isa(request.param)
-    assert lo.info()["isa"] == request.param
+    _use_isa(request.param)
+    return request.param
+
+
+@pytest.fixture
+def cuda():
+    """The device for CUDA tensors."""
+    if not gpu.is_available():
+        pytest.skip("this machine or build lacks cuda")
+    yield gpu.DEVICE
+    lo.check_device_errors()
+
+
+@pytest.fixture(params=[*ISAS, "cuda"])
+def backend(request, monkeypatch):
+    """On "cuda", each call's tensors are copied to the GPU and back."""
+    if request.param == "cuda":
+        request.getfixturevalue("cuda")
+        gpu.mirror_calls(monkeypatch)
+    else:
+        _use_isa(request.param)
     return request.param

@@ -52,7 +52,7 @@ def attend(q, cache, table, lengths, **options):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_decode_at_deepseeks_sizes(isa, format):
+def test_decode_at_deepseeks_sizes(backend, format):
     cache, table = filled_cache(160, format), torch.randperm(160).view(2, 80)
     q, lengths = torch.randn(2, 128, 576).to(FORMATS[format]), torch.tensor([1275, 3])
     out, lse = attend(q, cache, table, lengths)
@@ -62,7 +62,7 @@ def test_decode_at_deepseeks_sizes(isa, format):
         assert (lse[b] - exact_lse).abs().max() < 1e-2
 
 
-def test_merging_the_halves_of_a_context_gives_the_whole():
+def test_merging_the_halves_of_a_context_gives_the_whole(backend):
     cache, q = filled_cache(8, "fp32"), torch.randn(1, 4, 576)
     tables = torch.arange(8).view(2, 1, 4)
     parts = [
@@ -87,7 +87,7 @@ def test_attention_matches_sdpa(isa, dtype):
     assert_close(lo.attention(q, k, v, causal=True, mask=mask), exact)
 
 
-def test_the_indexer_selects_the_best_of_real_scores(isa):
+def test_the_indexer_selects_the_best_of_real_scores(backend):
     keys, q, weights = torch.randn(5000, 128), torch.randn(1, 64, 128), torch.randn(1, 64)
     best = lo.lightning_indexer(
         q, weights, keys[None], torch.zeros(1, 1).int(), torch.tensor([5000])

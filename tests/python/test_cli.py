@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import latentops as lo
-from latentops.cli import demo, main, selftest
+from latentops.cli import demo, main, selftest, selftest_cache
 from support import run
 
 
@@ -54,6 +54,33 @@ def test_the_selftest_names_what_an_npu_needs(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", None)
     assert main(["selftest", "--device", "npu"]) == 2
     assert "needs torch_npu" in capsys.readouterr().err
+
+
+def test_the_selftest_names_what_a_gpu_needs():
+    printed = run(
+        sys.executable,
+        "-m",
+        "latentops",
+        "selftest",
+        "--device=cuda",
+        status=2,
+        CUDA_VISIBLE_DEVICES="",
+    )
+    assert ("finds no GPU" if "cuda" in lo.info()["backends"] else "LATENTOPS_CUDA=ON") in printed
+
+
+@pytest.mark.parametrize("name", ["mla_attention", "sparse_mla_attention", "merge_attention"])
+def test_the_selftest_finds_wrong_attention(capsys, monkeypatch, name):
+    right = getattr(lo, name)
+
+    def wrong(*tensors, **options):
+        out, lse = right(*tensors, **options)
+        return (out * 1.02).astype(out.dtype), lse
+
+    monkeypatch.setattr(lo, name, wrong)
+    monkeypatch.setattr(selftest, "CASES", [selftest_cache.AttentionCase("bf16", "bfloat16", 16)])
+    assert main(["selftest"]) == 1
+    assert "0 ok, 0 skipped, 1 failed" in capsys.readouterr().out
 
 
 def test_info(capsys):

@@ -49,6 +49,13 @@ def last_writers(index, mode, batches, length, page_size):
     return writers
 
 
+def drop_repeats(index, mode, page_size):
+    """On CUDA no token of several with one slot is sure to win, so all but one become padding."""
+    for entries in index if mode == "Norm" else [index.reshape(-1)]:
+        _, firsts = np.unique(entries // page_size if "BLK" in mode else entries, return_index=True)
+        entries[~np.isin(np.arange(len(entries)), firsts)] = -1
+
+
 def exact_rows(kv, gamma, cos, sin, v, epsilon, style):
     if v is None:
         latent = exact_norm(kv[..., : len(gamma)], gamma, epsilon)
@@ -72,7 +79,7 @@ def quantiser(draw, random, cache, heads):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("mode", MODES)
 @given(data=st.data())
-def test_every_mode_and_type_matches_float64(isa, mode, dtype, data):
+def test_every_mode_and_type_matches_float64(backend, mode, dtype, data):
     draw = data.draw
     random = np.random.default_rng(draw(st.integers(0, 2**32)))
     batches, heads, length = (draw(st.integers(1, most)) for most in (3, 3, 21))
@@ -99,6 +106,8 @@ def test_every_mode_and_type_matches_float64(isa, mode, dtype, data):
         (batches, -(-length // page_size) if "BLK" in mode else length),
         draw(st.sampled_from([np.int32, np.int64])),
     )
+    if backend == "cuda":
+        drop_repeats(index, mode, page_size)
     exact = exact_rows(kv, gamma, cos, sin, v, epsilon, style)
     outer = (batches, heads, page_size) if mode == "Norm" else (pages, page_size, heads)
     cache_type = st.sampled_from([dtype, *BYTES])
@@ -130,7 +139,7 @@ def test_every_mode_and_type_matches_float64(isa, mode, dtype, data):
     latent=st.sampled_from([5, 64, 512]),
     groups=st.sampled_from([1, 2, 8, 32]),
 )
-def test_norm_rope_reshape_matches_float64(isa, dtype, tokens, latent, groups):
+def test_norm_rope_reshape_matches_float64(backend, dtype, tokens, latent, groups):
     call = paged_call(tokens, dtype, latent=latent)
     x, key = call["kv"][:, 0, :, :latent], call["kv"][:, 0, 0, latent:]
     cos, sin = call["cos"][:, 0, 0], call["sin"][:, 0, 0]

@@ -38,7 +38,7 @@ def test_allocate_makes_zeros_of_the_kind_asked_for(format, like):
         assert not part.any()
 
 
-def test_an_fp8_row_has_flashmlas_bytes(isa):
+def test_an_fp8_row_has_flashmlas_bytes(backend):
     values, buffer = rows(8), np.zeros((2, 4, 1, 656), np.uint8)
     write_as_is(lo.LatentCache.from_rows(buffer, format="fp8_ds_mla"), values)
     tiles = wide(values[:, :512]).reshape(8, 4, 128)
@@ -51,7 +51,7 @@ def test_an_fp8_row_has_flashmlas_bytes(isa):
     assert np.array_equal(buffer.reshape(8, 656), np.hstack([p.view(np.uint8) for p in parts]))
 
 
-def test_an_indexer_page_has_vllms_bytes(isa):
+def test_an_indexer_page_has_vllms_bytes(backend):
     keys, cache = rows(8, 128), np.zeros((2, 4, 132), np.uint8)
     lo.indexer_cache_write(cache, keys, np.arange(8))
     scales = 2 ** np.ceil(np.log2(np.maximum(abs(wide(keys)).max(-1, keepdims=True), 1e-4) / 448))
@@ -75,7 +75,7 @@ def test_vllms_per_tensor_fp8_stores_value_over_scale(scale):
 
 
 @pytest.mark.parametrize("layout", ["nd", "nz"])
-def test_cache_write_gives_the_bytes_of_the_vendors_operator(isa, layout):
+def test_cache_write_gives_the_bytes_of_the_vendors_operator(backend, layout):
     call = paged_call(21) | {"cache_mode": "PA_NZ" if layout == "nz" else "PA"}
     ours = lo.LatentCache(call["c_kv_cache"].copy(), call["k_cache"].copy(), layout=layout)
     lo.kv_rmsnorm_rope_cache(**call)

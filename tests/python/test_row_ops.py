@@ -22,7 +22,7 @@ def transposed_values(random, shape, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @given(outer=OUTER_SHAPES, width=st.integers(0, 300), seed=st.integers(0, 2**32))
-def test_rms_norm_matches_float64(isa, dtype, outer, width, seed):
+def test_rms_norm_matches_float64(backend, dtype, outer, width, seed):
     random = np.random.default_rng(seed)
     x = transposed_values(random, (*outer, width), dtype)
     gamma = random.standard_normal(width).astype(random.choice([dtype, np.float32]))
@@ -34,7 +34,7 @@ def test_rms_norm_matches_float64(isa, dtype, outer, width, seed):
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("dtype", FLOATS)
 @given(outer=OUTER_SHAPES, pairs=st.integers(0, 70), seed=st.integers(0, 2**32))
-def test_rope_matches_float64(isa, dtype, style, outer, pairs, seed):
+def test_rope_matches_float64(backend, dtype, style, outer, pairs, seed):
     random = np.random.default_rng(seed)
     x = transposed_values(random, (*outer, 2 * pairs), dtype)
     broadcast = [random.choice([size, 1]) for size in outer][random.integers(len(outer) + 1) :]
@@ -53,7 +53,7 @@ def test_a_quarter_turn(style, expected):
 
 
 @pytest.mark.parametrize(("dtype", "value"), [(np.float16, 300), (BF16, 1e18), (np.float32, 3e38)])
-def test_a_sum_of_squares_that_overflows(isa, dtype, value):
+def test_a_sum_of_squares_that_overflows(backend, dtype, value):
     result = lo.rms_norm(np.full((9, 512), value, dtype), np.ones(512, dtype))
     np.testing.assert_allclose(result.astype(float), 1, rtol=1e-6)
 

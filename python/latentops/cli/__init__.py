@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(run=lambda _: run_demo(Console()))
 
     selftest = commands.add_parser("selftest", help="compare a device with the float64 reference")
-    selftest.add_argument("--device", choices=["cpu", "npu"], default="cpu")
+    selftest.add_argument("--device", choices=["cpu", "cuda", "npu"], default="cpu")
     selftest.set_defaults(run=lambda options: run_selftest(Console(), options.device))
 
     info = commands.add_parser("info", help="show this build, and how it runs on this machine")

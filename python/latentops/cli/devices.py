@@ -48,6 +48,33 @@ class Cpu:
         return lo.rope(x, cos, sin)
 
 
+class Cuda:
+    """Our CUDA kernels, on torch's current device."""
+
+    place = "cuda"
+
+    def __init__(self) -> None:
+        if "cuda" not in lo.info()["backends"]:
+            raise UnavailableError("this build has no CUDA; install it with LATENTOPS_CUDA=ON")
+        self.torch = _need("torch", "cuda")
+        if not self.torch.cuda.is_available():
+            raise UnavailableError("torch finds no GPU")
+        self.name = f"cuda, {self.torch.cuda.get_device_name()}"
+
+    def put(self, array: Array, dtype: str) -> Any:
+        return self.torch.tensor(array).to(self.place, getattr(self.torch, dtype))
+
+    def get(self, tensor: Any) -> Array:
+        lo.check_device_errors()
+        return np.asarray(tensor.cpu().double())
+
+    def write(self, *tensors: Any, **options: Any) -> Any:
+        return lo.kv_rmsnorm_rope_cache(*tensors, **options)
+
+    def rope(self, x: Any, cos: Any, sin: Any) -> Any:
+        return lo.rope(x, cos, sin)
+
+
 class Npu:
     """The vendor's kernels, through latentops.torch_npu."""
 

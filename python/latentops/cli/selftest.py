@@ -1,7 +1,9 @@
-"""`latentops selftest`: a device's results beside float64, within the vendor's limits."""
+"""`latentops selftest`: a device's results beside float64."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from rich import box
@@ -11,25 +13,18 @@ from rich.text import Text
 
 from latentops import _ascend, _reference
 from latentops._reference import Array
-from latentops.cli.devices import Cpu, Device, Npu, UnavailableError
+from latentops.cli import selftest_cache
+from latentops.cli.devices import Cpu, Cuda, Device, Npu, UnavailableError
+from latentops.cli.samples import PRECISION, sample, step
 
 BATCH, LENGTH, PAGES, PAGE_SIZE, ROTARY = 2, 131, 6, 128, 64
 SENTINEL = 99.0
 MODES = ("Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ")
-PRECISION = {"float16": 11, "bfloat16": 8}  # bits
 
 
-def _sample(random: np.random.Generator, *shape: int) -> Array:
-    """Values from -2 to 2 that fp16 and bf16 both hold exactly."""
-    return random.integers(-128, 129, shape) / 64
-
-
-def _step(size: Array, dtype: str) -> Array:
-    """The distance between neighbouring values of this size."""
-    if dtype == "int8":
-        return np.ones_like(size)
-    step: Array = np.ldexp(1.0, np.frexp(np.maximum(size, 2.0**-14))[1] - PRECISION[dtype])
-    return step
+class Case(Protocol):
+    def error(self, device: Device) -> float:
+        """Return the worst error, as a share of what is allowed."""
 
 
 @dataclass
@@ -41,10 +36,10 @@ class RopeCase:
 
     def error(self, device: Device) -> float:
         random = np.random.default_rng(0)
-        inputs = [_sample(random, BATCH, heads, LENGTH, ROTARY) for heads in (8, 1, 1)]
+        inputs = [sample(random, BATCH, heads, LENGTH, ROTARY) for heads in (8, 1, 1)]
         got = device.get(device.rope(*(device.put(each, self.dtype) for each in inputs)))
         exact, size = _reference.rope_with_sizes(*inputs)
-        return float(np.max(abs(got - exact) / _step(size, self.dtype)))
+        return float(np.max(abs(got - exact) / step(size, self.dtype)))
 
 
 @dataclass
@@ -80,9 +75,9 @@ class WriteCase:
     def error(self, device: Device) -> float:
         """Return the worst error in steps of the stored type. A stray write is a vast one."""
         random, has_v = np.random.default_rng(0), self.extra == "v"
-        kv = _sample(random, BATCH, 1, LENGTH, 192 if has_v else 512 + ROTARY)
-        gamma, v = _sample(random, 192 if has_v else 512), _sample(random, BATCH, 1, LENGTH, 128)
-        angles = [_sample(random, BATCH, 1, LENGTH, ROTARY) for _ in range(2)]
+        kv = sample(random, BATCH, 1, LENGTH, 192 if has_v else 512 + ROTARY)
+        gamma, v = sample(random, 192 if has_v else 512), sample(random, BATCH, 1, LENGTH, 128)
+        angles = [sample(random, BATCH, 1, LENGTH, ROTARY) for _ in range(2)]
         index, stored = self._index(random), "int8" if "int8" in self.extra else self.dtype
         options = {"cache_mode": self.mode, "is_output_kv": self.extra == "outputs"}
         if has_v:
@@ -91,7 +86,7 @@ class WriteCase:
         for part, (rows, sizes) in zip(("k_rope", "c_kv"), parts, strict=True):
             width = rows.shape[-1]
             if stored == "int8":
-                scale, offset = 16 * _sample(random, width), 4 * _sample(random, width)
+                scale, offset = 16 * sample(random, width), 4 * sample(random, width)
                 options[f"{part}_scale"] = device.put(scale, "float32")
                 if "offsets" in self.extra:
                     options[f"{part}_offset"] = device.put(offset, "float32")
@@ -99,19 +94,20 @@ class WriteCase:
             outer = (BATCH, 1, 2 * LENGTH) if self.mode == "Norm" else (PAGES, PAGE_SIZE, 1)
             exact, steps = np.full((*outer, width), SENTINEL), np.full((*outer, width), 1e-9)
             caches.append(device.put(exact, stored))
-            for target, source in ((exact, rows), (steps, _step(sizes, stored))):
+            for target, source in ((exact, rows), (steps, step(sizes, stored))):
                 _reference.scatter(target, source, index, self.mode, 32 if stored == "int8" else 16)
             expected.append((exact, steps))
         inputs = [device.put(each, self.dtype) for each in (kv, gamma, *angles)]
         results = device.write(*inputs, device.put(index, "int64"), *caches, **options)
         if self.extra == "outputs":
             caches += results
-            expected += [(rows, _step(sizes, self.dtype)) for rows, sizes in parts]
+            expected += [(rows, step(sizes, self.dtype)) for rows, sizes in parts]
         pairs = zip(map(device.get, caches), expected, strict=True)
         return float(np.max([np.max(abs(got - exact) / steps) for got, (exact, steps) in pairs]))
 
 
-CASES: list[RopeCase | WriteCase] = [
+# Within the limits of the vendor's kernels.
+VENDOR_CASES: list[Case] = [
     *(WriteCase(dtype, mode) for mode in MODES for dtype in PRECISION),
     *(WriteCase("float16", mode, "int8") for mode in MODES[2:]),
     *(
@@ -120,29 +116,31 @@ CASES: list[RopeCase | WriteCase] = [
     ),
     *(RopeCase(dtype) for dtype in PRECISION),
 ]
+CASES: list[Case] = [*VENDOR_CASES, *selftest_cache.CASES]
+DEVICES: dict[str, Callable[[], Device]] = {"cpu": Cpu, "cuda": Cuda, "npu": Npu}
 
 
-def _outcome(case: RopeCase | WriteCase, device: Device) -> tuple[str, str]:
+def _outcome(case: Case, device: Device) -> tuple[str, str]:
     try:
         error = case.error(device)
     except (UnavailableError, _ascend.UnsupportedError) as reason:
         return "skipped", str(reason)
     except Exception as failure:  # The vendor's code may raise anything, and other cases remain.
         return "FAILED", f"{type(failure).__name__}: {failure}".partition("\n")[0]
-    return "ok" if error <= 1 else "FAILED", f"{error:.2g} steps"
+    return "ok" if error <= 1 else "FAILED", f"{error:.2g}"
 
 
 def run_selftest(console: Console, device_name: str) -> int:
     """Print a row for each case, and return the exit status."""
     try:
-        device: Device = Npu() if device_name == "npu" else Cpu()
+        device = DEVICES[device_name]()
     except UnavailableError as reason:
         print(f"latentops: {reason}", file=sys.stderr)
         return 2
-    console.print(Text(f"Device: {device.name}\nA case passes within one step of its stored type."))
+    console.print(Text(f"Device: {device.name}\nAn error of 1 is the most that a case allows."))
     table = Table("case", "result", "worst error", box=box.SIMPLE_HEAD)
     counts = {"ok": 0, "skipped": 0, "FAILED": 0}
-    for case in CASES:
+    for case in VENDOR_CASES if device_name == "npu" else CASES:
         result, detail = _outcome(case, device)
         counts[result] += 1
         colour = {"ok": "green", "skipped": "yellow", "FAILED": "red"}[result]

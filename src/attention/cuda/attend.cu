@@ -42,12 +42,12 @@ struct Plan {
 };
 
 // A thread for each octet of the result.
-__global__ void __launch_bounds__(kFoldThreads)
+__global__ void __launch_bounds__(kFoldThreads, 1)
     fold_parts(const __grid_constant__ AttentionJob job) {
   const Division place = divide(thread_of_grid(), job.pitch / kOctet);
   const Division row = divide(place.quotient, job.operands.heads);
-  const int64_t token = row.quotient;
-  if (token >= job.tokens) return;
+  if (row.quotient >= job.tokens) return;
+  const auto token = static_cast<int>(row.quotient);
   const auto head = static_cast<int>(row.remainder);
   const int column = kOctet * static_cast<int>(place.remainder);
   const int visible = job.keys_of.query(token).visible;

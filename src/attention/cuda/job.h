@@ -18,22 +18,22 @@ inline constexpr int kShortestPart = 512;
 inline constexpr int kMostParts = 64;
 
 __device__ inline int part_length(int visible) {
-  return max(kShortestPart, static_cast<int>(round_up(ceil_div(visible, kMostParts), kTileKeys)));
+  constexpr int kTileOfEach = kMostParts * kTileKeys;
+  return max(kShortestPart, (visible + kTileOfEach - 1) / kTileOfEach * kTileKeys);
 }
 
 // A block's share of a call: some heads of one query, over one part of its keys or all of them.
 struct Task {
-  int64_t token;
+  int token;
   int first_head;
   int first_column;
   int part;
   KeysOfQueries::Query query;
-  int part_length;
   int begin;
   int end;
 
   __device__ bool ends_a_part(int tile) const {
-    return tile + kTileKeys >= end || (tile + kTileKeys) % part_length == 0;
+    return tile + kTileKeys >= end || (tile + kTileKeys) % part_length(query.visible) == 0;
   }
 };
 
@@ -68,12 +68,11 @@ struct AttentionJob {
     task.first_column = take(column_blocks) * kBlockColumns;
     task.first_head = take(head_blocks) * heads_of_block;
     task.part = take(parts);
-    task.token = rest;
+    task.token = static_cast<int>(rest);
     task.query = keys_of.query(task.token);
-    task.part_length = part_length(task.query.visible);
-    task.begin = task.part * task.part_length;
-    task.end =
-        parts > 1 ? min(task.begin + task.part_length, task.query.visible) : task.query.visible;
+    const int length = part_length(task.query.visible);
+    task.begin = task.part * length;
+    task.end = parts > 1 ? min(task.begin + length, task.query.visible) : task.query.visible;
     return task;
   }
 

@@ -19,7 +19,7 @@ struct Job {
 };
 
 // One block. A bad length counts as 0, and no sequence ends past the last token.
-__global__ void __launch_bounds__(kThreads) find_query_ends(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, 1) find_query_ends(const __grid_constant__ Job job) {
   auto& storage = *reinterpret_cast<Scan::TempStorage*>(shared_memory());
   int64_t total = 0;
   for (int64_t first = 0; first < job.count; first += kThreads) {

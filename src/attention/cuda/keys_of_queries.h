@@ -11,7 +11,7 @@ namespace latentops::cuda {
 class KeysOfQueries {
  public:
   struct Query {
-    int64_t sequence;
+    int sequence;
     int visible;  // how many of the first keys it sees; none if its lengths are bad
   };
 
@@ -23,11 +23,11 @@ class KeysOfQueries {
   // It may launch a kernel, to fill `ends`.
   KeysOfQueries(const Sequences& sequences, const CacheLayout& keys, int* ends, const Queue& queue);
 
-  __device__ Query query(int64_t token) const {
+  __device__ Query query(int token) const {
     if (is_listed_) return {token, max_length_};
-    int64_t sequence = token;
-    int64_t first = token;
-    int64_t end = token + 1;
+    int sequence = token;
+    int first = token;
+    int end = token + 1;
     if (ends_ != nullptr) {
       sequence = sequence_of(token);
       if (sequence == count_) return {0, 0};
@@ -51,7 +51,7 @@ class KeysOfQueries {
   }
 
  private:
-  __device__ int sequence_of(int64_t token) const {
+  __device__ int sequence_of(int token) const {
     int low = 0;
     for (int high = count_; low < high;) {
       const int middle = (low + high) / 2;

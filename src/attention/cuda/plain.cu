@@ -8,15 +8,16 @@ namespace {
 constexpr int kHeads = PlainTile::kHeadsOfWarp;
 constexpr int kOctets = kBlockColumns / kOctet / kLanes;  // of a lane
 
+struct Sums {
+  Softmax softmax[kHeads];
+  Octet values[kHeads][kOctets] = {};
+};
+
 struct Shared {
   PlainTile::Shared tile;
   alignas(16) float weights[PlainTile::kWarps][kTileKeys][kHeads];
   int64_t slots[PlainTile::kWarps][kTileKeys];
-};
-
-struct Sums {
-  Softmax softmax[kHeads];
-  Octet values[kHeads][kOctets] = {};
+  Sums totals[PlainTile::kThreads];  // Registers have room only for the current part.
 };
 
 __device__ int column_of(const Task& task, int octet) {
@@ -79,7 +80,7 @@ __global__ void __launch_bounds__(PlainTile::kThreads, 2)
   const Task task = job.task();
   if (job.is_idle(task)) return;
   Sums part;
-  Sums total;
+  Sums& total = shared.totals[thread()] = part;
   for (int first = task.begin; first < task.end; first += kTileKeys) {
     const int64_t slot = job.keys_of.slot_of(task.query, first + lane());
     const PlainTile tile(job.operands, task.token, task.first_head, slot, shared.tile);

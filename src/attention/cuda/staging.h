@@ -17,9 +17,57 @@ LATENTOPS_ANYWHERE inline int padded(int width) { return (width + kStep - 1) / k
 // The last 16 bytes spread eight rows over all the banks.
 struct alignas(16) StagedRow {
   uint16_t values[kMostDepth];
-  bool is_present;
+  int64_t slot;  // negative for an absent key
 };
 using Stage = StagedRow[kTileKeys];
+
+// Whether cp.async can move a part's rows, and they fit in a stage.
+LATENTOPS_ANYWHERE inline bool can_copy(const Rows& part) {
+  return part.alignment == 16 && part.size <= 2 && part.bytes % 16 == 0;
+}
+
+// DeepSeek V3.2's latents, as decode() would give them. This needs no branch for each octet.
+template <class T, class Stored>
+__device__ void decode_tiles(const Part& part, const Part::Place& place, const uint16_t* copied,
+                             uint16_t* to, int sharers) {
+#pragma unroll 1
+  for (int column = thread() % sharers * kOctet; column < part.width; column += kTileWidth) {
+    const float scale = part.tile_scale_at(place, column);
+#pragma unroll 1
+    for (int near = column; near < column + kTileWidth / 2; near += kOctet * sharers) {
+#pragma unroll
+      for (int at = near; at < near + kTileWidth; at += kTileWidth / 2)
+        store_aligned<2>(to + at,
+                         pack<T>(unpack<Stored>(load_aligned<1>(copied + at / 2)) * scale));
+    }
+  }
+}
+
+// One of `sharers` threads decodes its octets of a key.
+template <class T>
+__device__ void decode(const Part& part, int64_t slot, const uint16_t* copied, uint16_t* to,
+                       int sharers) {
+  const Part::Place place = slot < 0 ? Part::Place{} : part.place(slot);
+  if (slot >= 0 && part.has_tiles() && can_copy(part)) {
+    if (part.type == DType::int8) return decode_tiles<T, int8_t>(part, place, copied, to, sharers);
+    return decode_tiles<T, Fp8E4M3>(part, place, copied, to, sharers);
+  }
+#pragma unroll 1
+  for (int column = thread() % sharers * kOctet; column < padded(part.width);
+       column += kOctet * sharers) {
+    Octet values{};
+    if (slot >= 0 && column < part.width) {
+      values = visit<Types::stored>(part.type, [&](auto value) {
+        const auto* const all = reinterpret_cast<const decltype(value)*>(copied);
+        return unpack<decltype(value)>(can_copy(part)
+                                           ? load_aligned<sizeof value>(all + column)
+                                           : part.load_bytes<sizeof value>(place.values, column));
+      });
+      values = part.decoded(values, place, column);
+    }
+    store_aligned<2>(to + column, pack<T>(values));
+  }
+}
 
 // A few neighbouring threads share each key.
 //
@@ -33,7 +81,7 @@ class Staging {
         task_(task),
         stages_(stages),
         sharers_(static_cast<int>(blockDim.x) / kTileKeys) {
-    fetch(slot_ = slot_in(task.begin), stages_[0]);
+    fetch(slot_in(task.begin), stages_[0]);
   }
 
   // Free until the first call of arrive().
@@ -47,16 +95,17 @@ class Staging {
     wait_for_copies<0>();
     __syncthreads();
     if constexpr (kConverts) {
-      decode(stages_[0][key()], stages_[1][key()]);
+      const StagedRow& copied = stages_[0][key()];
+      StagedRow& row = stages_[1][key()];
+#pragma unroll 1
+      for (int segment = 0; segment < 2; ++segment)
+        decode<T>(job_.operands.keys[segment], copied.slot, copied.values + start_of(segment),
+                  row.values + start_of(segment), sharers_);
+      if (first_piece() == 0) row.slot = copied.slot;
       __syncthreads();
     }
-    if (first + kTileKeys < task_.end) fetch(slot_ = next_slot, stages_[1 - number]);
+    if (first + kTileKeys < task_.end) fetch(next_slot, stages_[1 - number]);
     return stages_[number];
-  }
-
-  // Whether cp.async can move a part's rows, and they fit in a stage.
-  LATENTOPS_ANYWHERE static bool can_copy(const Rows& part) {
-    return part.alignment == 16 && part.size <= 2 && part.bytes % 16 == 0;
   }
 
  private:
@@ -87,42 +136,14 @@ class Staging {
         store_aligned<2>(to + byte, {});
       if (kConverts && slot >= 0 && part.has_tiles()) prefetch(part.place(slot).tile_scales);
     }
-    if (!kConverts && first_piece() == 0) row.is_present = slot >= 0;
+    if (first_piece() == 0) row.slot = slot;
     commit_copies();
-  }
-
-  __device__ void decode(const StagedRow& stored, StagedRow& row) const {
-#pragma unroll 1
-    for (int segment = 0; segment < 2; ++segment) {
-      const Part& part = job_.operands.keys[segment];
-      if (part.width == 0) continue;
-      const Part::Place place = slot_ < 0 ? Part::Place{} : part.place(slot_);
-      const auto* const copied =
-          reinterpret_cast<const std::byte*>(stored.values + start_of(segment));
-#pragma unroll 1
-      for (int column = kOctet * first_piece(); column < padded(part.width);
-           column += kOctet * sharers_) {
-        Octet values{};
-        if (slot_ >= 0 && column < part.width) {
-          values = visit<Types::stored>(part.type, [&](auto value) {
-            constexpr int kSize = sizeof value;
-            return unpack<decltype(value)>(can_copy(part)
-                                               ? load_aligned<kSize>(copied + sizeof value * column)
-                                               : part.load_bytes<kSize>(place.values, column));
-          });
-          values = part.decoded(values, place, column);
-        }
-        store_aligned<2>(row.values + start_of(segment) + column, pack<T>(values));
-      }
-    }
-    if (first_piece() == 0) row.is_present = slot_ >= 0;
   }
 
   const AttentionJob& job_;
   const Task& task_;
   Stage* stages_;
   int sharers_;
-  int64_t slot_;  // of this thread's key, in the tile that is on its way
 };
 
 }  // namespace latentops::cuda

@@ -34,6 +34,11 @@ __device__ int team() { return warp() / kWarpsOfTeam; }
 __device__ int member() { return warp() % kWarpsOfTeam; }
 __device__ int column_of(int step) { return kStep * (step * kWarpsOfTeam + member()); }
 
+// How many of a width's steps are this warp's.
+__device__ int steps_in(int width) {
+  return (padded(width) / kStep + kWarpsOfTeam - 1 - member()) / kWarpsOfTeam;
+}
+
 struct Sums {
   Softmax softmax[2];
   Matrix<2 * kValueSteps> values = {};
@@ -64,10 +69,11 @@ class Queries {
 
   // This warp's share of queries . keys.
   __device__ void multiply(const Stage& keys, Products& products) const {
+    const int steps = steps_in(depth_);
     Matrix<kKeyGroups> sums = {};
 #pragma unroll
     for (int step = 0; step < kDepthSteps; ++step) {
-      if (column_of(step) >= depth_) break;
+      if (step == steps) break;
 #pragma unroll
       for (int group = 0; group < kKeyGroups; group += 2) {
         const StagedRow& row = keys[8 * (group + lane() / 16) + lane() % 8];
@@ -88,7 +94,7 @@ class Queries {
 
 __device__ void add_up_scores(const Products& products, const Stage& keys, float scale,
                               Matrix<kKeyGroups>& scores) {
-  const unsigned present = __ballot_sync(kAllLanes, keys[lane()].is_present) >> (lane() % 4 * 2);
+  const unsigned present = __ballot_sync(kAllLanes, keys[lane()].slot >= 0) >> (lane() % 4 * 2);
 #pragma unroll
   for (int g = 0; g < kKeyGroups; ++g) {
     float sums[4] = {};
@@ -135,7 +141,7 @@ __device__ void add_values(const Matrix<kKeyGroups>& weights, const Stage& keys,
     const uint16_t* const own = keys[8 * group + lane() % 16].values + lane() / 16 * 8;
 #pragma unroll
     for (int g = 0; g < 2 * kValueSteps; g += 2) {
-      if (column_of(g / 2) >= width) break;
+      if (kStep * kWarpsOfTeam * g / 2 >= width) break;  // Columns past it are not stored.
       const Fragments value = load_fragments<true>(own + column_of(g / 2));
       multiply_add<T>(part.values[g], operand, value.pair[0], value.pair[1]);
       multiply_add<T>(part.values[g + 1], operand, value.pair[2], value.pair[3]);
@@ -211,8 +217,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 template <class T>
 auto kernel_for(const Operands& operands) {
   const bool is_copied = std::ranges::all_of(operands.keys, [&](const Part& part) {
-    return part.width == 0 ||
-           (part.type == operands.queries[0].type && Staging<T, false>::can_copy(part));
+    return part.width == 0 || (part.type == operands.queries[0].type && can_copy(part));
   });
   return is_copied ? attend_by_mma<T, false> : attend_by_mma<T, true>;
 }
@@ -223,7 +228,11 @@ bool fits_tensor_cores(const Scoring& scoring) {
   const int64_t latent = round_up(scoring.keys[0].width, kStep);
   // Decoded keys need bf16's range. Rounded to fp16, they might overflow where no score does.
   const DType type = scoring.queries[0].type;
-  const bool holds_keys = type == DType::bf16 || (type == DType::fp16 && std::ranges::all_of(scoring.keys, [](const CachePart& part) { return part.width == 0 || part.type == DType::fp16; }));
+  const bool holds_keys =
+      type == DType::bf16 ||
+      (type == DType::fp16 && std::ranges::all_of(scoring.keys, [](const CachePart& part) {
+         return part.width == 0 || part.type == DType::fp16;
+       }));
   return holds_keys && latent <= kBlockColumns && latent + scoring.keys[1].width <= kMostDepth;
 }
 

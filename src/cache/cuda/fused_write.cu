@@ -1,4 +1,4 @@
-// A warp for each row. Tokens are independent, so two with one slot may each write part of it.
+// Half a warp for each row. Tokens are independent, so two with one slot may each write part of it.
 #include "cache/fused_write.h"
 
 #include "cache/cuda/norm.h"
@@ -9,7 +9,7 @@
 namespace latentops::cuda {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kThreads = 128;
 
 // A batch is a page, and a token a row of it.
 Rows rows_of(const TokenRows& rows) {
@@ -70,7 +70,7 @@ __device__ void write_latent(const Job& job, const Token& token, int64_t slot, F
     const Octet x = job.latent.load(row, column);
     return is_normed ? job.norm.apply(x, column, factors) : x;
   };
-  for (int column = kOctet * lane(); column < job.latent_out.width; column += kOctet * kLanes)
+  for (int column = first_column(); column < job.latent_out.width; column += kRowStep)
     job.latent_out.store(token.in(job.latent_out), column, latent_at(column));
   if (slot < 0 || job.latent.width == 0) return;
   const Part::Place place = job.latent_part.place(slot, token.head);
@@ -87,19 +87,18 @@ __device__ void write_key(const Job& job, const Token& token, const Token& angle
     return job.norms_key ? job.norm.apply(x, column, factors) : x;
   };
 #pragma unroll 1
-  for (int column = kOctet * lane(); column < job.key.width; column += kOctet * kLanes) {
+  for (int column = first_column(); column < job.key.width; column += kRowStep) {
+    const auto cos = [&] { return job.cos.load(angles.in(job.cos), column); };
+    const auto sin = [&] { return job.sin.load(angles.in(job.sin), column); };
     const Octet key =
-        column >= job.rotation.width
-            ? key_at(column)
-            : job.rotation.apply(column, key_at, job.cos.load(angles.in(job.cos), column),
-                                 job.sin.load(angles.in(job.sin), column));
+        column < job.rotation.width ? job.rotation.apply(column, key_at, cos, sin) : key_at(column);
     if (job.key_out) job.key_out.store(token.in(job.key_out), column, key);
     if (slot >= 0) job.key_part.write(job.key_part.place(slot, token.head), column, key);
   }
 }
 
-__global__ void __launch_bounds__(kWarps* kLanes) write_rows(const __grid_constant__ Job job) {
-  const int64_t row = int64_t{blockIdx.x} * kWarps + warp();
+__global__ void __launch_bounds__(kThreads, 5) write_rows(const __grid_constant__ Job job) {
+  const int64_t row = thread_of_grid() / HalfWarp::kSize;
   if (row >= job.rows) return;
   const Division by_head = divide(row, job.heads);
   const Division by_batch = divide(by_head.quotient, job.length);
@@ -119,7 +118,7 @@ __global__ void __launch_bounds__(kWarps* kLanes) write_rows(const __grid_consta
 
   const Rows& normed = job.norms_key ? job.key : job.latent;
   const Factors factors =
-      job.norm ? job.norm.measure<WarpTeam>(normed, token.in(normed)) : Factors{};
+      job.norm ? job.norm.measure<HalfWarp>(normed, token.in(normed)) : Factors{};
   write_latent(job, token, slot, factors);
   write_key(job, token, angles, slot, factors);
 }
@@ -152,7 +151,7 @@ void fused_write(const FusedWrite& write, Queue& queue) {
                 .latent_part = Part(write.latent_part),
                 .key_out = rows_of(write.key_out),
                 .latent_out = rows_of(write.latent_out)};
-  launch(queue, write_rows, {ceil_div(rows, kWarps), kWarps * kLanes}, job);
+  launch(queue, write_rows, {ceil_div(rows, kThreads / HalfWarp::kSize), kThreads}, job);
 }
 
 }  // namespace latentops::cuda

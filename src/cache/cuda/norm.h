@@ -7,17 +7,6 @@
 
 namespace latentops::cuda {
 
-// A team's threads are numbered, and all get the same bits from sum().
-struct WarpTeam {
-  static constexpr int kSize = kLanes;
-
-  __device__ static int member() { return lane(); }
-  template <class T>
-  __device__ static T sum(T value) {
-    return sum_of_lanes(value);
-  }
-};
-
 // 1 / rms, as a product, since it may be out of fp32's range when no result is.
 struct Factors {
   float first = 1;
@@ -36,6 +25,7 @@ class Norm {
 
   __device__ explicit operator bool() const { return static_cast<bool>(gamma_); }
 
+  // A Team is like HalfWarp.
   template <class Team>
   __device__ Factors measure(const Rows& x, const std::byte* row) const {
     CarefulSum total;

@@ -14,6 +14,7 @@ class Table {
   Table() = default;
   Table(const Tensor* tensor, int64_t width) {
     if (tensor == nullptr || width == 0) return;
+    data_ = tensor->data;
     elements_ = Strided::elements_of(*tensor);
     width_ = tensor->elements() == 1 ? 0 : static_cast<int>(width);
     head_pitch_ = tensor->elements() > width ? width_ : 0;
@@ -26,17 +27,17 @@ class Table {
   // Past the row's end it repeats the last value.
   __device__ Octet at(int64_t head, int column) const {
     const int64_t first = head * head_pitch_;
-    if (width_ == 0) return Octet::all(*reinterpret_cast<const float*>(elements_.at(0)));
-    return is_aligned_ ? load_floats(elements_.at(first + column)) : gather(first, column);
+    if (width_ == 0) return Octet::all(*static_cast<const float*>(data_));
+    if (is_aligned_) return load_floats(static_cast<const float*>(data_) + first + column);
+    return Octet::one_by_one([&](int i) { return value_at(first + min(column + i, width_ - 1)); });
   }
 
  private:
-  [[gnu::noinline]] __device__ Octet gather(int64_t first, int column) const {
-    return Octet::one_by_one([&](int i) {
-      return *reinterpret_cast<const float*>(elements_.at(first + min(column + i, width_ - 1)));
-    });
+  [[gnu::noinline]] __device__ float value_at(int64_t position) const {
+    return *reinterpret_cast<const float*>(elements_.at(position));
   }
 
+  const void* data_ = nullptr;
   Strided elements_;
   int width_ = 0;  // 0 if one value serves all
   int head_pitch_ = 0;
@@ -71,7 +72,7 @@ class Part : public Rows {
   __device__ float tile_scale_at(const Place& at, int column) const {
     const int tile = tile_of(column);
     if (tile_scales_.alignment >= 4) return reinterpret_cast<const float*>(at.tile_scales)[tile];
-    return tile_scales_.load(at.tile_scales, tile / kOctet * kOctet).pick(tile % kOctet);
+    return bits_as<float>(tile_scales_.gather_word(at.tile_scales, 4 * tile));
   }
 
   // The real values, from those stored at that place.
@@ -79,11 +80,10 @@ class Part : public Rows {
     if (has_tiles()) {
       stored = stored * tile_scale_at(at, column);
     } else if (scale_) {
+      if (offset_) stored = stored - offset_.at(at.head, column);
       const Octet scale = scale_.at(at.head, column);
-      const Octet offset = offset_ ? offset_.at(at.head, column) : Octet{};
-      stored = scale_divides_
-                   ? stored * scale
-                   : Octet::of([&](int i) { return __fdividef(stored[i] - offset[i], scale[i]); });
+      stored = scale_divides_ ? stored * scale
+                              : Octet::of([&](int i) { return __fdividef(stored[i], scale[i]); });
     }
     if (column + kOctet <= width) return stored;
     return Octet::of([&](int i) { return column + i < width ? stored[i] : 0; });
@@ -97,31 +97,29 @@ class Part : public Rows {
   __device__ void write(const Place& at, int column, Octet values) const {
     if (scale_) {
       const Octet scale = scale_.at(at.head, column);
-      // Adding -0 keeps the sign of a zero.
-      const Octet offset = offset_ ? offset_.at(at.head, column) : Octet::all(-0.0F);
-      const Octet factor = scale_divides_ ? Octet::all(1 / scale[0]) : scale;
-      values = Octet::of([&](int i) { return fmaf(values[i], factor[i], offset[i]); });
+      values = scale_divides_ ? values * (1 / scale[0]) : values * scale;
+      if (offset_) values = values + offset_.at(at.head, column);
     }
     store<Types::stored>(at.values, column, values);
   }
 
-  // A warp writes the row whose octets are octet_at(column).
+  // Half a warp writes the row whose octets are octet_at(column).
   template <class OctetAt>
   __device__ void write_row(const Place& at, OctetAt octet_at) const {
-    constexpr int kStep = kOctet * kLanes;
+    static_assert(kRowStep == kTileWidth);
     // A tile that is a whole row takes a pass of its own to measure.
     const bool is_one_tile = has_tiles() && tile_width_ != kTileWidth;
     uint32_t largest = 0;
-    for (int column = kOctet * lane(); is_one_tile && column < width; column += kStep)
+    for (int column = first_column(); is_one_tile && column < width; column += kRowStep)
       largest = max(largest, largest_bits(octet_at(column)));
-    if (is_one_tile) largest = max_of_lanes(largest);
+    if (is_one_tile) largest = HalfWarp::largest(largest);
 
 #pragma unroll 1
-    for (int first = 0; first < width; first += kStep) {
-      const int column = first + kOctet * lane();
+    for (int first = 0; first < width; first += kRowStep) {
+      const int column = first + first_column();
       Octet values = column < width ? octet_at(column) : Octet{};
       if (has_tiles()) {
-        if (!is_one_tile) largest = max_of_lanes<kTileWidth / kOctet>(largest_bits(values));
+        if (!is_one_tile) largest = HalfWarp::largest(largest_bits(values));
         const float scale = tile_scale(type, bits_as<float>(largest), least_scale_);
         if (column < width && column == tile_of(column) * kTileWidth)
           set_tile_scale(at, tile_of(column), scale);
@@ -132,14 +130,14 @@ class Part : public Rows {
     }
   }
 
-  // A warp copies a row's very bytes to a part that encodes alike.
+  // Half a warp copies a row's very bytes to a part that encodes alike.
   __device__ void copy_stored(const Place& at, const Part& target, const Place& to) const {
     copy(at.values, target, to.values);
-    for (int tile = lane(); tile < tile_scales_.width; tile += kLanes)
+    for (int tile = HalfWarp::member(); tile < tile_scales_.width; tile += HalfWarp::kSize)
       target.set_tile_scale(to, tile, tile_scale_at(at, tile * kTileWidth));
   }
 
-  // A warp compares the scales of two parts that share a format.
+  // Half a warp compares the scales of two parts that share a format.
   __device__ bool has_the_scales_of(const Part& other) const {
     if (!scale_) return true;
     bool differs = false;
@@ -149,11 +147,11 @@ class Part : public Rows {
 #pragma unroll
       for (int i = 0; i < kOctet; ++i) differs |= first[i] != second[i];
     };
-    for (int column = kOctet * lane(); column < width; column += kOctet * kLanes) {
+    for (int column = first_column(); column < width; column += kRowStep) {
       compare(scale_, other.scale_, column);
       compare(offset_, other.offset_, column);
     }
-    return __ballot_sync(kAllLanes, differs) == 0;
+    return !HalfWarp::any(differs);
   }
 
  private:
@@ -171,11 +169,10 @@ class Part : public Rows {
   }
 
   __device__ void set_tile_scale(const Place& at, int tile, float scale) const {
-    std::byte* const to = at.tile_scales + sizeof(float) * tile;  // What is written is not strided.
     if (tile_scales_.alignment >= 4) {
-      *reinterpret_cast<float*>(to) = scale;
+      reinterpret_cast<float*>(at.tile_scales)[tile] = scale;
     } else {
-      for (int b = 0; b < 4; ++b) to[b] = static_cast<std::byte>(bits_as<uint32_t>(scale) >> 8 * b);
+      tile_scales_.scatter_word(at.tile_scales, 4 * tile, bits_as<uint32_t>(scale));
     }
   }
 

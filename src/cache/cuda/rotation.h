@@ -12,15 +12,19 @@ struct Rotation {
   int width = 0;
   int group = 0;
 
-  // x(column) is an octet of the row. The column is below `width`.
-  template <class OctetAt>
-  __device__ Octet apply(int column, OctetAt x, const Octet& cos, const Octet& sin) const {
+  // x(column) is an octet of the row, and cos() and sin() the angles here. The column is below
+  // `width`.
+  template <class OctetAt, class Cos, class Sin>
+  __device__ Octet apply(int column, OctetAt x, Cos cos, Sin sin) const {
     const Terms terms = style == RopeStyle::pairs || group % (2 * kOctet) == 0
                             ? whole_terms(column, x)
                             : scattered_terms(column, x);
+    const Octet by = cos();
+    const Octet kept = Octet::of(
+        [&](int i) { return column + i < width ? terms.kept[i] * by[i] : terms.kept[i]; });
+    const Octet turn = sin();
     return Octet::of([&](int i) {
-      return column + i < width ? fmaf(terms.turned[i], sin[i], terms.kept[i] * cos[i])
-                                : terms.kept[i];
+      return column + i < width ? fmaf(terms.turned[i], turn[i], kept[i]) : kept[i];
     });
   }
 

@@ -1,4 +1,4 @@
-// A warp for each part of each row.
+// Half a warp for each row.
 #include "cache/row_copy.h"
 
 #include "cache/cuda/part.h"
@@ -7,7 +7,7 @@
 namespace latentops::cuda {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kThreads = 128;
 
 struct PartCopy {
   PartCopy(const CachePart& from, const CachePart& to, Reorder order)
@@ -33,7 +33,6 @@ struct PartCopy {
     const Part::Place read_at = from < 0 ? Part::Place{} : source.place(from);
     if (from >= 0 && may_keep_bytes && source.has_the_scales_of(target))
       return source.copy_stored(read_at, target, target.place(to));
-    if (from >= 0) source.prefetch_row(read_at.values);
     target.write_row(target.place(to),
                      [&](int column) { return from < 0 ? Octet{} : read(read_at, column); });
   }
@@ -51,9 +50,8 @@ struct Job {
   PartCopy parts[2];
 };
 
-__global__ void __launch_bounds__(kWarps* kLanes) copy_parts(const __grid_constant__ Job job) {
-  const int64_t number = int64_t{blockIdx.x} * kWarps + warp();
-  const int64_t token = number / 2;
+__global__ void __launch_bounds__(kThreads, 1) copy_parts(const __grid_constant__ Job job) {
+  const int64_t token = thread_of_grid() / HalfWarp::kSize;
   if (token >= job.tokens) return;
   const PartCopy& latent = job.parts[0];
   const int64_t from = job.source_slots.below(latent.source.layout.capacity(), token);
@@ -63,7 +61,11 @@ __global__ void __launch_bounds__(kWarps* kLanes) copy_parts(const __grid_consta
     const bool is_source_bad = from < 0 && job.source_slots.unchecked(token) >= 0;
     if (to < 0 || is_source_bad) return;
   }
-  job.parts[number % 2].run(from, to);
+  for (const PartCopy& part : job.parts) {
+    if (from >= 0) part.source.prefetch_row(part.source.layout.row(from, 0));
+  }
+#pragma unroll 1
+  for (const PartCopy& part : job.parts) part.run(from, to);
 }
 
 }  // namespace
@@ -76,7 +78,7 @@ void copy_rows(const RowCopy& copy, Queue& queue) {
                 {copy.target_slots, "target_slots", queue},
                 {{copy.source.latent, copy.target.latent, Reorder::none},
                  {copy.source.rope, copy.target.rope, copy.reorder}}};
-  launch(queue, copy_parts, {ceil_div(2 * tokens, kWarps), kWarps * kLanes}, job);
+  launch(queue, copy_parts, {ceil_div(tokens, kThreads / HalfWarp::kSize), kThreads}, job);
 }
 
 }  // namespace latentops::cuda

@@ -14,6 +14,10 @@
 
 namespace latentops::cuda {
 
+// Half a warp steps through a row.
+inline constexpr int kRowStep = kOctet * HalfWarp::kSize;
+__device__ inline int first_column() { return kOctet * HalfWarp::member(); }
+
 // A column is a multiple of 8. Values past the row's end read as zeros, and are not written.
 struct Rows {
   static constexpr int64_t kWidest = int64_t{1} << 28;  // so that a row's bytes fit in an int
@@ -50,14 +54,35 @@ struct Rows {
 
   template <int kSize>
   __device__ Packed load_bytes(const std::byte* row, int column) const {
-    if (column >= aligned_width) return gather(row, column * kSize);
-    return load_aligned<kSize>(row + layout.unstrided_offset_of(column * kSize));
+    if (column < aligned_width)
+      return load_aligned<kSize>(row + layout.unstrided_offset_of(column * kSize));
+    Packed packed{};
+#pragma unroll
+    for (int w = 0; w < 2 * kSize; ++w) packed.words[w] = gather_word(row, column * kSize + 4 * w);
+    return packed;
   }
 
   template <int kSize>
   __device__ void store_bytes(std::byte* row, int column, const Packed& packed) const {
-    if (column >= aligned_width) return scatter(row, column * kSize, packed);
-    store_aligned<kSize>(row + layout.unstrided_offset_of(column * kSize), packed);
+    if (column < aligned_width)
+      return store_aligned<kSize>(row + layout.unstrided_offset_of(column * kSize), packed);
+#pragma unroll
+    for (int w = 0; w < 2 * kSize; ++w) scatter_word(row, column * kSize + 4 * w, packed.words[w]);
+  }
+
+  // The slow way, for four bytes anywhere. Not inlined, as a kernel would hold hundreds of copies.
+  [[gnu::noinline]] __device__ uint32_t gather_word(const std::byte* row, int first) const {
+    uint32_t word = 0;
+#pragma unroll 1
+    for (int b = min(first + 4, bytes) - 1; b >= first; --b)
+      word = word << 8 | static_cast<uint32_t>(row[layout.offset_of(b)]);
+    return word;
+  }
+
+  [[gnu::noinline]] __device__ void scatter_word(std::byte* row, int first, uint32_t word) const {
+#pragma unroll 1
+    for (int b = first; b < min(first + 4, bytes); ++b, word >>= 8)
+      row[layout.offset_of(b)] = static_cast<std::byte>(word);
   }
 
   template <Types kTypes = Types::floats>
@@ -82,10 +107,10 @@ struct Rows {
     });
   }
 
-  // A warp copies a row's very bytes to one of the same type.
+  // Half a warp copies a row's very bytes to one of the same type.
   __device__ void copy(const std::byte* row, const Rows& target, std::byte* to) const {
     const auto copy_as = [&](auto value) {
-      for (int column = kOctet * lane(); column < width; column += kOctet * kLanes)
+      for (int column = first_column(); column < width; column += kRowStep)
         target.store_bytes<sizeof value>(to, column, load_bytes<sizeof value>(row, column));
     };
     if (size == 1) return copy_as(uint8_t{});
@@ -93,9 +118,9 @@ struct Rows {
     copy_as(uint32_t{});
   }
 
-  // A warp asks for the first 2 KiB of a row, so that later loads do not each wait for memory.
+  // Half a warp asks for the first KiB of a row, so that later loads do not each wait for memory.
   __device__ void prefetch_row(const std::byte* row) const {
-    const int byte = 64 * lane();
+    const int byte = 64 * HalfWarp::member();
     if (byte < bytes && layout.rows_are_contiguous()) prefetch(row + byte);
   }
 
@@ -110,32 +135,6 @@ struct Rows {
   int bytes = 0;          // of a row
   int alignment = 0;      // of every row, up to 16; 0 if the last axis is strided
   int aligned_width = 0;  // the columns that whole accesses can reach
-
- private:
-  // The slow way, for any octet. Not inlined, as a kernel would hold dozens of copies.
-  [[gnu::noinline]] __device__ Packed gather(const std::byte* row, int first) const {
-    Packed packed{};
-#pragma unroll 1
-    for (int b = min(kOctet * size, bytes - first) - 1; b >= 0; --b) {
-#pragma unroll
-      for (int w = kOctet - 1; w > 0; --w)
-        packed.words[w] = packed.words[w] << 8 | packed.words[w - 1] >> 24;
-      packed.words[0] =
-          packed.words[0] << 8 | static_cast<uint32_t>(row[layout.offset_of(first + b)]);
-    }
-    return packed;
-  }
-
-  [[gnu::noinline]] __device__ void scatter(std::byte* row, int first, Packed packed) const {
-#pragma unroll 1
-    for (int b = first; b < min(first + kOctet * size, bytes); ++b) {
-      row[layout.offset_of(b)] = static_cast<std::byte>(packed.words[0]);
-#pragma unroll
-      for (int w = 0; w < kOctet - 1; ++w)
-        packed.words[w] = packed.words[w] >> 8 | packed.words[w + 1] << 24;
-      packed.words[kOctet - 1] >>= 8;
-    }
-  }
 };
 
 // The rows of a tensor of any rank, broadcast to those of `shape`.

@@ -19,7 +19,7 @@ struct Job {
   CacheLayout lse;
 };
 
-__global__ void __launch_bounds__(kThreads) merge_rows(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, 1) merge_rows(const __grid_constant__ Job job) {
   if (thread_of_grid() >= job.octets) return;
   const Division place = divide(thread_of_grid(), job.octets_of_row);
   const Division row = divide(place.quotient, job.heads);

@@ -8,8 +8,8 @@ namespace latentops::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-// A warp takes a row up to this width, and a block a wider one.
-constexpr int kWidestForAWarp = 1024;
+// Half a warp takes a row up to this width, and a block a wider one.
+constexpr int kWidestForHalfAWarp = 1024;
 
 struct BlockTeam {
   static constexpr int kSize = kThreads;
@@ -41,7 +41,7 @@ struct Job {
 };
 
 template <class Team>
-__global__ void __launch_bounds__(kThreads) normalise_rows(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, 3) normalise_rows(const __grid_constant__ Job job) {
   const int64_t row = thread_of_grid() / Team::kSize;
   if (row >= job.rows) return;
   const std::byte* const x = job.x.starts.at(row);
@@ -64,10 +64,11 @@ void latentops::ops::rms_norm::run_on_cuda(const Args& args, cuda::Queue& queue)
                 {args.gamma, args.epsilon},
                 {args.x, args.x.shape},
                 {args.out, args.x.shape}};
-  if (job.x.width > kWidestForAWarp) {
+  if (job.x.width > kWidestForHalfAWarp) {
     launch(queue, normalise_rows<BlockTeam>,
            {job.rows, kThreads, sizeof(BlockTeam::Shared<double>)}, job);
   } else {
-    launch(queue, normalise_rows<WarpTeam>, {ceil_div(job.rows, kThreads / kLanes), kThreads}, job);
+    launch(queue, normalise_rows<HalfWarp>,
+           {ceil_div(job.rows, kThreads / HalfWarp::kSize), kThreads}, job);
   }
 }

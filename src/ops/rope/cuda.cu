@@ -16,15 +16,14 @@ struct Job {
   TensorRows x, cos, sin, out;
 };
 
-__global__ void __launch_bounds__(kThreads) rotate_rows(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, 1) rotate_rows(const __grid_constant__ Job job) {
   if (thread_of_grid() >= job.octets) return;
   const Division place = divide(thread_of_grid(), job.octets_of_row);
   const int64_t row = place.quotient;
   const int column = kOctet * static_cast<int>(place.remainder);
   const std::byte* const x = job.x.starts.at(row);
-  job.x.prefetch_octet(x, column);
-  const Octet cos = job.cos.load(job.cos.starts.at(row), column);
-  const Octet sin = job.sin.load(job.sin.starts.at(row), column);
+  const auto cos = [&] { return job.cos.load(job.cos.starts.at(row), column); };
+  const auto sin = [&] { return job.sin.load(job.sin.starts.at(row), column); };
   job.out.store(job.out.starts.at(row), column,
                 job.rotation.apply(column, [&](int at) { return job.x.load(x, at); }, cos, sin));
 }

@@ -65,7 +65,7 @@ void run_on_cuda(const Args& args, cuda::Queue& queue) {
                   .out = static_cast<int32_t*>(args.out.data),
                   .out_pitch = args.out.strides[0]};
   for (; wave.first_token < tokens; wave.first_token += wave.tokens) {
-    wave.tokens = std::min(plan.tokens, tokens - wave.first_token);
+    wave.tokens = static_cast<int>(std::min(plan.tokens, tokens - wave.first_token));
     cuda::score_keys(wave, queue);
     cuda::select_keys(wave, queue);
   }

@@ -14,12 +14,12 @@ __device__ float rectified(float product) { return product < 0 ? 0 : product; }
 // A token's blocks take its keys in turns of `turn`.
 struct Share {
   __device__ Share(const Wave& wave, int turn)
-      : token(wave.first_token + blockIdx.x / wave.blocks_of_token),
+      : token(wave.first_token + static_cast<int>(blockIdx.x) / wave.blocks_of_token),
         query(wave.keys_of.query(token)),
         begin(static_cast<int>(blockIdx.x % wave.blocks_of_token) * turn),
         stride(wave.blocks_of_token * turn) {}
 
-  int64_t token;
+  int token;
   KeysOfQueries::Query query;
   int begin;
   int stride;
@@ -30,7 +30,7 @@ struct PlainShared {
   float sums[kWarps][kTileKeys];
 };
 
-__global__ void __launch_bounds__(kThreads) score_in_fp32(const __grid_constant__ Wave wave) {
+__global__ void __launch_bounds__(kThreads, 3) score_in_fp32(const __grid_constant__ Wave wave) {
   auto& shared = *reinterpret_cast<PlainShared*>(shared_memory());
   const Share share(wave, kTileKeys);
   for (int first = share.begin; first < share.query.visible; first += share.stride) {
@@ -161,7 +161,7 @@ class Keys {
 };
 
 template <class T, class Stored>
-__global__ void __launch_bounds__(kThreads) score_by_mma(const __grid_constant__ Wave wave) {
+__global__ void __launch_bounds__(kThreads, 3) score_by_mma(const __grid_constant__ Wave wave) {
   auto* const tiles = reinterpret_cast<HeadTile*>(shared_memory());
   const Share share(wave, kThreads);
   if (share.begin >= share.query.visible) return;
@@ -192,7 +192,7 @@ void score_keys(const Wave& wave, const Queue& queue) {
   const DType type = wave.operands.queries[0].type;
   const Part& keys = wave.operands.keys[0];
   const bool is_fp8 = keys.type == DType::fp8_e4m3fn;
-  const int64_t blocks = wave.tokens * wave.blocks_of_token;
+  const int64_t blocks = int64_t{wave.tokens} * wave.blocks_of_token;
   // Tensor cores take only operands that they hold exactly.
   if (type == DType::fp32 || (keys.type != type && !is_fp8) || keys.width > kMostDepth ||
       wave.operands.heads > kMostHeads) {

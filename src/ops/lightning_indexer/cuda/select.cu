@@ -88,9 +88,9 @@ __device__ void sort(Rank* ranks, int size) {
   }
 }
 
-__global__ void __launch_bounds__(kThreads) select_best(const __grid_constant__ Wave wave) {
+__global__ void __launch_bounds__(kThreads, 1) select_best(const __grid_constant__ Wave wave) {
   auto& shared = *reinterpret_cast<Shared*>(shared_memory());
-  const int64_t token = wave.first_token + blockIdx.x;
+  const int token = wave.first_token + static_cast<int>(blockIdx.x);
   const KeysOfQueries::Query query = wave.keys_of.query(token);
   const uint32_t* const orders = wave.orders + blockIdx.x * wave.order_pitch;
   Rank* const ranks =

@@ -22,8 +22,8 @@ struct Wave {
   KeysOfQueries keys_of;
   Operands operands;
   Rows weights;
-  int64_t first_token;
-  int64_t tokens;
+  int first_token;
+  int tokens;
   int blocks_of_token;  // that score its keys
 
   int64_t order_pitch;

@@ -1,4 +1,5 @@
-// Stands in for CUB's header, which is inline PTX. Like CUB's, the storage needs a barrier between uses.
+// Stands in for CUB's header, which is inline PTX. Like CUB's, the storage needs a barrier between
+// uses.
 #pragma once
 
 #include <cuda_runtime.h>
