@@ -34,8 +34,9 @@ inline constexpr int kMaxThreads = 4096;
 
 LATENTOPS_API std::string_view version();
 
-// A CUDA kernel skips a bad index, and records it. This waits for each GPU that calls have used,
-// and throws an Error of kind index for the first that a GPU has recorded since it was last asked.
+// A CUDA kernel skips a bad index, and records it. This waits for each GPU that has been given
+// indices, and throws an Error of kind index for the first that a GPU has recorded since it was
+// last asked.
 LATENTOPS_API void check_device_errors();
 
 // The settings below hold for the whole process. Each starts from an environment variable.

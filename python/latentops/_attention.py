@@ -162,7 +162,7 @@ def indexer_cache_write(key_cache: Tensor, k: Tensor, slots: Tensor) -> None:
         key_cache: [pages, P, D] in a float type. Or vLLM's uint8 [pages, P, D + 4], where a page
             is P * D fp8 values and then P fp32 scales.
         k: [T, D] in a float type.
-        slots: [T]. A negative entry skips the write, and the last token with a slot wins.
+        slots: [T]. A negative entry skips the write. On a CPU the last token with a slot wins.
     """
     _indexer_cache_write(key_cache, k, slots)
 

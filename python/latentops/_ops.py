@@ -58,7 +58,7 @@ def kv_rmsnorm_rope_cache(
         cos: [B or 1, N or 1, S or 1, Dk], indexed by output position.
         sin: As `cos`.
         index: Where each token goes; see `cache_mode`. A negative entry skips the write, and
-            the last of several tokens with one slot wins.
+            on a CPU the last of several tokens with one slot wins.
         k_cache: Takes the rotated keys, in place. Of kv's type, or int8 or fp8 with a scale.
         c_kv_cache: Takes the normalised latents, likewise.
         k_rope_scale: An 8-bit `k_cache` stores value * scale + offset. 1, D or N * D in fp32.

@@ -35,7 +35,7 @@ def set_streaming(policy: Literal["auto", "always", "never"]) -> None:
 def check_device_errors() -> None:
     """Wait for the GPUs, and raise an IndexError if a kernel has skipped a bad index.
 
-    It names the first since the last check. If no call has used a GPU, this does nothing.
+    It names the first since the last check. If no GPU has been given indices, this does nothing.
     """
     _native.check_device_errors()
 

@@ -1,0 +1,39 @@
+"""When CMake turns CUDA on. It needs nvcc on the PATH."""
+
+import pytest
+
+from support import ROOT, run
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds a library that loads as a driver would."""
+    path = tmp_path_factory.mktemp("option")
+    run("cc", "-shared", "-xc", "/dev/null", "-o", path / "libcuda.so.1")
+    return path
+
+
+def configure(folder, option="", **environment):
+    command = ("cmake", "-GNinja", "-S", ROOT, "-B", folder / "build", f"-DLATENTOPS_CUDA={option}")
+    return run(*command, **environment)
+
+
+def test_it_is_on_with_a_driver_unless_told_otherwise(folder):
+    driver = {"LD_LIBRARY_PATH": str(folder)}
+    assert "building with CUDA" in configure(folder, **driver)
+    assert "building without CUDA" in configure(folder, LATENTOPS_CUDA="off", **driver)
+    assert "building with CUDA" in configure(folder, "ON", LATENTOPS_CUDA="OFF")
+
+
+def test_it_is_off_with_no_driver_unless_told_otherwise(folder, tmp_path):
+    (tmp_path / "libcuda.so.1").write_text("It hides any real one, and cannot be loaded.")
+    no_driver = {"LD_LIBRARY_PATH": str(tmp_path)}
+    assert "building without CUDA" in configure(folder, **no_driver)
+    assert "building with CUDA" in configure(folder, LATENTOPS_CUDA="ON", **no_driver)
+
+
+def test_it_needs_nvcc(folder, tmp_path):
+    no_nvcc = {"CUDACXX": "/bin/false", "LD_LIBRARY_PATH": str(folder)}
+    assert "building without CUDA" in configure(tmp_path, **no_nvcc)
+    assert "nvcc 12 or later" in configure(tmp_path, "ON", status=1, **no_nvcc)
+    assert "expected ON or OFF" in configure(tmp_path, "maybe", status=1)
