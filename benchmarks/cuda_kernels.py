@@ -72,7 +72,7 @@ def _written_rows(kv: Tensor, gamma: Tensor, cos: Tensor, sin: Tensor) -> Tensor
 
 
 def write(tokens: int, format: Any = "bf16", target: float | None = None) -> Case:
-    inputs: Any = _randn(tokens, ROW), _randn(LATENT), _randn(tokens, 64), _randn(tokens, 64)
+    inputs = _randn(tokens, ROW), _randn(LATENT), _randn(tokens, 64), _randn(tokens, 64)
     pages = max(2 * tokens // PAGE_SIZE, 1)
     cache = lo.LatentCache.allocate(pages, PAGE_SIZE, format=format, like=inputs[0])
     rows, slots = cache.tensors[0].flatten(0, 1), torch.randperm(pages * PAGE_SIZE)[:tokens]
@@ -98,7 +98,8 @@ def write(tokens: int, format: Any = "bf16", target: float | None = None) -> Cas
 
 
 def _absorbed(q: Tensor, rows: Tensor) -> Tensor:
-    return (q @ rows.mT * SCALE).softmax(-1) @ rows[..., :LATENT]
+    weights: Tensor = (q @ rows.mT * SCALE).softmax(-1)
+    return weights @ rows[..., :LATENT]
 
 
 def _fused(q: Tensor, rows: Tensor) -> Tensor:

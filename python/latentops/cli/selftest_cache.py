@@ -41,8 +41,8 @@ class CacheCase:
         order = random.permutation(SLOTS)
         slots, in_order = device.put(order, "int64"), device.put(np.arange(SLOTS), "int64")
         written, copied = _new_cache(device, self.format), _new_cache(device, self.format)
-        inputs: Any = [device.put(each, "bfloat16") for each in (kv, gamma, cos, sin)]
-        lo.cache_write(written, *inputs, slots)
+        rows, weights, *angles = (device.put(each, "bfloat16") for each in (kv, gamma, cos, sin))
+        lo.cache_write(written, rows, weights, angles[0], angles[1], slots)
         lo.cache_copy(written, slots, copied, in_order)
 
         latent = _reference.rms_norm(kv[:, :LATENT], gamma)

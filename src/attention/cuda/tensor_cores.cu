@@ -10,7 +10,6 @@ namespace latentops::cuda {
 namespace {
 
 constexpr int kWarpsOfTeam = 4;
-constexpr int kMostThreads = 2 * kWarpsOfTeam * kLanes;
 constexpr int kDepthSteps = kMostDepth / kStep / kWarpsOfTeam;
 constexpr int kValueSteps = kBlockColumns / kStep / kWarpsOfTeam;
 constexpr int kKeyGroups = kTileKeys / 8;
@@ -60,7 +59,7 @@ class Queries {
                                               column - segment * latent)));
     }
     __syncthreads();
-    const uint16_t* const own = stage[team() * kTileHeads + lane() % 16].values + lane() / 16 * 8;
+    const uint16_t* const own = stage[team() * kTileHeads + lane() % 16].values + (lane() & 16) / 2;
 #pragma unroll
     for (int step = 0; step < kDepthSteps; ++step)
       fragments_[step] =
@@ -138,7 +137,7 @@ __device__ void add_values(const Matrix<kKeyGroups>& weights, const Stage& keys,
     const auto& right = weights[group + 1];
     const Fragments operand{{pack_pair<T>(left[0], left[1]), pack_pair<T>(left[2], left[3]),
                              pack_pair<T>(right[0], right[1]), pack_pair<T>(right[2], right[3])}};
-    const uint16_t* const own = keys[8 * group + lane() % 16].values + lane() / 16 * 8;
+    const uint16_t* const own = keys[8 * group + lane() % 16].values + (lane() & 16) / 2;
 #pragma unroll
     for (int g = 0; g < 2 * kValueSteps; g += 2) {
       if (kStep * kWarpsOfTeam * g / 2 >= width) break;  // Columns past it are not stored.
@@ -191,7 +190,7 @@ __device__ void store(const AttentionJob& job, const Task& task, const Sums& tot
 }
 
 template <class T, bool kConverts>
-__global__ void __launch_bounds__(kMostThreads, 1)
+__global__ void __launch_bounds__(2 * kWarpsOfTeam * kLanes, 1)
     attend_by_mma(const __grid_constant__ AttentionJob job) {
   auto* const stages = reinterpret_cast<Stage*>(shared_memory());
   Products& products = reinterpret_cast<Products*>(stages + 2)[team()];

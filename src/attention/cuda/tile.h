@@ -24,8 +24,8 @@ struct Operands {
   }
 
   int heads;
-  Rows queries[2];
-  Part keys[2];
+  Rows queries[2];  // NOLINT(modernize-use-default-member-init): they come from an argument
+  Part keys[2];     // NOLINT(modernize-use-default-member-init)
 };
 
 // Products in fp32 with no tensor core, for any types and widths. It takes a block of four warps.

@@ -74,7 +74,9 @@ template <class Body>
 cudaError_t call(Body body) {
   const std::scoped_lock lock(state().mutex);
   int& countdown = state().calls_until_failure;
-  if (countdown >= 0 && countdown-- == 0) return cudaErrorUnknown;
+  const bool fails = countdown == 0;
+  if (countdown >= 0) --countdown;
+  if (fails) return cudaErrorUnknown;
   if constexpr (std::is_void_v<decltype(body())>) {
     return body(), cudaSuccess;
   } else {

@@ -11,7 +11,7 @@ template <class T, int kThreads>
 struct BlockReduce : BlockScan<T, kThreads> {
   using BlockScan<T, kThreads>::BlockScan;
 
-  T Sum(T value) {
+  T Sum(T value) {  // NOLINT(readability-identifier-naming)
     T total;
     this->InclusiveSum(value, value, total);
     return threadIdx.x == 0 ? total : std::numeric_limits<T>::quiet_NaN();

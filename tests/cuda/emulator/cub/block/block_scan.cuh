@@ -19,7 +19,7 @@ class BlockScan {
     if (blockDim.x != kThreads) emulator::fail("a block of another size than CUB was told");
   }
 
-  void InclusiveSum(T value, T& sum, T& total) {
+  void InclusiveSum(T value, T& sum, T& total) {  // NOLINT(readability-identifier-naming)
     sums_[threadIdx.x] = value;
     __syncthreads();
     for (int t = 1; threadIdx.x == 0 && t < kThreads; ++t) sums_[t] += sums_[t - 1];
