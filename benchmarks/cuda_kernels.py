@@ -165,10 +165,14 @@ def cases() -> Iterator[Case]:
 
 
 def measure(case: Case, bandwidth: float) -> dict[str, Any]:
-    runs = {"ours": case.ours} | case.peers
-    for run in runs.values():
-        case.check(run)
-    times = {name: seconds(run) for name, run in runs.items()}
+    case.check(case.ours)
+    times = {"ours": seconds(case.ours)}
+    for name, run in case.peers.items():
+        try:
+            case.check(run)
+            times[name] = seconds(run)
+        except Exception as error:  # such as torch.compile without Triton
+            print(f"{case.name}: torch's {name} is left out, after {error!r:.200}")
     lo.check_device_errors()
     share = case.bytes_moved / times["ours"] / bandwidth
     return {"name": case.name, "seconds": times, "share": share, "target": case.target}
@@ -194,12 +198,16 @@ def main() -> None:
     torch.set_default_device("cuda")
     torch.manual_seed(0)
     card, bandwidth = torch.cuda.get_device_name(), copy_bandwidth()
-    results = [measure(case, bandwidth) for case in cases()]
     console = Console(width=110)
     console.print(f"{card}, torch {torch.__version__}. A copy moves {bandwidth / 1e9:,.0f} GB/s.")
-    console.print(table_of(results))
-    if options.json:
-        options.json.write_text(json.dumps({"card": card, "copy": bandwidth, "cases": results}))
+    results = []
+    try:
+        for case in cases():
+            results.append(measure(case, bandwidth))
+    finally:  # A failure does not lose the cases before it.
+        console.print(table_of(results))
+        if options.json:
+            options.json.write_text(json.dumps({"card": card, "copy": bandwidth, "cases": results}))
 
 
 if __name__ == "__main__":

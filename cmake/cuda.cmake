@@ -26,21 +26,42 @@ function(find_nvcc result)
   endif()
 endfunction()
 
-# The loader knows best where a driver may lie.
-function(find_driver result)
-  set(probe ${CMAKE_CURRENT_BINARY_DIR}/driver_probe)
-  file(WRITE ${probe}.c
-    "#include <dlfcn.h>\nint main(void) { return !dlopen(\"libcuda.so.1\", RTLD_LAZY); }\n")
-  try_run(driver_status driver_probe_built ${probe} ${probe}.c LINK_LIBRARIES ${CMAKE_DL_LIBS})
-  if(driver_status EQUAL 0)
+# Whether a driver is there, which the loader knows best, and can run what this nvcc makes.
+function(can_use nvcc result)
+  set(probe ${CMAKE_CURRENT_BINARY_DIR}/cuda_probe)
+  file(WRITE ${probe}.c [[
+    #include <dlfcn.h>
+    int main(void) {
+      void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+      int (*ask)(int*) = driver ? (int (*)(int*))dlsym(driver, "cuDriverGetVersion") : 0;
+      int version = 0;
+      return ask && ask(&version) == 0 ? version / 1000 : 0;
+    }]])
+  try_run(driver_major driver_probe_built ${probe} ${probe}.c LINK_LIBRARIES ${CMAKE_DL_LIBS})
+  if(NOT driver_major GREATER 0)
+    return()
+  endif()
+  file(WRITE ${probe}.cu "#include <ranges>
+    static_assert(__CUDACC_VER_MAJOR__ <= ${driver_major}, \"the driver is older than nvcc\");\n")
+  execute_process(COMMAND ${nvcc} -ccbin ${CMAKE_CUDA_HOST_COMPILER} -std=c++20 -c ${probe}.cu -o ${probe}.o
+    RESULT_VARIABLE status OUTPUT_QUIET ERROR_VARIABLE complaint)
+  if(status EQUAL 0)
     set(${result} ON PARENT_SCOPE)
+  else()
+    message(WARNING "latentops: ${nvcc} cannot be used here: ${complaint}")
   endif()
 endfunction()
 
+if(NOT CMAKE_CUDA_HOST_COMPILER)
+  set(CMAKE_CUDA_HOST_COMPILER $ENV{CUDAHOSTCXX})
+endif()
+if(NOT CMAKE_CUDA_HOST_COMPILER)
+  set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+endif()
 if(cuda STREQUAL "" AND NOT CMAKE_CROSSCOMPILING)
   find_nvcc(usable_nvcc)
   if(usable_nvcc)
-    find_driver(cuda)
+    can_use(${usable_nvcc} cuda)
   endif()
 endif()
 if(NOT cuda)

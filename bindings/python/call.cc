@@ -101,15 +101,14 @@ class PythonCall {
   const Tensor& first() { return call_.field<Tensor>(call_.op().arguments[0]); }
   bool is_on_cuda() { return first().device.type == DeviceType::cuda; }
 
-  // The library's own allocator is fast, and knows about streams and graphs.
+  // torch's allocator is fast, and keeps what a graph has captured. CuPy's would reuse that.
   Context cuda_context() {
     Context context;
     const size_t bytes = call_.op().workspace_size(call_.args(), context);
     const nb::object stream = streams_module().attr("current")(values_[0], first().device.index);
     context.stream = reinterpret_cast<void*>(nb::cast<uintptr_t>(stream));
-    if (bytes == 0) return context;
+    if (bytes == 0 || Torch::of(values_[0]) == nullptr) return context;
     workspace_ = results_module().attr("allocate")(values_[0], nb::make_tuple(bytes), "uint8");
-    if (workspace_.is_none()) return context;
     Tensor view;
     view_tensor(workspace_, values_[0], view);
     context.workspace = {static_cast<std::byte*>(view.data), bytes};

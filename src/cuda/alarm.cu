@@ -1,7 +1,7 @@
 #include "cuda/alarm.h"
 
-#include <map>
 #include <mutex>
+#include <set>
 #include <string>
 
 #include "core/check.h"
@@ -13,45 +13,41 @@ namespace {
 // Part of the module, so that a first call has nothing to allocate while a graph is being captured.
 __device__ Fault device_fault;
 
-// The faults of the devices that calls have used.
-class Faults {
- public:
-  // It must be the current device.
-  Fault* of(int device) {
-    const std::scoped_lock lock(mutex_);
-    if (const auto known = addresses_.find(device); known != addresses_.end()) return known->second;
-    // This may load the module, which a strict capture need not allow.
-    auto mode = cudaStreamCaptureModeRelaxed;
-    void* address = nullptr;
-    check(cudaThreadExchangeStreamCaptureMode(&mode), "relaxing a capture");
-    const cudaError_t status = cudaGetSymbolAddress(&address, device_fault);
-    check(cudaThreadExchangeStreamCaptureMode(&mode), "resuming a capture");
-    check(status, "loading the kernels");
-    return addresses_[device] = static_cast<Fault*>(address);
-  }
+// The current device's. It is not kept, as cudaDeviceReset moves it.
+Fault* find_fault() {
+  // This may load the module, which a strict capture need not allow.
+  auto mode = cudaStreamCaptureModeRelaxed;
+  void* address = nullptr;
+  check(cudaThreadExchangeStreamCaptureMode(&mode), "relaxing a capture");
+  const cudaError_t status = cudaGetSymbolAddress(&address, device_fault);
+  check(cudaThreadExchangeStreamCaptureMode(&mode), "resuming a capture");
+  check(status, "loading the kernels");
+  return static_cast<Fault*>(address);
+}
 
-  std::map<int, Fault*> all() {
-    const std::scoped_lock lock(mutex_);
-    return addresses_;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<int, Fault*> addresses_;
+// The devices that have been given indices.
+struct Devices {
+  std::mutex mutex;
+  std::set<int> numbers;
 };
 
-Faults& faults() {
-  static Faults& instance = *new Faults;
+Devices& devices() {
+  static Devices& instance = *new Devices;
   return instance;
 }
 
-Fault take(int device, Fault* address) {
+Fault take(int device) {
   CurrentDevice current(device);
+  Fault* const address = find_fault();
   Fault fault{};
-  check(cudaDeviceSynchronize(), "waiting for the device");
-  check(cudaMemcpy(&fault, address, sizeof fault, cudaMemcpyDeviceToHost),
-        "reading the error flag");
+  const auto read = [&] {
+    check(cudaDeviceSynchronize(), "waiting for the device");
+    check(cudaMemcpy(&fault, address, sizeof fault, cudaMemcpyDeviceToHost),
+          "reading the error flag");
+  };
+  read();
   if (fault.is_raised != 0) {
+    read();  // Another thread's kernel may have been halfway through writing it.
     check(cudaMemset(address, 0, sizeof fault), "clearing the error flag");
     check(cudaDeviceSynchronize(), "waiting for the device");
   }
@@ -72,13 +68,22 @@ Fault take(int device, Fault* address) {
 }  // namespace
 
 Alarm::Alarm(const Queue& queue, const char* argument)
-    : fault_(faults().of(queue.device())), op_(queue.op()), argument_(argument) {}
+    : fault_(find_fault()), op_(queue.op()), argument_(argument) {
+  const std::scoped_lock lock(devices().mutex);
+  devices().numbers.insert(queue.device());
+}
 
 }  // namespace latentops::cuda
 
 void latentops::check_device_errors() {
-  for (const auto& [device, address] : cuda::faults().all()) {
-    if (const cuda::Fault fault = cuda::take(device, address); fault.is_raised != 0)
+  // Held throughout, so that one fault is reported once.
+  static std::mutex one_at_a_time;
+  const std::scoped_lock turn(one_at_a_time);
+  std::unique_lock lock(cuda::devices().mutex);
+  const std::set<int> numbers = cuda::devices().numbers;
+  lock.unlock();
+  for (const int device : numbers) {
+    if (const cuda::Fault fault = cuda::take(device); fault.is_raised != 0)
       cuda::report(fault, device);
   }
 }

@@ -5,12 +5,17 @@ import pytest
 from support import ROOT, run
 
 
+def add_driver(folder, version):
+    """Make a library that loads as a driver would."""
+    source = folder / "driver.c"
+    source.write_text(f"int cuDriverGetVersion(int* version) {{ *version = {version}; return 0; }}")
+    run("cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1")
+    return folder
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Holds a library that loads as a driver would."""
-    path = tmp_path_factory.mktemp("option")
-    run("cc", "-shared", "-xc", "/dev/null", "-o", path / "libcuda.so.1")
-    return path
+    return add_driver(tmp_path_factory.mktemp("option"), 13000)
 
 
 def configure(folder, option="", **environment):
@@ -37,3 +42,9 @@ def test_it_needs_nvcc(folder, tmp_path):
     assert "building without CUDA" in configure(tmp_path, **no_nvcc)
     assert "nvcc 12 or later" in configure(tmp_path, "ON", status=1, **no_nvcc)
     assert "expected ON or OFF" in configure(tmp_path, "maybe", status=1)
+
+
+def test_it_is_off_with_a_driver_too_old_for_nvcc(folder, tmp_path):
+    printed = configure(folder, LD_LIBRARY_PATH=str(add_driver(tmp_path, 12080)))
+    assert "the driver is older than nvcc" in " ".join(printed.split())
+    assert "building without CUDA" in printed

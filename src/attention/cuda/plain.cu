@@ -13,11 +13,18 @@ struct Sums {
   Octet values[kHeads][kOctets] = {};
 };
 
+// An odd number of 16-byte pieces, so that neighbouring threads' lie in different banks.
+struct alignas(16) PaddedSums {
+  Sums sums;
+  std::byte padding[16];
+};
+static_assert(sizeof(PaddedSums) / 16 % 2 == 1);
+
 struct Shared {
   PlainTile::Shared tile;
   alignas(16) float weights[PlainTile::kWarps][kTileKeys][kHeads];
   int64_t slots[PlainTile::kWarps][kTileKeys];
-  Sums totals[PlainTile::kThreads];  // Registers have room only for the current part.
+  PaddedSums totals[PlainTile::kThreads];  // Registers have room only for the current part.
 };
 
 __device__ int column_of(const Task& task, int octet) {
@@ -80,7 +87,7 @@ __global__ void __launch_bounds__(PlainTile::kThreads, 2)
   const Task task = job.task();
   if (job.is_idle(task)) return;
   Sums part;
-  Sums& total = shared.totals[thread()] = part;
+  Sums& total = shared.totals[thread()].sums = part;
   for (int first = task.begin; first < task.end; first += kTileKeys) {
     const int64_t slot = job.keys_of.slot_of(task.query, first + lane());
     const PlainTile tile(job.operands, task.token, task.first_head, slot, shared.tile);
