@@ -28,7 +28,7 @@ class Alarm {
   Alarm() = default;
   Alarm(const Queue& queue, const char* argument);
 
-  // The first to come is kept.
+  // The first to come is kept, whatever its position.
   __device__ void raise(Rule rule, int64_t limit, int64_t value, int64_t position) const {
     if (atomicCAS(&fault_->is_raised, 0, 1) == 0)
       *fault_ = {1, rule, op_, argument_, limit, value, position};

@@ -74,6 +74,13 @@ def test_merging_the_halves_of_a_context_gives_the_whole(backend):
         assert_close(got, exact)
 
 
+def test_merging_hides_a_nan_only_in_a_part_with_no_share(backend):
+    outs = torch.tensor([[1.0, 1], [torch.nan, torch.nan]]).view(2, 2, 1, 1)
+    out, _ = lo.merge_attention(outs, torch.tensor([[0, 0], [-110, -torch.inf]]).view(2, 2, 1))
+    assert out[0].isnan()
+    assert out[1] == 1
+
+
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_attention_matches_sdpa(isa, dtype):
     q, k, v = (

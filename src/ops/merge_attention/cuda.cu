@@ -43,7 +43,9 @@ __global__ void __launch_bounds__(kThreads, 1) merge_rows(const __grid_constant_
   Octet merged{};
   for (int part = 0; part < parts; ++part) {
     const float weight = weight_of(part);
-    if (weight == 0) continue;  // Its values may be anything.
+    // A part with no share may hold anything. As on the CPU, that means none even in float64.
+    const bool has_share = weight != 0 || lse_of(part) - largest > -745;
+    if (!has_share) continue;
     const float share = weight / sum.value();
     const Octet values = job.outs.load(in(job.outs.layout, part), column);
     merged = Octet::of([&](int i) { return fmaf(share, values[i], merged[i]); });
