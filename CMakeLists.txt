@@ -5,6 +5,7 @@ option(LATENTOPS_TESTS "Build the C++ tests" OFF)
 option(LATENTOPS_PYTHON "Build the Python module" OFF)
 option(LATENTOPS_WERROR "Treat warnings as errors" OFF)
 option(LATENTOPS_EMULATE_AVX512 "For tests: run the AVX-512 kernels, slowly, on AVX2" OFF)
+set(LATENTOPS_PLUGINS "" CACHE STRING "Folders of plug-ins' sources, to compile into the library")
 set(LATENTOPS_SKIP_ISAS "" CACHE STRING "Vector instruction sets to leave out, as in AVX512.*")
 
 if((CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
@@ -83,6 +84,8 @@ if(TARGET latentops_cuda)
   list(APPEND objects $<TARGET_OBJECTS:latentops_cuda>)
 endif()
 
+include(cmake/built-in-plugins.cmake)
+
 add_library(latentops SHARED ${objects})
 add_library(latentops_static STATIC ${objects})
 foreach(library latentops latentops_static)
@@ -91,7 +94,7 @@ foreach(library latentops latentops_static)
   target_include_directories(${library} PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
   target_link_libraries(${library} PRIVATE
-    $<BUILD_INTERFACE:$<TARGET_NAME_IF_EXISTS:latentops_cuda_runtime>> Threads::Threads)
+    $<BUILD_INTERFACE:$<TARGET_NAME_IF_EXISTS:latentops_cuda_runtime>> Threads::Threads ${CMAKE_DL_LIBS})
   target_compile_features(${library} INTERFACE $<BUILD_INTERFACE:cxx_std_20>)
 endforeach()
 # The pool's threads run the library's code for as long as the process lives.

@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -22,6 +21,7 @@ from attention_cases import Case, mla_decode, sparse_decode, tiled
 from attention_costs import formats_table, long_context_table
 from native import Native
 from report import Ratio, ratios_table
+from turns import seconds_of
 
 FORMATS = ("bf16", "fp8_ds_mla", "int8_tiled")
 # Heads, tokens, the widths of keys and values, whether it is causal, and the target share of peak.
@@ -55,13 +55,6 @@ def cases(only: str) -> Iterator[Case]:
     if only in ("all", "tiled"):
         for dtype, shape in product((torch.float32, torch.bfloat16), TILED):
             yield tiled(*shape, dtype)
-
-
-def seconds_of(run: Callable[[], object], calls: int = 1) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        run()
-    return (time.perf_counter() - start) / calls
 
 
 def with_isa(isa: str, run: Callable[[], object]) -> None:

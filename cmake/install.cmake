@@ -22,5 +22,8 @@ install(TARGETS latentops latentops_static EXPORT latentops-targets)
 install(DIRECTORY include/latentops TYPE INCLUDE)
 install(EXPORT latentops-targets NAMESPACE latentops:: DESTINATION ${config_dir})
 write_basic_package_version_file(latentops-config-version.cmake COMPATIBILITY AnyNewerVersion)
-install(FILES cmake/latentops-config.cmake ${PROJECT_BINARY_DIR}/latentops-config-version.cmake
+set(has_cuda "$<TARGET_EXISTS:latentops_cuda>")
+file(GENERATE OUTPUT latentops-build.cmake CONTENT "set(latentops_HAS_CUDA ${has_cuda})\n")
+install(FILES cmake/latentops-config.cmake cmake/latentops-plugin.cmake cmake/find-nvcc.cmake
+  ${PROJECT_BINARY_DIR}/latentops-config-version.cmake ${PROJECT_BINARY_DIR}/latentops-build.cmake
   DESTINATION ${config_dir})

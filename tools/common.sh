@@ -36,4 +36,4 @@ cuda_toolkit=$cuda_tools/nvidia/cu13
 
 # The tests that have CUDA cases.
 cuda_gtests='*/cuda:BadIndex.*:Queue.*'
-cuda_pytests=(-k cuda tests/python/test_{cuda,fused_write,row_ops,latent_cache,attention}.py)
+cuda_pytests=(-k cuda tests/python/test_{cuda,every_operator,sigmoid,fused_write,row_ops,latent_cache,attention}.py)

@@ -6,10 +6,12 @@
 #include <cstring>
 #include <exception>
 #include <new>
+#include <system_error>
 
-#include "core/check.h"
+#include "latentops/check.h"
 #include "latentops/registry.h"
 #include "latentops/runtime.h"
+#include "latentops/tiling.h"
 
 namespace latentops {
 namespace {
@@ -21,7 +23,12 @@ static_assert(DType{LATENTOPS_NONE} == DType::none && DType{LATENTOPS_FP32} == D
               DType{LATENTOPS_FP8_E5M2} == DType::fp8_e5m2 &&
               DType{LATENTOPS_INT8} == DType::int8 && DType{LATENTOPS_INT32} == DType::int32 &&
               DType{LATENTOPS_INT64} == DType::int64 && DType{LATENTOPS_UINT8} == DType::uint8 &&
-              DType{LATENTOPS_BOOL} == DType::boolean);
+              DType{LATENTOPS_BOOL} == DType::boolean && DType{LATENTOPS_FP64} == DType::fp64);
+static_assert(ErrorKind{LATENTOPS_TYPE_ERROR} == ErrorKind::type &&
+              ErrorKind{LATENTOPS_VALUE_ERROR} == ErrorKind::value &&
+              ErrorKind{LATENTOPS_INDEX_ERROR} == ErrorKind::index &&
+              ErrorKind{LATENTOPS_INTERNAL_ERROR} == ErrorKind::plugin &&
+              ErrorKind{LATENTOPS_DEVICE_ERROR} == ErrorKind::device);
 static_assert(DeviceType{LATENTOPS_CPU} == DeviceType::cpu &&
               DeviceType{LATENTOPS_CUDA} == DeviceType::cuda);
 static_assert(Role{LATENTOPS_ROLE_INPUT} == Role::input &&
@@ -40,23 +47,15 @@ latentops_status report(latentops_status status, std::string_view message) {
   return status;
 }
 
-latentops_status status_of(ErrorKind kind) {
-  switch (kind) {
-    case ErrorKind::type: return LATENTOPS_TYPE_ERROR;
-    case ErrorKind::value: return LATENTOPS_VALUE_ERROR;
-    case ErrorKind::index: return LATENTOPS_INDEX_ERROR;
-    case ErrorKind::device: break;
-  }
-  return LATENTOPS_DEVICE_ERROR;
-}
-
 template <class Body>
 latentops_status guarded(Body body) {
   try {
     body();
     return LATENTOPS_OK;
   } catch (const Error& error) {
-    return report(status_of(error.kind()), error.what());
+    return report(static_cast<latentops_status>(error.kind()), error.what());
+  } catch (const std::system_error& error) {
+    return report(LATENTOPS_VALUE_ERROR, error.what());
   } catch (const std::bad_alloc&) {
     return report(LATENTOPS_OUT_OF_MEMORY, "[latentops] out of memory");
   } catch (const std::exception& error) {
@@ -149,7 +148,7 @@ Context context_of(const latentops_context* given) {
           .stream = known.stream};
 }
 
-// The library's names are string literals, so they end in a zero.
+// The library's names all end in a zero.
 const char* c_text(std::string_view name) { return name.begin(); }
 
 }  // namespace
@@ -171,7 +170,8 @@ latentops_status latentops_output_spec(const char* op, const latentops_arg* args
     const Call call = make_call(op, args, count);
     const Argument& argument = call.op().argument(not_null(output, "output"));
     if (argument.role != Role::output) {
-      refuse(ErrorKind::value, text("[", op, "] output"), "the name of an output", quoted(output));
+      refuse(ErrorKind::value, text("[", op, "] output"), "the name of an output",
+             in_quotes(output));
     }
     const auto position =
         std::ranges::count(call.op().arguments.data(), &argument, Role::output, &Argument::role);
@@ -231,4 +231,12 @@ latentops_status latentops_set_max_isa(const char* name) {
 
 latentops_status latentops_set_streaming(const char* policy) {
   return guarded([&] { set_streaming(not_null(policy, "policy")); });
+}
+
+latentops_status latentops_set_tile(const char* op, const char* tile, int64_t size) {
+  return guarded([&] { set_tile(not_null(op, "op"), not_null(tile, "tile"), size); });
+}
+
+latentops_status latentops_load_plugin(const char* path, int32_t replace) {
+  return guarded([&] { load_plugin(not_null(path, "path"), replace != 0); });
 }

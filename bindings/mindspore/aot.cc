@@ -104,11 +104,15 @@ Shapes result_shapes(const Operator& op, const int* ranks, int64_t** shapes) {
   for (const Argument& output : op.arguments) {
     if (output.role != Role::output) continue;
     std::vector<int64_t> shape;
-    shape.reserve(output.rule.axes.size());
-    for (const auto [source, axis, computed] : output.rule.axes) {
-      shape.push_back(axis < std::ssize(given[source]) ? given[source][axis] : 1);
+    for (const OutputRule::Axis& each : output.rule.axes) {
+      const auto& sizes = given[each.argument];
+      if (each.axis == OutputRule::Axis::kAll) {
+        shape.insert(shape.end(), sizes.begin(), sizes.end());
+      } else {
+        shape.push_back(each.axis < std::ssize(sizes) ? sizes[each.axis] : 1);
+      }
     }
-    results.push_back(output.rule.axes.empty() ? given[output.rule.like] : shape);
+    results.push_back(shape);
   }
   results.push_back({1});
   return results;

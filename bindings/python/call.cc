@@ -1,5 +1,6 @@
 #include "call.h"
 
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
@@ -56,13 +57,17 @@ class PythonCall {
   nb::object run() {
     const bool stands_in_for_torch = torch_ != nullptr && entry_ == Entry::direct;
     if (declined_ || (stands_in_for_torch && torch_->is_recording())) return nb::not_implemented();
+    const bool is_tracked = stands_in_for_torch && torch_->tracks_any(torch_floats_.all());
+    if ((is_tracked && torch_->has_gradient(call_.op().name)) ||
+        (stands_in_for_torch && needs_casts()))
+      return nb::not_implemented();
     allocate_outputs();
     nb::object join_graph;
-    if (stands_in_for_torch && torch_->tracks_any(torch_floats_.all()))
-      join_graph = check_autograd();
-    const Context context = is_on_cuda()        ? cuda_context()
-                            : torch_ != nullptr ? torch_->context()
-                                                : Context{};
+    if (is_tracked) join_graph = check_autograd();
+    Context context = is_on_cuda()        ? cuda_context()
+                      : torch_ != nullptr ? torch_->context()
+                                          : Context{};
+    context.reference = entry_ == Entry::reference;
     {
       std::optional<nb::gil_scoped_release> unlocked;
       if (is_long_) unlocked.emplace();
@@ -100,6 +105,19 @@ class PythonCall {
 
   const Tensor& first() { return call_.field<Tensor>(call_.op().arguments[0]); }
   bool is_on_cuda() { return first().device.type == DeviceType::cuda; }
+
+  // As in torch, a call that is given its outputs is never cast.
+  bool needs_casts() {
+    const DType low = torch_->autocast_type(is_on_cuda());
+    if (low == DType::none ||
+        std::ranges::any_of(outputs(), [](const Output& each) { return !each.object.is_none(); }))
+      return false;
+    const auto& arguments = call_.op().arguments;
+    ArgumentTypes types{};
+    for (size_t i = 0; i < arguments.size(); ++i)
+      types[i] = arguments[i].is_tensor() ? call_.field<Tensor>(arguments[i]).dtype : DType::none;
+    return call_.op().autocast(types, low) != types;
+  }
 
   // torch's allocator is fast, and keeps what a graph has captured. CuPy's would reuse that.
   Context cuda_context() {

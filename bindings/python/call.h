@@ -12,6 +12,8 @@ enum class Entry {
   direct,
   // From that dispatcher, which has done its part.
   kernel,
+  // The same, with the operator's plain definition in place of its kernel.
+  reference,
 };
 
 // Runs `op` with one Python value for each of its arguments, in the schema's order. An output

@@ -1,10 +1,13 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <exception>
+#include <system_error>
 
 #include "call.h"
+#include "kit.h"
 #include "latentops/registry.h"
 #include "latentops/runtime.h"
 #include "schema.h"
@@ -19,6 +22,7 @@ PyObject* exception_for(ErrorKind kind) {
     case ErrorKind::type: return PyExc_TypeError;
     case ErrorKind::value: return PyExc_ValueError;
     case ErrorKind::index: return PyExc_IndexError;
+    case ErrorKind::plugin:
     case ErrorKind::device: break;
   }
   return PyExc_RuntimeError;
@@ -28,7 +32,10 @@ void translate_error(const std::exception_ptr& thrown, void* /*unused*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    PyErr_SetString(exception_for(error.kind()), error.what());
+    PyErr_SetObject(exception_for(error.kind()), lenient_text(error.what()).ptr());
+  } catch (const std::system_error& error) {
+    PyErr_SetObject(PyExc_OSError,
+                    nb::make_tuple(error.code().value(), lenient_text(error.what())).ptr());
   }
 }
 
@@ -36,7 +43,8 @@ nb::dict list_backends() {
   nb::dict all;
   for (const Operator* op : list_operators()) {
     nb::list devices;
-    for (const Operator::Backend& backend : op->backends) devices.append(name_of(backend.device));
+    for (const Pass::Backend& backend : op->forward.backends)
+      devices.append(name_of(backend.device));
     all[nb::cast(op->name)] = devices;
   }
   return all;
@@ -45,7 +53,7 @@ nb::dict list_backends() {
 template <Entry kEntry>
 nb::object bind_operator(std::string_view name) {
   return nb::cpp_function([op = &find_operator(name)](const nb::args& values) {
-    return call_operator(*op, values, kEntry);
+    return call_operator(op->latest(), values, kEntry);
   });
 }
 
@@ -65,11 +73,13 @@ NB_MODULE(_native, module) {
   module.attr("MAX_THREADS") = kMaxThreads;
   module.def("direct", bind_operator<Entry::direct>);
   module.def("kernel", bind_operator<Entry::kernel>);
+  module.def("reference", bind_operator<Entry::reference>);
   module.def("check", check_call);
   module.def("computed_size", computed_size);
   module.def("describe", describe_tensor, nb::arg().none());
   module.def("option", standard_option, nb::arg(), nb::arg(), nb::arg().none());
-  module.def("arguments", describe_arguments);
+  module.def("schema", describe_operator);
+  module.def("autocast_types", autocast_types);
   module.def("backends", list_backends);
   module.def("check_device_errors", check_device_errors, nb::call_guard<nb::gil_scoped_release>());
   module.def("version", version);
@@ -80,4 +90,5 @@ NB_MODULE(_native, module) {
   module.def("available_isas", available_isas);
   module.def("streaming", streaming);
   module.def("set_streaming", set_streaming);
+  bind_kit(module);
 }

@@ -36,34 +36,65 @@ Call described_call(std::string_view op, const nb::list& values) {
   return call;
 }
 
+// What latentops._schema calls an Axis.
+nb::object describe(const OutputRule::Axis& axis) {
+  if (axis.compute) return nb::cast(axis.reads_only_widths ? "from widths" : "from shapes");
+  if (axis.axis < OutputRule::Axis::kAll) return nb::make_tuple(axis.argument, axis.axis);
+  return nb::make_tuple(axis.argument,
+                        axis.axis == OutputRule::Axis::kAll ? "all" : "all but the last");
+}
+
+nb::dict describe(const Argument& argument, Call& defaults) {
+  constexpr std::array kRoles = {"input", "updated", "output", "real", "integer", "flag", "choice"};
+  const nb::dict numbered;
+  for (const Choice& choice : argument.choices) {
+    if (argument.numbered) numbered[nb::int_(choice.value)] = choice.name;
+  }
+  nb::list axes;
+  for (const OutputRule::Axis& axis : argument.rule.axes) axes.append(describe(axis));
+  nb::list types;
+  for (const DType type : argument.types) types.append(name_of(type));
+  const nb::dict fields;
+  fields["name"] = argument.name;
+  fields["role"] = kRoles.at(static_cast<size_t>(argument.role));
+  fields["types"] = types;
+  fields["optional"] = argument.optional;
+  fields["default"] = get_option(defaults, argument);
+  fields["numbered"] = numbered;
+  fields["like"] = argument.rule.like;
+  fields["dtype"] = argument.rule.dtype == DType::none ? "" : name_of(argument.rule.dtype);
+  fields["axes"] = axes;
+  fields["only_if"] = argument.rule.only_if;
+  fields["source"] = argument.source;
+  fields["is_gradient"] = argument.is_gradient;
+  return fields;
+}
+
 }  // namespace
 
-nb::list describe_arguments(std::string_view op) {
-  constexpr std::array kRoles = {"input", "updated", "output", "real", "integer", "flag", "choice"};
-  Call defaults(find_operator(op));
-  nb::list described;
-  for (const Argument& argument : defaults.op().arguments) {
-    const nb::dict numbered;
-    for (const Choice& choice : argument.choices) {
-      if (argument.numbered) numbered[nb::int_(choice.value)] = choice.name;
-    }
-    nb::list axes;
-    for (const auto [source, axis, compute] : argument.rule.axes) {
-      axes.append(compute != nullptr ? nb::none() : nb::object(nb::make_tuple(source, axis)));
-    }
-    const nb::dict fields;
-    fields["name"] = argument.name;
-    fields["role"] = kRoles.at(static_cast<size_t>(argument.role));
-    fields["optional"] = argument.optional;
-    fields["default"] = get_option(defaults, argument);
-    fields["numbered"] = numbered;
-    fields["like"] = argument.rule.like;
-    fields["dtype"] = argument.rule.dtype == DType::none ? "" : name_of(argument.rule.dtype);
-    fields["axes"] = axes;
-    fields["only_if"] = argument.rule.only_if;
-    described.append(fields);
-  }
+nb::dict describe_operator(std::string_view name) {
+  const Operator& op = find_operator(name);
+  Call defaults(op);
+  nb::list arguments;
+  for (const Argument& argument : op.arguments) arguments.append(describe(argument, defaults));
+  const nb::dict described;
+  described["arguments"] = arguments;
+  described["has_backward"] = op.derivative != nullptr;
+  described["has_reference"] = op.forward.reference.run != nullptr;
+  described["fp64_by_reference"] = op.fp64_by_reference;
   return described;
+}
+
+std::vector<std::string_view> autocast_types(std::string_view op,
+                                             const std::vector<std::string>& given,
+                                             const std::string& low) {
+  ArgumentTypes types{};
+  for (size_t i = 0; i < given.size(); ++i) types.at(i) = type_of(given[i]);
+  const ArgumentTypes wanted = find_operator(op).autocast(types, type_of(low));
+  std::vector<std::string_view> names(given.size());
+  for (size_t i = 0; i < given.size(); ++i)
+    names[i] = wanted[i] == types[i] ? "" : name_of(wanted[i]);
+  return names;
 }
 
 void check_call(std::string_view op, const nb::list& values) {
@@ -79,8 +110,8 @@ void check_call(std::string_view op, const nb::list& values) {
 int64_t computed_size(std::string_view op, const nb::list& values, std::string_view output,
                       size_t axis) {
   const Call call = described_call(op, values);
-  const auto compute = call.op().argument(output).rule.axes.at(axis).compute;
-  if (compute == nullptr) throw nb::value_error("that size is not computed");
+  const auto& compute = call.op().argument(output).rule.axes.at(axis).compute;
+  if (!compute) throw nb::value_error("that size is not computed");
   return compute(call.args());
 }
 

@@ -3,12 +3,20 @@
 
 #include <nanobind/nanobind.h>
 
+#include <string>
 #include <string_view>
+#include <vector>
 
 namespace latentops::python {
 
-// The fields of a latentops._schema.Argument for each argument.
-nanobind::list describe_arguments(std::string_view op);
+// What latentops._schema.Schema is made of.
+nanobind::dict describe_operator(std::string_view name);
+
+// For each argument's type, by NumPy's name: ours for the type that autocast gives it, or "" to
+// keep it.
+std::vector<std::string_view> autocast_types(std::string_view op,
+                                             const std::vector<std::string>& given,
+                                             const std::string& low);
 
 // Checks a call that has no data. `values` follows the schema, and holds a (dtype, shape) or None
 // for each tensor.

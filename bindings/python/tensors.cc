@@ -18,7 +18,7 @@ struct KnownType {
   std::string_view numpy_name;
 };
 
-constexpr std::array<KnownType, 10> kKnownTypes = {{
+constexpr std::array<KnownType, 11> kKnownTypes = {{
     {DType::fp16, dlpack::kFloat, "float16"},
     {DType::bf16, dlpack::kBfloat, "bfloat16"},
     {DType::fp32, dlpack::kFloat, "float32"},
@@ -29,6 +29,7 @@ constexpr std::array<KnownType, 10> kKnownTypes = {{
     {DType::fp8_e5m2, dlpack::kFp8E5M2, "float8_e5m2"},
     {DType::uint8, dlpack::kUInt, "uint8"},
     {DType::boolean, dlpack::kBool, "bool"},
+    {DType::fp64, dlpack::kFloat, "float64"},
 }};
 
 // Set as the module loads, and never freed.
@@ -101,9 +102,8 @@ nb::object export_capsule(nb::handle object, nb::handle first) {
 }
 
 DType type_named(const std::string& name) {
-  const auto* known = std::ranges::find(kKnownTypes, name, &KnownType::numpy_name);
-  if (known == kKnownTypes.end()) throw Unusable{ErrorKind::type, "", name};
-  return known->type;
+  if (type_of(name) == DType::none) throw Unusable{ErrorKind::type, "", name};
+  return type_of(name);
 }
 
 nb::object export_torch(const Torch& torch, nb::handle object, Tensor& view) {
@@ -222,6 +222,11 @@ Viewed view_tensor(nb::handle object, nb::handle first, Tensor& view) {
     throw Unusable{ErrorKind::type, "a strided tensor in CPU or CUDA memory",
                    "one that cannot be exported (" + reason.substr(0, reason.find('\n')) + ")"};
   }
+}
+
+DType type_of(const std::string& dtype) {
+  const auto* known = std::ranges::find(kKnownTypes, dtype, &KnownType::numpy_name);
+  return known == kKnownTypes.end() ? DType::none : known->type;
 }
 
 Tensor view_without_data(const std::string& dtype, std::span<const int64_t> shape) {

@@ -10,6 +10,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "tensors.h"
+
 namespace latentops::python {
 namespace {
 
@@ -76,7 +78,10 @@ Torch::Torch(nb::handle module)
       forward_level_name_(interned("_current_level")),
       increment_version_(helper("increment_versions")),
       get_num_threads_(module.attr("get_num_threads")),
-      export_(helper("export")) {
+      export_(helper("export")),
+      differentiable_(helper("differentiable")),
+      is_any_autocast_on_(module.attr("_C").attr("_is_any_autocast_enabled")),
+      autocast_type_(helper("autocast_type")) {
   const nb::object capsule = nb::getattr(tensor_type_, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
     const auto* table = static_cast<const dlpack::ExchangeTable*>(
@@ -133,6 +138,15 @@ bool Torch::tracks_any(std::span<PyObject* const> tensors) const {
          std::ranges::any_of(tensors, [&](PyObject* tensor) {
            return is_true(PyObject_GetAttr(tensor, requires_grad_name_.ptr()));
          });
+}
+
+bool Torch::has_gradient(const std::string& op) const {
+  return PySet_Contains(differentiable_.ptr(), nb::str(op.c_str()).ptr()) == 1;
+}
+
+DType Torch::autocast_type(bool on_cuda) const {
+  if (!is_true(PyObject_CallNoArgs(is_any_autocast_on_.ptr()))) return DType::none;
+  return type_of(nb::str(autocast_type_(on_cuda ? "cuda" : "cpu")).c_str());
 }
 
 void Torch::bump_versions(std::span<PyObject* const> tensors) const {

@@ -4,9 +4,11 @@
 #include <nanobind/nanobind.h>
 
 #include <span>
+#include <string>
 
 #include "dlpack.h"
 #include "latentops/runtime.h"
+#include "latentops/tensor.h"
 
 namespace latentops::python {
 
@@ -37,6 +39,12 @@ class Torch {
   // Whether autograd, in either direction, follows any of these tensors.
   bool tracks_any(std::span<PyObject* const> tensors) const;
 
+  // Whether torch has been taught this operator's gradient.
+  bool has_gradient(const std::string& op) const;
+
+  // The low type, if autocast is on for that device.
+  DType autocast_type(bool on_cuda) const;
+
   // Lets autograd notice that tensors it has saved were overwritten.
   void bump_versions(std::span<PyObject* const> tensors) const;
 
@@ -61,6 +69,9 @@ class Torch {
   nb::object increment_version_;
   nb::object get_num_threads_;
   nb::object export_;
+  nb::object differentiable_;
+  nb::object is_any_autocast_on_;
+  nb::object autocast_type_;
   const dlpack::ExchangeTable* exchange_table_ = nullptr;
   void* parallel_for_ = nullptr;
   int32_t (*thread_count_)(uint32_t*) = nullptr;

@@ -25,8 +25,8 @@ enum {
   LATENTOPS_VALUE_ERROR = 2, /* a wrong name, shape or option; an output that cannot be written */
   LATENTOPS_INDEX_ERROR = 3, /* an index past the end of a cache */
   LATENTOPS_OUT_OF_MEMORY = 4,
-  LATENTOPS_INTERNAL_ERROR = 5,
-  LATENTOPS_DEVICE_ERROR = 6 /* a failure of the CUDA runtime; outputs may be partly written */
+  LATENTOPS_INTERNAL_ERROR = 5, /* also an exception from a plug-in, which may have written */
+  LATENTOPS_DEVICE_ERROR = 6    /* a failure of the CUDA runtime; outputs may be partly written */
 };
 
 /* Element types. */
@@ -41,7 +41,8 @@ enum {
   LATENTOPS_INT32 = 7,
   LATENTOPS_INT64 = 8,
   LATENTOPS_UINT8 = 9,
-  LATENTOPS_BOOL = 10 /* one byte; nonzero is true */
+  LATENTOPS_BOOL = 10, /* one byte; nonzero is true */
+  LATENTOPS_FP64 = 11
 };
 
 /* Devices. */
@@ -132,6 +133,9 @@ LATENTOPS_API latentops_status latentops_operator_at(size_t position, const char
 LATENTOPS_API latentops_status latentops_argument_at(const char* op, size_t position,
                                                      const char** name, int32_t* role);
 
+/* Registers a plug-in's operators, all or none; see latentops/runtime.h. */
+LATENTOPS_API latentops_status latentops_load_plugin(const char* path, int32_t replace);
+
 LATENTOPS_API const char* latentops_version(void);
 
 /* Settings of the whole process; see latentops/runtime.h. */
@@ -140,6 +144,8 @@ LATENTOPS_API latentops_status latentops_set_num_threads(int32_t threads);
 LATENTOPS_API latentops_status latentops_isa(const char** name);
 LATENTOPS_API latentops_status latentops_set_max_isa(const char* name);
 LATENTOPS_API latentops_status latentops_set_streaming(const char* policy);
+/* See latentops/tiling.h. */
+LATENTOPS_API latentops_status latentops_set_tile(const char* op, const char* tile, int64_t size);
 
 static inline latentops_arg latentops_tensor_arg(const char* name, const latentops_tensor* value) {
   latentops_arg arg = {name, LATENTOPS_TENSOR, {value}};

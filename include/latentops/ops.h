@@ -57,6 +57,15 @@ struct RopeArgs {
 };
 LATENTOPS_API void rope(const RopeArgs& args, const Context& context = {});
 
+// y = 1 / (1 + exp(-x)). Its backward pass reads y alone.
+struct SigmoidArgs {
+  static constexpr std::string_view kName = "sigmoid";
+
+  Tensor x{};
+  Tensor y{};  // as x
+};
+LATENTOPS_API void sigmoid(const SigmoidArgs& args, const Context& context = {});
+
 // Normalises each token's latent into c_kv_cache, and rotates its key into k_cache.
 struct KvRmsNormRopeCacheArgs {
   static constexpr std::string_view kName = "kv_rmsnorm_rope_cache";
@@ -285,16 +294,32 @@ struct LightningIndexerArgs {
 };
 LATENTOPS_API void lightning_indexer(const LightningIndexerArgs& args, const Context& context = {});
 
+// Runs any operator by its argument struct, a plug-in's too.
+template <class Args>
+void forward(const Args& args, const Context& context = {}) {
+  find_operator(Args::kName, sizeof args).run(&args, context);
+}
+
+// Its backward pass. Each tensor in `grad` is the gradient of the same in `args`: give those of the
+// outputs, and tensors to fill for the inputs whose gradients you want.
+//
+//   backward<RmsNormArgs>({.x = x, .gamma = gamma}, {.x = grad_x, .out = grad_out});
+template <class Args>
+void backward(const Args& args, const Args& grad, const Context& context = {}) {
+  const Call call = find_operator(Args::kName, sizeof args).backward_call(&args, &grad);
+  call.op().run(call.args(), context);
+}
+
 // The types and shapes that a call's outputs must have.
 template <class Args>
 OutputSpecs output_specs(const Args& args) {
-  return find_operator(Args::kName).output_specs(&args);
+  return find_operator(Args::kName, sizeof args).output_specs(&args);
 }
 
 // The bytes that Context::workspace must hold for this call, at any alignment.
 template <class Args>
 size_t workspace_size(const Args& args, const Context& context = {}) {
-  return find_operator(Args::kName).workspace_size(&args, context);
+  return find_operator(Args::kName, sizeof args).workspace_size(&args, context);
 }
 
 }  // namespace latentops

@@ -1,8 +1,11 @@
 // How calls run: threads, stream, workspace, instruction set.
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -14,9 +17,11 @@ namespace latentops {
 using ParallelFor = void (*)(void* pool, int workers, void (*work)(void* job, int worker),
                              void* job);
 
+inline constexpr int kMaxTiles = 4;
+
 // Every call takes a Context, so its tag is in every call's symbol. The tag changes with the layout
 // of any struct in these headers: a binary built for another layout then fails to load.
-struct [[gnu::abi_tag("layout3")]] Context {
+struct [[gnu::abi_tag("layout4")]] Context {
   // At least workspace_size() bytes on the tensors' device. Without it, the call allocates its own.
   std::span<std::byte> workspace{};
   // The most threads to use; 0 means num_threads().
@@ -28,6 +33,10 @@ struct [[gnu::abi_tag("layout3")]] Context {
   bool reference = false;
   // For CUDA tensors: a cudaStream_t of their device. Null is the legacy default stream.
   void* stream = nullptr;
+  // The operator's tile sizes, in the order of its schema; 0 means the process's setting.
+  std::array<int64_t, kMaxTiles> tiles{};
+  // For a kernel: the number of the tensors' device. What a caller puts here is ignored.
+  int device = 0;
 };
 
 inline constexpr int kMaxThreads = 4096;
@@ -38,6 +47,11 @@ LATENTOPS_API std::string_view version();
 // indices, and throws an Error of kind index for the first that a GPU has recorded since it was
 // last asked.
 LATENTOPS_API void check_device_errors();
+
+// Registers the operators of a plug-in, all or none, and returns their names. With `replace`, it
+// takes over those of an earlier plug-in of its name, whose schemas must be the same. Throws Error,
+// or std::system_error for a file that cannot be read.
+LATENTOPS_API std::vector<std::string> load_plugin(const std::string& path, bool replace = false);
 
 // The settings below hold for the whole process. Each starts from an environment variable.
 

@@ -1,4 +1,4 @@
-// Views of memory that the caller owns.
+// Views of memory that the caller owns. All of it is inline, as a plug-in links no library.
 #pragma once
 
 #include <array>
@@ -6,9 +6,10 @@
 #include <cstdint>
 #include <initializer_list>
 #include <span>
+#include <string>
 #include <string_view>
 
-#include "latentops/export.h"
+#include "latentops/error.h"
 
 namespace latentops {
 
@@ -24,16 +25,41 @@ enum class DType : int32_t {
   int32,
   int64,
   uint8,
-  boolean
+  boolean,
+  fp64
 };
 enum class DeviceType : int32_t { cpu, cuda };
 
-LATENTOPS_API std::string_view name_of(DType type);
-LATENTOPS_API std::string_view name_of(DeviceType type);
+constexpr std::string_view name_of(DType type) {
+  switch (type) {
+    case DType::none: return "no tensor";
+    case DType::fp32: return "fp32";
+    case DType::fp16: return "fp16";
+    case DType::bf16: return "bf16";
+    case DType::fp8_e4m3fn: return "fp8_e4m3fn";
+    case DType::fp8_e5m2: return "fp8_e5m2";
+    case DType::int8: return "int8";
+    case DType::int32: return "int32";
+    case DType::int64: return "int64";
+    case DType::uint8: return "uint8";
+    case DType::boolean: return "bool";
+    case DType::fp64: return "fp64";
+  }
+  return "an unknown type";
+}
+
+constexpr std::string_view name_of(DeviceType type) {
+  switch (type) {
+    case DeviceType::cpu: return "cpu";
+    case DeviceType::cuda: return "cuda";
+  }
+  return "an unknown device";
+}
 
 // Bytes in one element.
 constexpr int64_t size_of(DType type) {
   switch (type) {
+    case DType::fp64:
     case DType::int64: return 8;
     case DType::fp32:
     case DType::int32: return 4;
@@ -49,7 +75,9 @@ constexpr int64_t size_of(DType type) {
   return 1;
 }
 
-constexpr bool is_floating(DType type) { return type >= DType::fp32 && type <= DType::fp8_e5m2; }
+constexpr bool is_floating(DType type) {
+  return (type >= DType::fp32 && type <= DType::fp8_e5m2) || type == DType::fp64;
+}
 
 struct Device {
   DeviceType type = DeviceType::cpu;
@@ -61,7 +89,7 @@ struct Device {
 inline constexpr int kMaxRank = 8;
 
 // A shape or its strides. Negative axes count from the end.
-class LATENTOPS_API Dims {
+class Dims {
  public:
   Dims() = default;
   Dims(std::initializer_list<int64_t> values) : Dims(std::span(values.begin(), values.size())) {}
@@ -86,17 +114,35 @@ class LATENTOPS_API Dims {
   }
 
  private:
-  [[noreturn]] static void refuse_rank(size_t rank);
+  [[noreturn]] static void refuse_rank(size_t rank) {
+    refuse(ErrorKind::value, "[Dims] values", "at most " + std::to_string(kMaxRank) + " axes",
+           std::to_string(rank));
+  }
 
   int rank_ = 0;
   std::array<int64_t, kMaxRank> values_{};
 };
 
+inline std::string to_text(const Dims& dims) {
+  std::string joined;
+  for (const int64_t size : dims) joined.append(joined.empty() ? "" : ", ") += std::to_string(size);
+  return '[' + joined + ']';
+}
+
 // Row-major strides, in elements.
-LATENTOPS_API Dims dense_strides(const Dims& shape);
+inline Dims dense_strides(const Dims& shape) {
+  Dims strides = shape;
+  uint64_t stride = 1;  // May wrap; operators refuse such a shape.
+  for (int axis = shape.rank() - 1; axis >= 0; --axis) {
+    strides[axis] = static_cast<int64_t>(stride);
+    stride *= static_cast<uint64_t>(shape[axis]);
+  }
+  return strides;
+}
 
 // A strided view. It owns nothing. A default-constructed one stands for an absent argument.
-struct LATENTOPS_API Tensor {
+// Its layout is latentops_view's, which plug-ins rely on.
+struct Tensor {
   // A pointer to const makes a read-only view, which no operator will write.
   struct Pointer {
     Pointer(std::nullptr_t) {}
@@ -122,7 +168,21 @@ struct LATENTOPS_API Tensor {
   }
 
   // Positions [begin, end) of one axis.
-  Tensor slice(int axis, int64_t begin, int64_t end) const;
+  Tensor slice(int axis, int64_t begin, int64_t end) const {
+    if (axis < -rank() || axis >= rank())
+      refuse(ErrorKind::value, "[slice] axis", "an axis of " + to_text(shape),
+             std::to_string(axis));
+    if (begin < 0 || begin > end || end > shape[axis]) {
+      refuse(ErrorKind::index, "[slice] begin, end",
+             "a range within 0 to " + std::to_string(shape[axis]),
+             std::to_string(begin) + " to " + std::to_string(end));
+    }
+    Tensor part = *this;
+    part.shape[axis] = end - begin;
+    if (data != nullptr && begin > 0 && part.elements() > 0)
+      part.data = static_cast<std::byte*>(data) + begin * strides[axis] * size_of(dtype);
+    return part;
+  }
 
   void* data = nullptr;
   DType dtype = DType::none;

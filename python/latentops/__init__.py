@@ -1,6 +1,9 @@
 """Fused operators for the attention cache of DeepSeek-style (MLA) models."""
 
-from latentops import _native
+import importlib
+from typing import Any
+
+from latentops import _native, _plugins, _tiling, ops
 from latentops._attention import (
     attention,
     indexer_cache_write,
@@ -11,7 +14,17 @@ from latentops._attention import (
 )
 from latentops._cache import LatentCache, cache_copy, cache_read, cache_write
 from latentops._imports import import_after
-from latentops._ops import Tensor, kv_rmsnorm_rope_cache, norm_rope_reshape, rms_norm, rope
+from latentops._ops import (
+    Tensor,
+    kv_rmsnorm_rope_cache,
+    norm_rope_reshape,
+    rms_norm,
+    rope,
+    sigmoid,
+    sigmoid_backward,
+)
+from latentops._plugins import load_plugin
+from latentops._profile import Profile, ProfiledCall, profile
 from latentops._runtime import (
     check_device_errors,
     cmake_dir,
@@ -22,6 +35,7 @@ from latentops._runtime import (
     set_num_threads,
     set_streaming,
 )
+from latentops._tiling import Tile, set_tiling, tiling, tune, tuning_path
 
 __version__ = _native.version()
 
@@ -29,7 +43,10 @@ import_after("torch", "latentops.torch")
 
 __all__ = [
     "LatentCache",
+    "Profile",
+    "ProfiledCall",
     "Tensor",
+    "Tile",
     "attention",
     "cache_copy",
     "cache_read",
@@ -42,13 +59,32 @@ __all__ = [
     "kv_rmsnorm_rope_cache",
     "lightning_indexer",
     "list_ops",
+    "load_plugin",
     "merge_attention",
     "mla_attention",
     "norm_rope_reshape",
+    "ops",
+    "profile",
     "rms_norm",
     "rope",
     "set_max_isa",
     "set_num_threads",
     "set_streaming",
+    "set_tiling",
+    "sigmoid",
+    "sigmoid_backward",
     "sparse_mla_attention",
+    "tiling",
+    "tune",
+    "tuning_path",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "testing":
+        raise AttributeError(f"module 'latentops' has no attribute {name!r}")
+    return importlib.import_module("latentops.testing")
+
+
+_plugins.load_entry_points()
+_tiling.load_tuning()

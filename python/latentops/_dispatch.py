@@ -10,8 +10,13 @@ def _never() -> bool:
     return False
 
 
-# latentops.torch fills in these two.
+def _no_torch() -> None:
+    pass
+
+
+# latentops.torch fills in these three.
 is_dynamo_tracing: Callable[[], bool] = _never
+tell_torch_of_new_operators: Callable[[], None] = _no_torch
 through_torch: dict[str, Callable[..., Any]] = {}
 
 
@@ -26,7 +31,7 @@ def operator(name: str) -> Callable[..., Any]:
                 return results
         if name not in through_torch:
             raise TypeError(
-                f"[{name}] tracing, meta tensors and subclasses need torch 2.6 or later"
+                f"[{name}] tracing, autocast, meta tensors and subclasses need torch 2.6 or later"
             )
         return through_torch[name](*values)
 

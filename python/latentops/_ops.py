@@ -18,6 +18,8 @@ _kv_rmsnorm_rope_cache = _dispatch.operator("kv_rmsnorm_rope_cache")
 _norm_rope_reshape = _dispatch.operator("norm_rope_reshape")
 _rms_norm = _dispatch.operator("rms_norm")
 _rope = _dispatch.operator("rope")
+_sigmoid = _dispatch.operator("sigmoid")
+_sigmoid_backward = _dispatch.operator("sigmoid_backward")
 
 
 def pair(op: str, out: Any, names: str) -> tuple[Any, Any]:
@@ -163,4 +165,16 @@ def rope(
     A pair (a, b) written to (p, q) gives a * cos[p] - b * sin[p] and b * cos[q] + a * sin[q].
     """
     result: T = _rope(x, cos, sin, rope, out)
+    return result
+
+
+def sigmoid(x: T, *, out: T | None = None) -> T:
+    """Return 1 / (1 + exp(-x))."""
+    result: T = _sigmoid(x, out)
+    return result
+
+
+def sigmoid_backward(grad: T, y: Tensor, *, out: T | None = None) -> T:
+    """Return grad * y * (1 - y), which is the gradient of x if y is its sigmoid."""
+    result: T = _sigmoid_backward(grad, y, out)
     return result

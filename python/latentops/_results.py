@@ -9,6 +9,7 @@ import numpy as np
 
 # Where ours differ from those of NumPy and torch.
 _LONG_NAMES = {
+    "fp64": "float64",
     "fp32": "float32",
     "fp16": "float16",
     "bf16": "bfloat16",
@@ -28,12 +29,12 @@ def short_name(dtype: object) -> str:
     return {long: short for short, long in _LONG_NAMES.items()}.get(name, name)
 
 
-def _numpy_type(dtype: str) -> Any:
-    if dtype != "bf16":
+def numpy_type(dtype: str) -> Any:
+    if not dtype.startswith(("bf16", "fp8")):
         return long_name(dtype)
     import ml_dtypes  # Only here, as it takes longer to load than we do.
 
-    return ml_dtypes.bfloat16
+    return getattr(ml_dtypes, long_name(dtype))
 
 
 def torch_for(like: Any) -> Any:
@@ -49,12 +50,12 @@ def cupy_for(like: Any) -> Any:
 def allocate(like: Any, shape: list[int], dtype: str) -> Any:
     """Return an empty array of NumPy, torch or CuPy, or None if `like` is none of those."""
     if isinstance(like, np.ndarray):
-        return np.empty(shape, _numpy_type(dtype))
+        return np.empty(shape, numpy_type(dtype))
     if torch := torch_for(like):
         return like.new_empty(shape, dtype=getattr(torch, long_name(dtype)))
     if cupy := cupy_for(like):
         with like.device:
-            return cupy.empty(shape, _numpy_type(dtype))
+            return cupy.empty(shape, numpy_type(dtype))
     return None
 
 
@@ -64,11 +65,11 @@ def zeros(like: Any, shape: list[int], dtype: str) -> Any:
         return like.new_zeros(shape, dtype=getattr(torch, long_name(dtype)))
     if cupy := cupy_for(like):
         with like.device:
-            return cupy.zeros(shape, _numpy_type(dtype))
-    size = math.prod(map(int, shape)) * np.dtype(_numpy_type(dtype)).itemsize
+            return cupy.zeros(shape, numpy_type(dtype))
+    size = math.prod(map(int, shape)) * np.dtype(numpy_type(dtype)).itemsize
     memory = np.zeros(size + _LINE_BYTES, np.uint8)
     start = -memory.ctypes.data % _LINE_BYTES
-    return memory[start : start + size].view(_numpy_type(dtype)).reshape(shape)
+    return memory[start : start + size].view(numpy_type(dtype)).reshape(shape)
 
 
 def adopt(like: Any, buffer: Any) -> Any:

@@ -1,51 +1,90 @@
 """An operator's native schema, from which each framework's binding is made."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from latentops import _native
 
+# An input's position and its axes, or what C++ computes a size from.
+Axis = tuple[int, int | Literal["all", "all but the last"]] | Literal["from widths", "from shapes"]
+
 
 @dataclass(frozen=True)
 class Argument:
-    """One argument. An output's `like`, `dtype`, `axes` and `only_if` are C++'s OutputRule."""
+    """One argument, with the fields of C++'s Argument and OutputRule."""
 
     name: str
     role: Literal["input", "updated", "output", "real", "integer", "flag", "choice"]
+    types: list[str]
     optional: bool
     default: float | str | None
     numbered: dict[int, str]  # the names of the choices that have numbers
     like: int
     dtype: str
-    axes: list[tuple[int, int] | None]  # None for a size that C++ computes
+    axes: list[Axis]
     only_if: int
+    source: int
+    is_gradient: bool
 
     @property
     def is_tensor(self) -> bool:
         return self.role in ("input", "updated", "output")
 
     def is_wanted(self, values: Sequence[Any]) -> bool:
-        return self.only_if < 0 or bool(values[self.only_if])
+        return self.only_if < 0 or (bool(values[self.only_if]) and values[self.like] is not None)
 
     @property
     def is_computed(self) -> bool:
-        return any(axis is None for axis in self.axes)
+        return any(isinstance(axis, str) for axis in self.axes)
 
     def shape(self, shapes: Sequence[Any], computed: Sequence[int] = ()) -> list[Any]:
         """Return this output's shape, given each input's. Sizes may be symbolic."""
-        sizes = [shapes[at[0]][at[1]] if at else computed[i] for i, at in enumerate(self.axes)]
-        return sizes or list(shapes[self.like])
+        sizes = []
+        for i, axis in enumerate(self.axes):
+            if isinstance(axis, str):
+                sizes.append(computed[i])
+            elif isinstance(axis[1], str):
+                sizes += list(shapes[axis[0]])[: None if axis[1] == "all" else -1]
+            else:
+                sizes.append(shapes[axis[0]][axis[1]])
+        return sizes
 
 
 class Schema:
     """`inputs` is what the caller gives, options and caches included. `outputs` follow them."""
 
     def __init__(self, name: str) -> None:
-        arguments = [Argument(**fields) for fields in _native.arguments(name)]
+        described = _native.schema(name)
         self.name = name
-        self.inputs = [argument for argument in arguments if argument.role != "output"]
-        self.outputs = arguments[len(self.inputs) :]
+        self.arguments = [Argument(**fields) for fields in described["arguments"]]
+        self.inputs = [argument for argument in self.arguments if argument.role != "output"]
+        self.outputs = self.arguments[len(self.inputs) :]
+        self.has_reference: bool = described["has_reference"]
+        self.fp64_by_reference: bool = described["fp64_by_reference"]
+        self.backward = Schema(f"{name}_backward") if described["has_backward"] else None
+
+    def gradients(
+        self,
+        run: Callable[..., Any],
+        values: Sequence[Any],
+        grads: Sequence[Any],
+        wanted: Sequence[bool],
+    ) -> list[Any]:
+        """Call `run`, which is this backward operator. Return a gradient or None for each input.
+
+        The sequences follow the forward operator's arguments, and `wanted` its inputs.
+        """
+        flags = {output.only_if for output in self.outputs}
+        given = [
+            (wanted if i in flags else grads if each.is_gradient else values)[each.source]
+            for i, each in enumerate(self.inputs)
+        ]
+        results = unpack(run(*given, *[None] * len(self.outputs)))
+        found = {
+            output.source: result for output, result in zip(self.outputs, results, strict=True)
+        }
+        return [found.get(i) if is_wanted else None for i, is_wanted in enumerate(wanted)]
 
     def check(self, values: Sequence[Any]) -> None:
         """Raise what the call would for its types and shapes, given (dtype, shape) for a tensor."""
@@ -54,7 +93,9 @@ class Schema:
     def computed_sizes(self, output: Argument, values: Sequence[Any]) -> list[int]:
         """Return `computed` for an output's shape, from the same values as `check` takes."""
         return [
-            0 if at else _native.computed_size(self.name, list(values), output.name, axis)
+            _native.computed_size(self.name, list(values), output.name, axis)
+            if isinstance(at, str)
+            else 0
             for axis, at in enumerate(output.axes)
         ]
 

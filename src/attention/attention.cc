@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "cache/latent_cache.h"
-#include "core/check.h"
-#include "core/numbers.h"
+#include "latentops/check.h"
+#include "latentops/numbers.h"
 
 namespace latentops {
 
@@ -42,6 +42,33 @@ Attention mla_of(const Tensor& q_latent, const Tensor& q_rope, const LatentCache
                       .scale = scale},
           .out = CachePart::of(out),
           .lse = CachePart::of(with_axis(lse, 2))};
+}
+
+Cost cost_of(const Attention& attention) {
+  const Scoring& scoring = attention.scoring;
+  Sequences sequences = scoring.sequences;
+  if (sequences.table != nullptr && sequences.table->device.type != DeviceType::cpu) {
+    sequences.order = KeyOrder::dense;
+    sequences.lengths = sequences.query_lengths = nullptr;
+  }
+  double keys = 0;
+  double pairs = 0;
+  for (int64_t b = 0; b < sequences.count; ++b) {
+    const auto length = static_cast<double>(sequences.length_of(b));
+    const auto queries = static_cast<double>(sequences.queries_of(b));
+    const double seeing = std::min(queries, length);
+    keys += queries > 0 ? length : 0;
+    pairs += sequences.causal ? seeing * (length - (seeing - 1) / 2) : queries * length;
+  }
+  const auto& [first, second] = scoring.queries;
+  const int64_t key_bytes = scoring.keys[0].stored_bytes() + scoring.keys[1].stored_bytes() +
+                            attention.values.row_bytes();
+  const int64_t query_bytes = first.row_bytes() + second.row_bytes() + attention.out.row_bytes();
+  return {
+      2 * pairs * static_cast<double>(scoring.heads * (scoring.depth() + attention.out.width)),
+      keys * static_cast<double>(scoring.key_heads * key_bytes) +
+          static_cast<double>(sequences.tokens * scoring.heads) * static_cast<double>(query_bytes),
+      first.type == DType::bf16};
 }
 
 }  // namespace latentops

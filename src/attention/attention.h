@@ -8,9 +8,9 @@
 
 #include "attention/sequences.h"
 #include "cache/layout.h"
-#include "core/schema.h"
 #include "cuda/queue.h"
 #include "latentops/ops.h"
+#include "latentops/schema.h"
 
 namespace latentops {
 
@@ -47,9 +47,18 @@ void check_scale(double scale);
 
 void reference_attention(const Attention& attention);
 
+// A GPU's lengths count as the longest possible. Without `out`, it is the cost of the scores.
+Cost cost_of(const Attention& attention);
+
+// An operator's first tile: the keys that the CPU decodes and scores at a time.
+inline constexpr int kMaxTileKeys = 192;
+inline Tile key_tile(bool changes_bits) {
+  return {"keys", 96, {48, 96, 144, kMaxTileKeys}, changes_bits};
+}
+
 namespace cpu {
 
-size_t attention_workspace(const Attention& attention, int threads);
+size_t attention_workspace(const Attention& attention, const Context& context);
 void attend(const Attention& attention, const Context& context);
 
 }  // namespace cpu
@@ -62,38 +71,30 @@ void attend(const Attention& attention, Queue& queue);
 
 }  // namespace cuda
 
+// Gives an operator attention as its reference, and as its kernel on the CPU. A tile of keys is
+// decoded once for a block of `queries`, counting each head that shares those keys.
 template <auto kAsAttention, class Args>
-struct AsAttention {
-  static void reference(const Args& args) { reference_attention(kAsAttention(args)); }
-  static void run(const Args& args, const Context& context) {
-    cpu::attend(kAsAttention(args), context);
-  }
-  static size_t workspace(const Args& args, int threads) {
-    return cpu::attention_workspace(kAsAttention(args), threads);
-  }
-  static void run_on_cuda(const Args& args, cuda::Queue& queue) {
-    cuda::attend(kAsAttention(args), queue);
-  }
-  static size_t cuda_workspace(const Args& args) {
-    return cuda::attention_workspace(kAsAttention(args));
-  }
-};
-
-// Gives an operator attention as its reference, and as its kernel on the CPU.
-template <auto kAsAttention, class Args>
-void add_attention_kernels(Schema<Args>& schema) {
-  using Kernels = AsAttention<kAsAttention, Args>;
-  schema.template reference<Kernels::reference>();
-  schema.template kernel<Kernels::run, Kernels::workspace>(DeviceType::cpu);
+void add_attention_kernels(Schema<Args>& schema, int64_t queries) {
+  schema.tile(key_tile(true));
+  schema.tile({"queries", queries, {queries / 2, queries, 2 * queries}, true});
+  schema.cost([](const Args& args) { return cost_of(kAsAttention(args)); });
+  schema.reference([](const Args& args) { reference_attention(kAsAttention(args)); });
+  schema.kernel(
+      DeviceType::cpu,
+      [](const Args& args, const Context& context) { cpu::attend(kAsAttention(args), context); },
+      [](const Args& args, const Context& context) {
+        return cpu::attention_workspace(kAsAttention(args), context);
+      });
 }
 
 // The same on every back end.
 template <auto kAsAttention, class Args>
 void add_mla_kernels(Schema<Args>& schema) {
-  add_attention_kernels<kAsAttention>(schema);
+  add_attention_kernels<kAsAttention>(schema, 128);
 #ifdef LATENTOPS_HAS_CUDA
-  using Kernels = AsAttention<kAsAttention, Args>;
-  cuda::add_kernel<Kernels::run_on_cuda, Kernels::cuda_workspace>(schema);
+  cuda::add_kernel(
+      schema, [](const Args& args, cuda::Queue& queue) { cuda::attend(kAsAttention(args), queue); },
+      [](const Args& args) { return cuda::attention_workspace(kAsAttention(args)); });
 #endif
 }
 

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "cache/reference.h"
-#include "core/numbers.h"
+#include "latentops/numbers.h"
 
 namespace latentops {
 namespace {

@@ -1,7 +1,7 @@
 #include "attention/sequences.h"
 
-#include "core/check.h"
-#include "core/numbers.h"
+#include "latentops/check.h"
+#include "latentops/numbers.h"
 
 namespace latentops {
 namespace {

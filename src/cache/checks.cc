@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "cache/layout.h"
-#include "core/check.h"
-#include "core/numbers.h"
 #include "core/walk.h"
+#include "latentops/check.h"
+#include "latentops/numbers.h"
 
 namespace latentops {
 

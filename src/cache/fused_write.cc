@@ -24,4 +24,17 @@ TokenRows TokenRows::by_token(const Tensor& tensor) {
           .value_stride = byte_stride(tensor, -1)};
 }
 
+// As if no token were skipped.
+Cost cost_of(const FusedWrite& write) {
+  int64_t bytes = write.key_part.stored_bytes() + write.latent_part.stored_bytes();
+  for (const TokenRows* rows : {&write.normed, &write.rotary, &write.value, &write.cos, &write.sin,
+                                &write.key_out, &write.latent_out}) {
+    bytes += rows->width * size_of(rows->type);
+  }
+  const int64_t operations =
+      (write.gamma != nullptr ? 4 * write.normed.width : 0) + 3 * write.cos.width;
+  const auto rows = static_cast<double>(write.tokens() * write.heads);
+  return {rows * static_cast<double>(operations), rows * static_cast<double>(bytes)};
+}
+
 }  // namespace latentops

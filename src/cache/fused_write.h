@@ -6,9 +6,9 @@
 #include <cstdint>
 
 #include "cache/layout.h"
-#include "core/schema.h"
 #include "cuda/queue.h"
 #include "latentops/ops.h"
+#include "latentops/schema.h"
 
 namespace latentops {
 
@@ -92,26 +92,22 @@ namespace cuda {
 void fused_write(const FusedWrite& write, Queue& queue);
 }
 
-template <auto kAsFusedWrite, class Args>
-struct AsFusedWrite {
-  static void run(const Args& args, const Context& context) {
-    cpu::fused_write(kAsFusedWrite(args), context);
-  }
-  static size_t workspace(const Args& args, int threads) {
-    return cpu::fused_write_workspace(kAsFusedWrite(args), threads);
-  }
-  static void run_on_cuda(const Args& args, cuda::Queue& queue) {
-    cuda::fused_write(kAsFusedWrite(args), queue);
-  }
-};
+Cost cost_of(const FusedWrite& write);
 
 // Gives an operator the fused write as its kernel on every back end.
-template <auto kAsFusedWrite, class Args>
+template <auto kAsWrite, class Args>
 void add_fused_write_kernels(Schema<Args>& schema) {
-  using Kernels = AsFusedWrite<kAsFusedWrite, Args>;
-  schema.template kernel<Kernels::run, Kernels::workspace>(DeviceType::cpu);
+  schema.cost([](const Args& args) { return cost_of(kAsWrite(args)); });
+  schema.kernel(
+      DeviceType::cpu,
+      [](const Args& args, const Context& context) { cpu::fused_write(kAsWrite(args), context); },
+      [](const Args& args, const Context& context) {
+        return cpu::fused_write_workspace(kAsWrite(args), context.threads);
+      });
 #ifdef LATENTOPS_HAS_CUDA
-  cuda::add_kernel<Kernels::run_on_cuda>(schema);
+  cuda::add_kernel(schema, [](const Args& args, cuda::Queue& queue) {
+    cuda::fused_write(kAsWrite(args), queue);
+  });
 #endif
 }
 

@@ -1,7 +1,7 @@
 #include "cache/index_keys.h"
 
 #include "cache/checks.h"
-#include "core/check.h"
+#include "latentops/check.h"
 
 namespace latentops {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "cache/checks.h"
-#include "core/check.h"
-#include "core/numbers.h"
+#include "latentops/check.h"
+#include "latentops/numbers.h"
 
 namespace latentops {
 namespace {

@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "cache/layout.h"
-#include "core/schema.h"
 #include "latentops/ops.h"
+#include "latentops/schema.h"
 
 namespace latentops {
 

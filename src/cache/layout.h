@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/anywhere.h"
+#include "latentops/anywhere.h"
 #include "latentops/tensor.h"
 
 namespace latentops {
@@ -96,6 +96,8 @@ struct CachePart {
 
   constexpr int64_t row_bytes() const { return width * size_of(type); }
   int64_t tile_count() const { return tiles ? width / tiles.width : 0; }
+  int64_t scale_bytes() const { return tile_count() * int64_t{sizeof(float)}; }
+  int64_t stored_bytes() const { return row_bytes() + scale_bytes(); }
 };
 
 // Whether the same bytes mean the same values in two parts of one width, if their scales agree.

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "core/numbers.h"
+#include "latentops/numbers.h"
 
 namespace latentops {
 namespace {

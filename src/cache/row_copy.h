@@ -25,26 +25,25 @@ namespace cuda {
 void copy_rows(const RowCopy& copy, Queue& queue);
 }
 
-template <auto kAsCopy, class Args>
-struct AsRowCopy {
-  static void run(const Args& args, const Context& context) {
-    cpu::copy_rows(kAsCopy(args), context);
-  }
-  static size_t workspace(const Args& args, int threads) {
-    return cpu::row_copy_workspace(kAsCopy(args), threads);
-  }
-  static void run_on_cuda(const Args& args, cuda::Queue& queue) {
-    cuda::copy_rows(kAsCopy(args), queue);
-  }
-};
+inline Cost cost_of(const RowCopy& copy) {
+  const int64_t bytes = copy.source.latent.stored_bytes() + copy.source.rope.stored_bytes() +
+                        copy.target.latent.stored_bytes() + copy.target.rope.stored_bytes();
+  return {.bytes = static_cast<double>(bytes * copy.source_slots->elements())};
+}
 
 // Gives an operator the copy as its kernel on every back end.
 template <auto kAsCopy, class Args>
 void add_row_copy_kernels(Schema<Args>& schema) {
-  using Kernels = AsRowCopy<kAsCopy, Args>;
-  schema.template kernel<Kernels::run, Kernels::workspace>(DeviceType::cpu);
+  schema.cost([](const Args& args) { return cost_of(kAsCopy(args)); });
+  schema.kernel(
+      DeviceType::cpu,
+      [](const Args& args, const Context& context) { cpu::copy_rows(kAsCopy(args), context); },
+      [](const Args& args, const Context& context) {
+        return cpu::row_copy_workspace(kAsCopy(args), context.threads);
+      });
 #ifdef LATENTOPS_HAS_CUDA
-  cuda::add_kernel<Kernels::run_on_cuda>(schema);
+  cuda::add_kernel(
+      schema, [](const Args& args, cuda::Queue& queue) { cuda::copy_rows(kAsCopy(args), queue); });
 #endif
 }
 

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <functional>
 
-#include "core/check.h"
+#include "latentops/check.h"
 
 namespace latentops {
 namespace {
@@ -39,7 +39,7 @@ std::string expectation(const Argument& argument) {
     case Role::flag: return "true or false";
     case Role::choice:
       return one_of(argument.choices, [&](const Choice& choice) {
-        return quoted(choice.name) + (argument.numbered ? text(" (", choice.value, ")") : "");
+        return in_quotes(choice.name) + (argument.numbered ? text(" (", choice.value, ")") : "");
       });
     default: return "a tensor of " + one_of(argument.types, std::identity{});
   }
@@ -51,7 +51,7 @@ CheckedArguments::CheckedArguments(const Operator& op, const void* args) : op_(o
     if (argument.role != Role::input && argument.role != Role::updated) continue;
     if (!argument.optional || field_of<Tensor>(args, argument)) add_tensor(argument);
   }
-  op.check(args);
+  if (op.check) op.check(args);
 }
 
 TensorSpec CheckedArguments::spec_of(const Argument& output) const {
@@ -63,11 +63,29 @@ TensorSpec CheckedArguments::spec_of(const Argument& output) const {
   const DType type = rule.dtype != DType::none ? rule.dtype
                      : like.is_tensor()        ? tensor(rule.like).dtype
                                                : field_of<DType>(args_, like);
-  if (rule.axes.empty()) return {type, tensor(rule.like).shape};
   std::array<int64_t, kMaxRank> sizes{};
   size_t rank = 0;
-  for (const auto [source, axis, compute] : rule.axes) {
-    sizes.at(rank++) = compute != nullptr ? compute(args_) : tensor(source).shape[axis];
+  const auto add = [&](int64_t size) {
+    require(rank < kMaxRank, output.name, "at most 8 axes", "more");
+    require(size >= 0, output.name, "sizes that are not negative", size);
+    sizes[rank++] = size;
+  };
+  using Axis = OutputRule::Axis;
+  for (const Axis& each : rule.axes) {
+    if (each.compute) {
+      add(each.compute(args_));
+      continue;
+    }
+    const Dims& shape = tensor(each.argument).shape;
+    const int needed = each.axis == Axis::kAll          ? 0
+                       : each.axis == Axis::kAllButLast ? 1
+                                                        : std::max(each.axis + 1, -each.axis);
+    if (shape.rank() < needed)
+      refuse(ErrorKind::value, op_.arguments[each.argument].name,
+             text("a rank of at least ", needed), text("shape ", shape));
+    if (each.axis < Axis::kAll) add(shape[each.axis]);
+    for (int axis = 0; each.axis >= Axis::kAll && axis < shape.rank() - needed; ++axis)
+      add(shape[axis]);
   }
   return {type, Dims(std::span(sizes).first(rank))};
 }
@@ -169,16 +187,24 @@ void CheckedArguments::check_workspace(std::span<std::byte> workspace, size_t ne
 }
 
 const Kernel& CheckedArguments::kernel(bool reference) const {
-  if (reference && on_cpu()) return op_.reference;
-  for (const Operator::Backend& backend : op_.backends) {
+  const Present& first = tensors_[0];
+  const bool is_fp64 = op_.fp64_by_reference && first.tensor->dtype == DType::fp64;
+  if ((reference || is_fp64) && on_cpu()) {
+    require(op_.forward.reference.run != nullptr, "reference", "false, as the operator has none",
+            "true");
+    return op_.forward.reference;
+  }
+  if (is_fp64)
+    refuse(ErrorKind::type, first.argument->name, "device cpu, as it is fp64", text(device()));
+  for (const Pass::Backend& backend : op_.forward.backends) {
     if (!reference && backend.device == device().type) return backend.kernel;
   }
-  const auto name = [](const Operator::Backend& backend) { return name_of(backend.device); };
+  const auto name = [](const Pass::Backend& backend) { return name_of(backend.device); };
   const std::string lacks =
       reference ? "the reference runs only there"
                 : text("this build has no ", name_of(device().type), " kernel for it");
-  refuse(ErrorKind::type, tensors_[0].argument->name,
-         text("device ", reference ? "cpu" : one_of(op_.backends, name), ", as ", lacks),
+  refuse(ErrorKind::type, first.argument->name,
+         text("device ", reference ? "cpu" : one_of(op_.forward.backends, name), ", as ", lacks),
          text(device()));
 }
 

@@ -15,8 +15,11 @@ const T& field_of(const void* args, const Argument& argument) {
   return *reinterpret_cast<const T*>(static_cast<const std::byte*>(args) + argument.offset);
 }
 
+// The gradient of an absent input is not.
 inline bool is_wanted(const Operator& op, const void* args, const Argument& output) {
-  return output.rule.only_if < 0 || field_of<bool>(args, op.arguments[output.rule.only_if]);
+  if (output.rule.only_if < 0) return true;
+  return field_of<bool>(args, op.arguments[output.rule.only_if]) &&
+         (!output.is_gradient || field_of<Tensor>(args, op.arguments[output.rule.like]));
 }
 
 // What an argument takes, in words.
@@ -32,6 +35,7 @@ class CheckedArguments {
   void check_memory() const;
   void check_workspace(std::span<std::byte> workspace, size_t needed) const;
 
+  TensorSpec spec_of(const Argument& output) const;
   OutputSpecs outputs() const;
   const Kernel& kernel(bool reference) const;
   Device device() const { return tensors_[0].tensor->device; }
@@ -44,7 +48,6 @@ class CheckedArguments {
     Extent extent;
   };
 
-  TensorSpec spec_of(const Argument& output) const;
   void add_tensor(const Argument& argument);
   void check_written(const Present& written) const;
 

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "core/arguments.h"
-#include "core/check.h"
+#include "latentops/check.h"
 #include "latentops/registry.h"
 
 namespace latentops {
@@ -48,11 +48,11 @@ void Call::set_integer(const Argument& argument, int64_t value) {
 }
 
 void Call::set_text(const Argument& argument, std::string_view value) {
-  if (argument.role != Role::choice) refuse(ErrorKind::type, argument, quoted(value));
+  if (argument.role != Role::choice) refuse(ErrorKind::type, argument, in_quotes(value));
   const auto choice = std::ranges::find_if(argument.choices, [&](const Choice& known) {
     return known.name == value || std::ranges::equal(known.name, value, {}, lower, lower);
   });
-  if (choice == argument.choices.end()) refuse(ErrorKind::value, argument, quoted(value));
+  if (choice == argument.choices.end()) refuse(ErrorKind::value, argument, in_quotes(value));
   choose(field<std::byte>(argument), *choice);
 }
 

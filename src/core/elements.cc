@@ -1,7 +1,7 @@
 #include "core/elements.h"
 
-#include "core/numbers.h"
 #include "core/walk.h"
+#include "latentops/numbers.h"
 
 namespace latentops {
 namespace {
@@ -19,6 +19,7 @@ T& element(const Tensor& tensor, int64_t position) {
 }  // namespace
 
 double read_value(const Tensor& tensor, int64_t position) {
+  if (tensor.dtype == DType::fp64) return element<double>(tensor, position);
   return visit_stored(tensor.dtype,
                       [&]<class T>(T) { return to_float(element<T>(tensor, position)); });
 }
@@ -29,6 +30,10 @@ int64_t read_index(const Tensor& tensor, int64_t position) {
 }
 
 void write_value(const Tensor& tensor, int64_t position, double value) {
+  if (tensor.dtype == DType::fp64) {
+    element<double>(tensor, position) = value;
+    return;
+  }
   visit_stored(tensor.dtype, [&]<class T>(T) {
     element<T>(tensor, position) = from_float<T>(static_cast<float>(value));
   });

@@ -13,7 +13,7 @@ using Row = std::vector<double>;
 // Positions count elements in row-major order, whatever the strides are.
 double read_value(const Tensor& tensor, int64_t position);
 int64_t read_index(const Tensor& tensor, int64_t position);
-// Rounds to fp32, then to the tensor's type.
+// But for fp64, it rounds to fp32 and then to the tensor's type.
 void write_value(const Tensor& tensor, int64_t position, double value);
 
 // The number of rows: the product of all axes but the last. 0 for an empty tensor.

@@ -5,9 +5,9 @@
 #include <fstream>
 #include <thread>
 
-#include "core/check.h"
-#include "core/numbers.h"
 #include "core/setting.h"
+#include "latentops/check.h"
+#include "latentops/numbers.h"
 #include "latentops/runtime.h"
 
 namespace latentops {
@@ -36,7 +36,7 @@ int parse_count(std::string_view name, std::string_view value) {
   int threads = 0;
   const char* parsed = std::from_chars(value.data(), value.data() + value.size(), threads).ptr;
   if (parsed != value.data() + value.size() || threads < 1 || threads > kMaxThreads) {
-    refuse_count(name, quoted(value));
+    refuse_count(name, in_quotes(value));
   }
   return threads;
 }

@@ -2,6 +2,7 @@
 #include "cpu/codec.h"
 #include "cpu/rows.h"
 #include "cpu/tiles.h"
+#include "cpu/values.h"
 
 namespace latentops::cpu {
 namespace {
@@ -19,6 +20,11 @@ const auto& pick_among(Isa isa, Pick pick) {
 const RowKernels& row_kernels() {
   return pick_among<LATENTOPS_BUILT_ISAS>(
       active_isa(), []<Isa kIsa>() -> auto& { return row_kernels_for<kIsa>(); });
+}
+
+const ValueKernels& value_kernels() {
+  return pick_among<LATENTOPS_BUILT_ISAS>(
+      active_isa(), []<Isa kIsa>() -> auto& { return value_kernels_for<kIsa>(); });
 }
 
 const CodecKernels& codec_kernels(Isa isa) {

@@ -11,8 +11,8 @@
 #include <array>
 #include <functional>
 
-#include "core/check.h"
 #include "core/setting.h"
+#include "latentops/check.h"
 #include "latentops/runtime.h"
 
 namespace latentops::cpu {
@@ -62,7 +62,7 @@ bool is_available(Isa isa) {
 int best_up_to(std::string_view argument, std::string_view cap) {
   const auto* named = std::ranges::find(kNames, cap);
   if (named == kNames.end()) {
-    refuse(ErrorKind::value, argument, one_of(kNames, std::identity{}), quoted(cap));
+    refuse(ErrorKind::value, argument, one_of(kNames, std::identity{}), in_quotes(cap));
   }
   const auto highest = static_cast<int>(named - kNames.begin());
   const auto lowest = static_cast<int>(Isa{highest} >= Isa::neon ? Isa::neon : Isa::avx2);

@@ -8,6 +8,7 @@
 #include "core/walk.h"
 #include "cpu/parallel.h"
 #include "cpu/rows.h"
+#include "cpu/streaming.h"
 
 namespace latentops::cpu {
 
@@ -72,14 +73,11 @@ class RowMap {
  private:
   using Walk = RowWalk<kInputs + 1>;
 
-  // An output is usually read next, so it bypasses the CPU's caches only if it cannot fit in them.
-  static constexpr int64_t kStreamFromBytes = int64_t{32} << 20;
-
   StoreMode output_mode() const {
     if (row_bytes_ % kLineBytes != 0) return StoreMode::cached;
     auto bits = reinterpret_cast<uintptr_t>(out_.data);
     for (int axis = -out_.rank(); axis < -1; ++axis) bits |= byte_stride(out_, axis);
-    return store_mode(rows_ * row_bytes_ >= kStreamFromBytes, bits);
+    return store_mode(rows_ * row_bytes_ >= kStreamOutputFrom, bits);
   }
 
   Walk walk_from(int64_t row) const {

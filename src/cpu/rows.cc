@@ -2,9 +2,10 @@
 
 #include <cstring>
 
-#include "core/numbers.h"
 #include "core/walk.h"
+#include "cpu/float_rows.h"
 #include "cpu/streaming.h"
+#include "latentops/numbers.h"
 
 namespace latentops::cpu {
 
@@ -17,11 +18,7 @@ void fill_table(const Tensor& tensor, int64_t length, float* table) {
   const int64_t given = tensor.elements();
   if (length == 0) return;
   if (is_dense(tensor)) {
-    StoreJob job;
-    job.x.data = static_cast<const std::byte*>(tensor.data);
-    job.width = given;
-    job.store_at(table, 0, 1);
-    row_kernels().store({.from = tensor.dtype})(job, 0, 1);
+    convert_row(tensor.dtype, tensor.data, DType::fp32, table, given);
   } else {
     visit_float(tensor.dtype, [&]<class T>(T) {
       for_each_element<T>(tensor, [next = table](T value) mutable { *next++ = to_float(value); });

@@ -4,8 +4,8 @@
 #include <array>
 #include <functional>
 
-#include "core/check.h"
 #include "core/setting.h"
+#include "latentops/check.h"
 #include "latentops/runtime.h"
 
 namespace latentops {
@@ -17,7 +17,7 @@ constexpr std::array<std::string_view, 3> kNames = {"auto", "always", "never"};
 int policy_named(std::string_view argument, std::string_view name) {
   const auto* found = std::ranges::find(kNames, name);
   if (found == kNames.end()) {
-    refuse(ErrorKind::value, argument, one_of(kNames, std::identity{}), quoted(name));
+    refuse(ErrorKind::value, argument, one_of(kNames, std::identity{}), in_quotes(name));
   }
   return static_cast<int>(found - kNames.begin());
 }

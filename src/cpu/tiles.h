@@ -99,6 +99,9 @@ struct TileKernels {
   // Words, with pitches in words. Both sizes are rounded up to whole vectors.
   void (*transpose)(const float* from, int64_t from_pitch, int64_t rows, int64_t columns, float* to,
                     int64_t to_pitch);
+
+  // Multiplies and adds in registers alone, to find the peak. Returns the operations done.
+  int64_t (*spin)(int64_t steps);
 };
 
 template <Isa kIsa>

@@ -4,8 +4,8 @@
 #include <set>
 #include <string>
 
-#include "core/check.h"
 #include "cuda/launch.h"
+#include "latentops/check.h"
 
 namespace latentops::cuda {
 namespace {

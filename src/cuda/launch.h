@@ -6,11 +6,9 @@
 #include <cstdint>
 
 #include "cuda/queue.h"
+#include "latentops/loops.cuh"
 
 namespace latentops::cuda {
-
-// Throws unless a call of the runtime has succeeded.
-void check(cudaError_t status, const char* what);
 
 struct Grid {
   int64_t blocks;

@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "core/numbers.h"
+#include "latentops/numbers.h"
 
 namespace latentops::cuda {
 

@@ -3,17 +3,10 @@
 #include <limits>
 #include <utility>
 
-#include "core/check.h"
 #include "cuda/launch.h"
+#include "latentops/check.h"
 
 namespace latentops::cuda {
-
-void check(cudaError_t status, const char* what) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // It is reported here, so a later call must not find it.
-  if (status == cudaErrorMemoryAllocation) throw std::bad_alloc();
-  throw Error(ErrorKind::device, text("CUDA failed at ", what, ": ", cudaGetErrorString(status)));
-}
 
 CurrentDevice::CurrentDevice(int device) : device_(device) {
   check(cudaGetDevice(&before_), "finding the current device");
@@ -29,8 +22,8 @@ void CurrentDevice::restore() {
     check(cudaSetDevice(before_), "restoring the device");
 }
 
-Queue::Queue(std::string_view op, Device device, const Context& context)
-    : op_(op), context_(context), current_(device.index) {}
+Queue::Queue(std::string_view op, const Context& context)
+    : op_(op), context_(context), current_(context.device) {}
 
 Queue::~Queue() {
   if (allocated_ != nullptr) cudaFreeAsync(allocated_, static_cast<cudaStream_t>(stream()));

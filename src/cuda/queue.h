@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "core/arena.h"
-#include "core/schema.h"
+#include "latentops/schema.h"
 
 namespace latentops::cuda {
 
@@ -30,7 +30,7 @@ class CurrentDevice {
 // Where one call's launches go: the caller's stream, on the tensors' device.
 class Queue {
  public:
-  Queue(std::string_view op, Device device, const Context& context);
+  Queue(std::string_view op, const Context& context);
   ~Queue();
 
   // The caller's, or else memory that is allocated and freed in the stream's order. Once a call.
@@ -49,24 +49,38 @@ class Queue {
   void* allocated_ = nullptr;
 };
 
-// Gives an operator kRun(args, queue) as its CUDA kernel, if this build has CUDA.
-template <auto kRun, auto kWorkspace = nullptr, class Args>
-void add_kernel([[maybe_unused]] Schema<Args>& schema) {
-#ifdef LATENTOPS_HAS_CUDA
-  const auto run = [](const void* args, const Context& context, Device device) {
-    Queue queue(Args::kName, device, context);
-    kRun(*static_cast<const Args*>(args), queue);
-    queue.close();
+template <class Args>
+using Bytes = std::type_identity_t<size_t (*)(const Args&)>;
+
+template <class Args>
+typename Schema<Args>::Workspace workspace_of(Bytes<Args> bytes) {
+  if (bytes == nullptr) return {};
+  return [bytes](const Args& args, const Context&) { return bytes(args); };
+}
+
+// Calls body(queue).
+template <class Body>
+void on_queue(std::string_view op, const Context& context, Body body) {
+  Queue queue(op, context);
+  body(queue);
+  queue.close();
+}
+
+// These give an operator its CUDA kernels. Call them only under LATENTOPS_HAS_CUDA.
+template <class Args, class Run>
+void add_kernel(Schema<Args>& schema, Run run, Bytes<Args> bytes = nullptr) {
+  const auto queued = [run](const Args& args, const Context& context) {
+    on_queue(Args::kName, context, [&](Queue& queue) { run(args, queue); });
   };
-  const auto workspace = []([[maybe_unused]] const void* args, int /*threads*/) -> size_t {
-    if constexpr (std::is_null_pointer_v<decltype(kWorkspace)>) {
-      return 0;
-    } else {
-      return kWorkspace(*static_cast<const Args*>(args));
-    }
+  schema.kernel(DeviceType::cuda, queued, workspace_of<Args>(bytes));
+}
+
+template <class Args, class Run>
+void add_backward_kernel(Schema<Args>& schema, Run run, Bytes<Args> bytes = nullptr) {
+  const auto queued = [run](const Args& args, const Args& grad, const Context& context) {
+    on_queue(Args::kName, context, [&](Queue& queue) { run(args, grad, queue); });
   };
-  schema.kernel(DeviceType::cuda, {run, workspace});
-#endif
+  schema.backward_kernel(DeviceType::cuda, queued, workspace_of<Args>(bytes));
 }
 
 }  // namespace latentops::cuda

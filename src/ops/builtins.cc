@@ -1,5 +1,5 @@
 // Listed here, and not self-registered, because a static link drops objects that nothing names.
-#include "core/schema.h"
+#include "core/builtins.h"
 #include "ops/attention/op.h"
 #include "ops/cache_copy/op.h"
 #include "ops/cache_read/op.h"
@@ -12,25 +12,27 @@
 #include "ops/norm_rope_reshape/op.h"
 #include "ops/rms_norm/op.h"
 #include "ops/rope/op.h"
+#include "ops/sigmoid/op.h"
 #include "ops/sparse_mla_attention/op.h"
 
 namespace latentops {
 
-std::vector<const Operator*> builtin_operators() {
+std::vector<Declaration> builtin_operators() {
   return {
-      &ops::attention::definition(),
-      &ops::cache_copy::definition(),
-      &ops::cache_read::definition(),
-      &ops::cache_write::definition(),
-      &ops::indexer_cache_write::definition(),
-      &ops::kv_rmsnorm_rope_cache::definition(),
-      &ops::lightning_indexer::definition(),
-      &ops::merge_attention::definition(),
-      &ops::mla_attention::definition(),
-      &ops::norm_rope_reshape::definition(),
-      &ops::rms_norm::definition(),
-      &ops::rope::definition(),
-      &ops::sparse_mla_attention::definition(),
+      ops::attention::declare(),
+      ops::cache_copy::declare(),
+      ops::cache_read::declare(),
+      ops::cache_write::declare(),
+      ops::indexer_cache_write::declare(),
+      ops::kv_rmsnorm_rope_cache::declare(),
+      ops::lightning_indexer::declare(),
+      ops::merge_attention::declare(),
+      ops::mla_attention::declare(),
+      ops::norm_rope_reshape::declare(),
+      ops::rms_norm::declare(),
+      ops::rope::declare(),
+      ops::sigmoid::declare(),
+      ops::sparse_mla_attention::declare(),
   };
 }
 

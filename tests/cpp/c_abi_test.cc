@@ -2,7 +2,9 @@
 #include <cstddef>
 #include <thread>
 
-#include "latentops/latentops.h"
+#include <algorithm>
+
+#include "latentops/plugin_abi.h"
 #include "write_case.h"
 
 namespace latentops::test {
@@ -197,11 +199,13 @@ TEST_F(CAbi, ListsOperatorsAndTheirArguments) {
   const char* name = nullptr;
   while (latentops_operator_at(names.size(), &name) == LATENTOPS_OK && name != nullptr)
     names.emplace_back(name);
-  EXPECT_EQ(names,
-            (std::vector<std::string>{"attention", "cache_copy", "cache_read", "cache_write",
-                                      "indexer_cache_write", kOp, "lightning_indexer",
-                                      "merge_attention", "mla_attention", "norm_rope_reshape",
-                                      "rms_norm", "rope", "sparse_mla_attention"}));
+  for (const char* op :
+       {"attention", "cache_copy", "cache_read", "cache_write", "indexer_cache_write", kOp,
+        "lightning_indexer", "merge_attention", "mla_attention", "norm_rope_reshape", "rms_norm",
+        "rms_norm_backward", "rope", "rope_backward", "sigmoid", "sigmoid_backward",
+        "sparse_mla_attention"}) {
+    EXPECT_EQ(std::ranges::count(names, op), 1) << op;
+  }
   int32_t role = -1;
   ASSERT_EQ(latentops_argument_at("rms_norm", 3, &name, &role), LATENTOPS_OK);
   EXPECT_STREQ(name, "out");
@@ -214,6 +218,8 @@ TEST_F(CAbi, ListsOperatorsAndTheirArguments) {
 static_assert(sizeof(latentops_tensor) == 48 && offsetof(latentops_tensor, flags) == 40);
 static_assert(sizeof(latentops_arg) == 24 && offsetof(latentops_arg, value) == 16);
 static_assert(offsetof(latentops_context, reference) == 44 && sizeof(latentops_tensor_spec) == 72);
+static_assert(sizeof(latentops_view) == 168 && sizeof(latentops_argument) == 96 &&
+              sizeof(latentops_operator) == 192 && offsetof(latentops_frame, message) == 84);
 
 }  // namespace
 }  // namespace latentops::test

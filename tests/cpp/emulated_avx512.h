@@ -84,6 +84,10 @@ inline uint16_t to_bf16(float value) {
   return by_halves<__m256>([](auto... v) { return _mm256_fmadd_ps(v...); }, a, b, c);
 }
 
+[[gnu::noinline]] inline __m512 max_ps(__m512 a, __m512 b) {
+  return by_halves<__m256>([](auto... v) { return _mm256_max_ps(v...); }, a, b);
+}
+
 [[gnu::noinline]] inline __m512 min_ps(__m512 a, __m512 b) {
   return by_halves<__m256>([](auto... v) { return _mm256_min_ps(v...); }, a, b);
 }
@@ -188,6 +192,7 @@ inline void stream(void* to, __m512i v) {
 #define _mm512_maskz_permutexvar_epi16(mask, picks, v) \
   emulated::permute<uint16_t>(mask, v, picks, v)
 #define _mm512_min_epi16 emulated::min_epi16
+#define _mm512_max_ps emulated::max_ps
 #define _mm512_min_ps emulated::min_ps
 #define _mm512_packs_epi16 emulated::packs_epi16
 #define _mm512_packs_epi32 emulated::packs_epi32

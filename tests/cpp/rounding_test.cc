@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "core/numbers.h"
+#include "latentops/numbers.h"
 #include "write_case.h"
 
 namespace latentops::test {

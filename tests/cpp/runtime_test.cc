@@ -2,7 +2,8 @@
 #include <cfenv>
 #include <thread>
 
-#include "cpu/parallel.h"
+#include "core/pool.h"
+#include "latentops/loops.h"
 #include "write_case.h"
 
 namespace latentops::test {
@@ -16,10 +17,10 @@ TEST(Pool, RunsEveryItemOnceForManyCallersAtATime) {
     callers.at(caller) = std::jthread([caller] {
       for (int round = 0; round < 200; ++round) {
         std::vector<int> runs(round + caller);
-        cpu::parallel_for({}, 1 + round % 5, std::ssize(runs),
-                          [&](int, int64_t begin, int64_t end) {
-                            for (int64_t item = begin; item < end; ++item) ++runs[item];
-                          });
+        parallel_for({.parallel_for = run_on_own_pool}, 1 + round % 5, std::ssize(runs),
+                     [&](int, int64_t begin, int64_t end) {
+                       for (int64_t item = begin; item < end; ++item) ++runs[item];
+                     });
         ASSERT_EQ(runs, std::vector(runs.size(), 1));
         if (round % 50 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
       }
@@ -32,7 +33,7 @@ TEST(Pool, WakesASleepingHelper) {
   for (int round = 0; round < 3; ++round) {
     std::atomic<int> begun = 0;
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
-    cpu::parallel_for({}, 2, 2, [&](int, int64_t, int64_t) {
+    parallel_for({.parallel_for = run_on_own_pool}, 2, 2, [&](int, int64_t, int64_t) {
       ++begun;
       while (begun < 2 && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
       EXPECT_EQ(begun, 2);
@@ -50,8 +51,8 @@ TEST(Pool, GivesEveryShareTheCallersFloatingPointModes) {
     });
   };
   std::array<int, 2> modes = {-1, -1};
-  cpu::parallel_for({.parallel_for = rounding_upward}, 2, 2,
-                    [&](int worker, int64_t, int64_t) { modes.at(worker) = std::fegetround(); });
+  parallel_for({.parallel_for = rounding_upward}, 2, 2,
+               [&](int worker, int64_t, int64_t) { modes.at(worker) = std::fegetround(); });
   EXPECT_EQ(modes, (std::array{FE_TONEAREST, FE_TONEAREST}));
 }
 

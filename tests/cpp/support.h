@@ -147,6 +147,13 @@ void run(void (*function)(const Args&, const Context&), const std::type_identity
                : function(args, context);
 }
 
+// The backward pass, in just the workspace that it asks for.
+template <class Args>
+void run_backward(const Args& args, const Args& grad, const Context& context) {
+  const Call call = find_operator(Args::kName).backward_call(&args, &grad);
+  run_on_backend(call.op(), call.args(), context);
+}
+
 // Gives the call just the workspace that it asks for: NaN bytes that end at a guard page.
 template <class Args>
 void run_in_exact_workspace(const Args& args, const Context& context) {

@@ -1,6 +1,7 @@
 // Streams, graphs, devices and workspaces.
 #include <latentops/latentops.h>
 
+#include "latentops/profile.h"
 #include "small_calls.h"
 
 namespace latentops::test {
@@ -48,6 +49,23 @@ TEST_F(Queue, AGraphOfAttentionFollowsLaterLengths) {
     EXPECT_EQ(first_column(out_), (Values{1.5, 5.5}));
     out_.reset();
   }
+}
+
+TEST_F(Queue, AProfileTimesCallsOnTheirStreamAndLeavesCapturesAlone) {
+  const DeviceCall call(decode());
+  const Profile profile;
+  call.launch();
+  call.launch();
+  replay(call, [] {});
+  const std::vector<ProfiledCall> calls = profile.calls();
+  ASSERT_EQ(calls.size(), 2);
+  for (const ProfiledCall& each : calls) {
+    EXPECT_EQ(each.kernel, "cuda");
+    EXPECT_EQ(each.lane, reinterpret_cast<intptr_t>(call.stream()));
+    EXPECT_GT(each.seconds, 0);
+    EXPECT_GT(each.share(), 0);
+  }
+  EXPECT_GT(calls[1].start, calls[0].start);
 }
 
 TEST_F(Queue, AGraphOfAWriteFollowsLaterSlots) {

@@ -290,7 +290,7 @@ def test_capture_by_tracing_is_refused(tmp_path):
     [
         ({"index": np.arange(57, 65)}, (IndexError, RuntimeError), "index: expected values below"),
         ({"index": np.arange(7)}, ValueError, "index: expected 8 elements"),
-        ({"gamma": np.ones(512)}, TypeError, "gamma: expected a tensor of .*, got float64"),
+        ({"gamma": np.ones(512)}, TypeError, "gamma: expected a tensor of .*, got fp64"),
         ({"k_cache": sentinels((4, 16, 1, 64), np.float32)}, TypeError, "k_cache: expected"),
     ],
 )

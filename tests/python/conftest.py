@@ -4,6 +4,8 @@ import platform
 import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ["LATENTOPS_TUNING"] = ""  # before latentops reads the user's own
+
 import gpu
 import latentops as lo
 

@@ -9,6 +9,7 @@ import torch
 import latentops as lo
 from latentops import _dispatch, _native
 from latentops.cli.devices import Cuda
+from latentops.testing import _backends
 from latentops.torch import _eager
 from torch_support import to_numpy, to_torch
 
@@ -54,7 +55,7 @@ def _emulate():
     torch.Tensor.__dlpack_c_exchange_api__ = None
     torch.Tensor.is_cuda = True
     torch._C._cuda_getCurrentRawStream = lambda device: 0
-    Cuda.place = DEVICE
+    Cuda.place = _backends.cuda_device = DEVICE
 
 
 if IS_EMULATED:
@@ -73,7 +74,7 @@ def _on_device(value):
 
 
 def _mirrored(name):
-    run, arguments = _native.direct(name), _native.arguments(name)
+    run, arguments = _native.direct(name), _native.schema(name)["arguments"]
 
     def call(*values):
         def on_host(tensor, like=values[0]):

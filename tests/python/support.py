@@ -9,13 +9,14 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from latentops import _reference
+from latentops import _reference, list_ops
 
 ROOT = Path(__file__).parents[2]
 BF16 = ml_dtypes.bfloat16
 FLOATS = [np.float16, BF16, np.float32]
 BYTES = [np.int8, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
 STYLES = ["pairs_to_halves", "halves", "pairs"]
+BUILT_INS = set(list_ops())  # before any test loads a plug-in
 SENTINEL = 0x5A
 
 
@@ -95,7 +96,7 @@ def run(*command, cwd=None, status=0, **environment):
     done = subprocess.run(
         command,
         cwd=cwd,
-        env=inherited | environment,
+        env=inherited | {"LATENTOPS_TUNING": ""} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -11,7 +11,8 @@ import torch
 import gpu
 import latentops as lo
 from latentops.cli import main, selftest
-from support import run_python
+from latentops.testing import check_op
+from support import BUILT_INS, run_python
 
 on_hardware = pytest.mark.skipif(gpu.IS_EMULATED, reason="it needs a real GPU")
 under_emulation = pytest.mark.skipif(not gpu.IS_EMULATED, reason="it needs the CUDA emulator")
@@ -170,3 +171,11 @@ def test_a_compiled_step_writes_the_callers_cache(cuda):
     step = Step(cuda)
     assert torch.compile(step.__call__, fullgraph=True)().tolist() == [1, 0.5]
     assert step.cache.tensors[0].sum(dtype=torch.float32) == 2 * 576
+
+
+def test_the_scaffold_compiled_into_the_library_is_right(cuda):
+    if "scaled_tanh" not in BUILT_INS:
+        pytest.skip("only the emulator's build holds it")
+    for backend in ("cuda", "portable"):
+        options = {"options": {"alpha": 0.7}, "backends": [backend], "sizes": [(0, 3), (5, 67)]}
+        check_op("scaled_tanh", lambda x, alpha: np.tanh(alpha * x), **options)

@@ -31,7 +31,7 @@ def cache(width, dtype=np.float16):
 WRITE_REFUSALS = [
     ({"kv": [1.0]}, TypeError, "kv: expected a tensor of fp16, bf16 or fp32, got list"),
     ({"kv": None}, TypeError, "kv: expected a tensor of .*, got no tensor"),
-    ({"kv": zeros(8, 1, 1, 576, dtype=float)}, TypeError, "kv: .*got float64"),
+    ({"kv": zeros(8, 1, 1, 576, dtype=float)}, TypeError, "kv: .*got fp64"),
     ({"kv": zeros(8, 1, 1, 576, dtype=">f2")}, TypeError, "kv: .*got >f2"),
     ({"kv": zeros(8, 576)}, ValueError, r"kv: expected shape \[B, N, S, D\], got \[8, 576\]"),
     ({"kv": zeros(8, 1, 1, 575)}, ValueError, "kv: .*512 . 64.*got 575"),

@@ -84,9 +84,9 @@ def test_a_forward_mode_tangent_is_not_dropped():
     [
         (torch.ones(4, dtype=torch.complex64).conj().imag, ValueError),
         (torch.ones(4).to_sparse(), TypeError),
-        (torch.ones(4, dtype=torch.float64), TypeError),
+        (torch.ones(4, dtype=torch.int16), TypeError),
     ],
-    ids=["negated", "sparse", "float64"],
+    ids=["negated", "sparse", "int16"],
 )
 def test_tensors_that_are_not_plain_memory_are_refused(x, error):
     with pytest.raises(error, match=r"^\[rms_norm\] x: expected"):

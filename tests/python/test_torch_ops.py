@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import latentops as lo
-from support import assert_rounded, exact_norm, is_untouched, run_python
+from support import BUILT_INS, assert_rounded, exact_norm, is_untouched, run_python
 from torch_support import assert_tensors_written, to_numpy, torch_call
 
 OPS = torch.ops.latentops
@@ -14,6 +14,10 @@ OPS = torch.ops.latentops
 
 def sample(*shape):
     return torch.randn(shape, generator=torch.manual_seed(sum(shape)))
+
+
+def trained(*shape):
+    return sample(*shape).requires_grad_()
 
 
 def write_call(**changes):
@@ -61,11 +65,17 @@ CALLS = [
     (OPS.rms_norm.out, (sample(3, 8), sample(8)), {"out": sample(3, 8)}),
     (OPS.rope.default, (sample(2, 3, 8), sample(3, 8), sample(8), "pairs"), {}),
     (OPS.rope.out, (sample(3, 8), sample(8), sample(8)), {"out": sample(3, 8)}),
+    (OPS.rms_norm.default, (trained(3, 8), trained(8)), {}),
+    (OPS.rms_norm_backward.default, (sample(3, 8), sample(3, 8), sample(8)), {"wants_x": False}),
+    (OPS.rope.default, (trained(2, 3, 8), sample(3, 8), trained(8)), {}),
+    (OPS.rope_backward.default, (sample(3, 8), sample(3, 8), sample(8), sample(1, 8)), {}),
+    (OPS.sigmoid.default, (trained(3, 8),), {}),
+    (OPS.sigmoid_backward.default, (trained(3, 8), trained(3, 8)), {}),
 ]
 
 
 def test_every_operator_has_a_sample_call():
-    assert {op.overloadpacket.__name__ for op, _, _ in CALLS} == set(lo.list_ops())
+    assert {op.overloadpacket.__name__ for op, _, _ in CALLS} == BUILT_INS
 
 
 @pytest.mark.parametrize(("op", "args", "options"), CALLS, ids=[str(call[0]) for call in CALLS])
@@ -153,12 +163,15 @@ def test_a_negated_view_is_refused(mode, name):
     assert is_untouched(to_numpy(call["c_kv_cache"]))
 
 
-def test_a_gradient_transform_fails():
-    with pytest.raises(RuntimeError, match=r"\[rms_norm\] has no backward pass"):
-        torch.func.grad(lambda x: lo.rms_norm(x, sample(8)).sum())(sample(8))
+def merged(outs):
+    return OPS.merge_attention(outs, sample(2, 3, 1))[0].sum()
 
 
-def test_backward_through_the_registered_operator_fails():
-    result = OPS.rms_norm(sample(3, 8), sample(8).requires_grad_())
-    with pytest.raises(RuntimeError, match=r"\[rms_norm\] has no backward pass"):
-        result.sum().backward()
+def test_a_gradient_transform_fails_without_a_backward_pass():
+    with pytest.raises(RuntimeError, match=r"\[merge_attention\] has no backward pass"):
+        torch.func.grad(merged)(sample(2, 3, 1, 4))
+
+
+def test_backward_through_the_registered_operator_fails_without_one():
+    with pytest.raises(RuntimeError, match=r"\[merge_attention\] has no backward pass"):
+        merged(sample(2, 3, 1, 4).requires_grad_()).backward()

@@ -3,15 +3,21 @@
 import argparse
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 import latentops as lo
+from latentops import _native
 from latentops.cli.demo import run_demo
+from latentops.cli.errors import UsageError
+from latentops.cli.new_op import run_new_op
+from latentops.cli.profile import run_profile
 from latentops.cli.selftest import run_selftest
+from latentops.cli.tune import run_tune
 
 
 def _show_info(options: argparse.Namespace) -> int:
@@ -33,6 +39,29 @@ def _show_cmake_dir(_: argparse.Namespace) -> int:
     return 0
 
 
+def _add_kit_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
+    new_op = add("new-op", help="write a plug-in project with one working operator")
+    new_op.add_argument("name", metavar="NAME", help="the operator's, as in latentops.ops.NAME")
+    new_op.add_argument("folder", metavar="DIR", type=Path)
+    new_op.set_defaults(run=lambda options: run_new_op(options.name, options.folder))
+
+    profile = add("profile", help="run a Python script, and report its calls of operators")
+    profile.add_argument("-o", "--trace", type=Path, help="save Chrome trace JSON there")
+    profile.add_argument("--plot", type=Path, help="draw a roofline there")
+    profile.add_argument("--each-call", action="store_true", help="print a line for each call")
+    profile.add_argument(
+        "--max-calls", type=int, default=_native.STANDARD_CALLS, help="the most to keep"
+    )
+    profile.add_argument("script")
+    profile.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
+    profile.set_defaults(run=run_profile)
+
+    tune = add("tune", help="time the operators' tile sizes on this machine, and save the best")
+    tune.add_argument("ops", metavar="OP", nargs="*", help="by default, every built-in with tiles")
+    tune.add_argument("--show", action="store_true", help="only print the sizes in use")
+    tune.set_defaults(run=lambda options: run_tune(Console(), options.ops, options.show))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="latentops", description=lo.__doc__)
     parser.add_argument("--version", action="version", version=f"latentops {lo.__version__}")
@@ -51,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
 
     cmake = commands.add_parser("cmake-dir", help="print the value for CMake's latentops_DIR")
     cmake.set_defaults(run=_show_cmake_dir)
+    _add_kit_commands(commands.add_parser)
     return parser
 
 
@@ -65,5 +95,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ValueError as error:  # A LATENTOPS_* variable holds something that it cannot.
         print(f"latentops: {error}", file=sys.stderr)
         return 2
-    status: int = options.run(options)
+    try:
+        status: int = options.run(options)
+    except UsageError as error:
+        print(f"latentops: {error}", file=sys.stderr)
+        return 2
     return status

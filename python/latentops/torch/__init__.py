@@ -2,14 +2,17 @@
 
 import torch
 
-from latentops import _dispatch, _native
+from latentops import _dispatch
 from latentops._imports import import_after
 
 if torch.__version__ >= "2.6":
-    from latentops.torch._library import register
+    from latentops.torch._autograd import define_backward
+    from latentops.torch._library import register_new_operators
 
-    for _name in _native.backends():
-        _dispatch.through_torch[_name] = register(_name)
+    __all__ = ["define_backward"]
+
+    register_new_operators()
+    _dispatch.tell_torch_of_new_operators = register_new_operators
     _dispatch.is_dynamo_tracing = torch.compiler.is_dynamo_compiling
     import_after("torch._inductor.lowering", "latentops.torch._mend_inductor")
     import_after("torch._higher_order_ops.auto_functionalize", "latentops.torch._mend_slices")

@@ -19,15 +19,27 @@ def _fastest_increment() -> Callable[[Iterable[torch.Tensor]], None]:
     return torch._C._increment_version if torch.__version__ >= "2.5" else _increment_each
 
 
+_HAS_OPERATORS = torch.__version__ >= "2.6"
+
 increment_versions = _fastest_increment()
 
 # Newer versions have no such tracer.
 is_jit_tracing = torch._C._is_tracing if hasattr(torch.jit, "trace") else None
 
 
+# The operators that autograd can follow.
+differentiable: set[str] = set()
+
+
 def type_name(dtype: torch.dtype) -> str:
     """Return NumPy's name for a torch type."""
     return str(dtype).removeprefix("torch.")
+
+
+def autocast_type(device: str) -> str:
+    """Return the low type's name, or nothing if autocast is off on that kind of device."""
+    is_on = _HAS_OPERATORS and torch.is_autocast_enabled(device)
+    return type_name(torch.get_autocast_dtype(device)) if is_on else ""
 
 
 def export(tensor: torch.Tensor) -> tuple[object, str]:
@@ -96,6 +108,12 @@ def _float_tensors(values: Mapping[str, object]) -> dict[str, torch.Tensor]:
     }
 
 
+def refuse_tangents(op: str, values: Mapping[str, object]) -> None:
+    for name, tensor in _float_tensors(values).items():
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise ValueError(f"[{op}] {name}: expected no forward-mode tangent, got a dual tensor")
+
+
 def prepare(
     op: str, read: Mapping[str, object], written: Mapping[str, object]
 ) -> Callable[..., None]:
@@ -104,9 +122,7 @@ def prepare(
     Return what to call after it, with any results that are not among `written`.
     """
     inputs, targets = _float_tensors(read), _float_tensors(written)
-    for name, tensor in (inputs | targets).items():
-        if forward_ad.unpack_dual(tensor).tangent is not None:
-            raise ValueError(f"[{op}] {name}: expected no forward-mode tangent, got a dual tensor")
+    refuse_tangents(op, inputs | targets)
     recording = torch.is_grad_enabled()
     sources = [tensor for tensor in inputs.values() if recording and tensor.requires_grad]
     tracked = {
@@ -114,6 +130,8 @@ def prepare(
         for name, tensor in targets.items()
         if recording and (sources or tensor.requires_grad)
     }
+    if sources and op in differentiable:
+        raise ValueError(f"[{op}] out: expected none, as an input requires grad, got a tensor")
     if (sources or tracked) and torch._C._are_functorch_transforms_active():
         raise RuntimeError(f"[{op}] has no backward pass, which torch.func's gradients need")
     for name, tensor in tracked.items():

@@ -5,21 +5,36 @@ The default overload returns the outputs, with an empty tensor for each that was
 """
 
 import json
+import math
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from latentops import _native
+from latentops import _dispatch, _native
 from latentops._results import long_name
 from latentops._schema import Argument, Schema, pack, unpack
-from latentops.torch import _eager
+from latentops.torch import _autograd, _eager
 
 _LIBRARY = torch.library.Library("latentops", "FRAGMENT")
+_REGISTERING = threading.Lock()
 _OPTION_TYPES = {"real": "float", "integer": "int", "flag": "bool", "choice": "str"}
 _DEVICE_KERNEL = "CompositeExplicitAutograd"  # every device, so that the errors are ours
+_AUTOCAST_KEYS = {
+    "cpu": torch._C.DispatchKey.AutocastCPU,
+    "cuda": torch._C.DispatchKey.AutocastCUDA,
+}
+
+
+def _needs_a_value(argument: Argument) -> bool:
+    """torch's schemas have no way to write an infinite default."""
+    if argument.is_tensor:
+        return not argument.optional
+    return isinstance(argument.default, float) and math.isinf(argument.default)
 
 
 def _declare(argument: Argument, has_default: bool) -> str:
@@ -34,16 +49,18 @@ def _declare(argument: Argument, has_default: bool) -> str:
 
 def _empty_output(output: Argument, values: Sequence[Any], computed: Sequence[int] = ()) -> Any:
     shapes = [value.shape if isinstance(value, torch.Tensor) else None for value in values]
-    like = values[output.like]
+    like = values[0] if values[output.like] is None else values[output.like]
     name = output.dtype or (like.lower() if isinstance(like, str) else "")
     shape = output.shape(shapes, computed) if output.is_wanted(values) else [0]
     return values[0].new_empty(shape, dtype=getattr(torch, long_name(name)) if name else like.dtype)
 
 
-def _with_fixed_width(value: Any) -> Any:
+def _with_fixed_sizes(value: Any, only_widths: bool) -> Any:
     """Describe an argument by all that a computed size may depend on, and tie the graph to that."""
     if not isinstance(value, torch.Tensor):
         return value
+    if not only_widths:
+        return _eager.type_name(value.dtype), [int(n) for n in value.shape]
     is_index = value.dtype in (torch.int32, torch.int64)
     return _eager.type_name(value.dtype), [] if is_index else [int(n) for n in value.shape[-1:]]
 
@@ -64,7 +81,7 @@ class _Overload:
 
     def __init__(self, schema: Schema, fills: bool) -> None:
         self.schema, self.fills = schema, fills
-        self.arguments = schema.inputs + schema.outputs
+        self.arguments = schema.arguments
         self.defaults = tuple(argument.default for argument in self.arguments)
         self.direct, self.kernel = _native.direct(schema.name), _native.kernel(schema.name)
         name = schema.name + ".out" * fills
@@ -72,13 +89,15 @@ class _Overload:
         self.op = getattr(getattr(torch.ops.latentops, schema.name), "out" if fills else "default")
         _LIBRARY.impl(name, self.run, _DEVICE_KERNEL)
         _LIBRARY.impl(name, self.run_with_autograd, "Autograd", with_keyset=True)
+        for device, key in {} if fills else _AUTOCAST_KEYS.items():
+            _LIBRARY.impl(name, partial(self.run_with_autocast, device), key.name)
         # torch's own handling of negated views fails halfway through a write. We refuse them.
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Negative")
         torch.library.register_fake(f"latentops::{name}", self.run_fake, lib=_LIBRARY)
 
     def _signature(self) -> str:
         inputs, outputs = self.schema.inputs, self.schema.outputs
-        required = max(i for i, each in enumerate(inputs) if each.is_tensor and not each.optional)
+        required = max(i for i, each in enumerate(inputs) if _needs_a_value(each))
         declared = [_declare(each, i > required) for i, each in enumerate(inputs)]
         if self.fills:
             declared += ["*", *(_declare(each, each.only_if >= 0) for each in outputs)]
@@ -108,15 +127,28 @@ class _Overload:
         values = self._values(given, out)
         return self._returned(self.kernel(*values), values)
 
+    def run_with_autocast(self, device: str, *given: Any) -> Any:
+        types = [_eager.type_name(v.dtype) if isinstance(v, torch.Tensor) else "" for v in given]
+        wanted = _native.autocast_types(self.schema.name, types, _eager.autocast_type(device))
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST_KEYS[device])):
+            pairs = zip(given, wanted, strict=True)
+            return self.op(*(v.to(getattr(torch, long_name(to))) if to else v for v, to in pairs))
+
     def run_with_autograd(self, keys: torch.DispatchKeySet, *given: Any, **out: Any) -> Any:
         values = self._values(given, out)
         if (results := self.direct(*values)) is not NotImplemented:
             return self._returned(results, values)
         read = {a.name: v for a, v in zip(self.arguments, values, strict=True) if a.role == "input"}
+
+        def below_autograd() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return self.op.redispatch(keys & torch._C._after_autograd_keyset, *given, **out)
+
+        if not self.fills and _autograd.follows(self.schema, read):
+            return _autograd.record(self.schema, below_autograd, values[: len(self.schema.inputs)])
         written = self._written(values)
         join_graph = _eager.prepare(self.schema.name, read, written)
-        with torch._C._AutoDispatchBelowAutograd():
-            results = self.op.redispatch(keys & torch._C._after_autograd_keyset, *given, **out)
+        results = below_autograd()
         _eager.increment_versions(list(written.values()))
         made = zip(unpack(results), self.schema.outputs, strict=False)
         join_graph(*(result for result, output in made if output.is_wanted(values)))
@@ -140,7 +172,7 @@ class _Overload:
     def _fake_output(self, output: Argument, values: Sequence[Any]) -> Any:
         if not output.is_computed:
             return _empty_output(output, values)
-        described = [_with_fixed_width(value) for value in values]
+        described = [_with_fixed_sizes(value, "from shapes" not in output.axes) for value in values]
         return _empty_output(output, values, self.schema.computed_sizes(output, described))
 
     def _check(self, values: Sequence[Any]) -> None:
@@ -160,14 +192,19 @@ class _Overload:
             self.schema.check(described)
 
 
-def register(name: str) -> Callable[..., Any]:
+def _register(name: str) -> Callable[..., Any]:
     """Register the operator. Return a stand-in for its native function, which Dynamo can trace."""
     schema = Schema(name)
     inputs, outputs = schema.inputs, schema.outputs
     returning = _Overload(schema, fills=False).op
     filling = _Overload(schema, fills=True).op if outputs else None
 
+    _autograd.learn(schema)
+
     def standard(argument: Argument, value: Any) -> Any:
+        if argument.is_tensor and value is not None and not isinstance(value, torch.Tensor):
+            expected = "a torch tensor, as torch has to follow this call"
+            raise TypeError(schema.error(argument.name, expected, type(value).__name__))
         if argument.role == "flag" and value not in (False, True):
             raise ValueError(schema.error(argument.name, "true or false", value))
         if argument.numbered and isinstance(value, int) and not isinstance(value, bool):
@@ -191,3 +228,10 @@ def register(name: str) -> Callable[..., Any]:
         return pack(targets)
 
     return call
+
+
+def register_new_operators() -> None:
+    with _REGISTERING:
+        for name in _native.backends():
+            if name not in _dispatch.through_torch:
+                _dispatch.through_torch[name] = _register(name)

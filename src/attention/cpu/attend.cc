@@ -5,7 +5,7 @@
 #include "attention/cpu/mask.h"
 #include "attention/cpu/scorer.h"
 #include "attention/cpu/workers.h"
-#include "core/numbers.h"
+#include "latentops/numbers.h"
 
 namespace latentops::cpu {
 namespace {
@@ -13,8 +13,11 @@ namespace {
 // For a single panel, bf16 values are interleaved this many columns at a time, and so stay in L1.
 constexpr int64_t kStripColumns = 96;
 
-// A tile is decoded once for a block of queries, so narrow rows come in larger blocks.
-int64_t block_rows(int64_t width) { return width > 512 ? 128 : width > 192 ? 256 : 512; }
+// A block's queries and sums should stay in L2. MLA's tile is meant for its own wide rows.
+int64_t block_rows(const Attention& attention, int64_t queries) {
+  const int64_t width = attention.scoring.depth() + attention.values.width;
+  return !attention.has_own_values() || width <= 192 ? queries : queries / (width > 512 ? 4 : 2);
+}
 
 const CachePart& values_of(const Attention& attention) {
   return attention.has_own_values() ? attention.values : attention.scoring.keys[0];
@@ -22,16 +25,17 @@ const CachePart& values_of(const Attention& attention) {
 
 // What all workers share. Construction only lays out the workspace.
 struct Plan {
-  Plan(const Attention& given, int threads, Arena& arena)
+  Plan(const Attention& given, const Context& context, Arena& arena)
       : attention(given),
         scoring(given.scoring),
         columns(values_of(given).width),
-        block(static_cast<int>(std::min(block_rows(scoring.depth() + columns),
+        tile_keys(static_cast<int>(context.tiles[0])),
+        block(static_cast<int>(std::min(block_rows(given, context.tiles[1]),
                                         scoring.sequences.tokens * scoring.group()))),
         state_rows(Softmax::kHeaderRows + round_up(columns, kMaxLanes)),
         state_bytes(round_up(block, kMaxLanes) * state_rows * sizeof(float)),
         footprint({scoring.keys.data(), &scoring.keys[1], &given.values}),
-        schedule(scoring, block, kMaxPanel, scoring.depth() + columns, state_bytes, threads,
+        schedule(scoring, block, kMaxPanel, scoring.depth() + columns, state_bytes, context.threads,
                  arena) {}
 
   bool may_round_to_bf16() const { return scoring.queries[0].type == DType::bf16; }
@@ -39,6 +43,7 @@ struct Plan {
   const Attention& attention;
   const Scoring& scoring;
   int64_t columns;
+  int tile_keys;
   int block;
   int64_t state_rows;
   size_t state_bytes;
@@ -52,13 +57,13 @@ class Worker {
   Worker(const Plan& plan, Arena& arena)
       : plan_(plan),
         attention_(plan.attention),
-        scorer_(plan.scoring, plan.block, arena),
-        own_values_(attention_.values, arena),
+        scorer_(plan.scoring, plan.block, plan.tile_keys, arena),
+        own_values_(attention_.values, plan.tile_keys, arena),
         mask_(attention_.mask, plan.block, arena),
         pitch_(decoded_pitch(plan.columns)),
         spare_state_(arena.take(static_cast<int64_t>(plan.state_bytes))),
         visible_(arena.take<int64_t>(plan.block)),
-        scratch_(arena.take<float>(std::max(kTileKeys / 2, kMaxPanel) * pitch_)) {}
+        scratch_(arena.take<float>(std::max(plan.tile_keys / 2, kMaxPanel) * pitch_)) {}
 
   void prepare(const TileKernels& kernels) {
     kernels_ = &kernels;
@@ -205,17 +210,17 @@ bool is_empty(const Attention& attention) {
 
 }  // namespace
 
-size_t attention_workspace(const Attention& attention, int threads) {
+size_t attention_workspace(const Attention& attention, const Context& context) {
   if (is_empty(attention)) return 0;
   Arena arena;
-  const Plan plan(attention, threads, arena);
+  const Plan plan(attention, context, arena);
   return arena.size() + workers_bytes<Worker>(plan);
 }
 
 void attend(const Attention& attention, const Context& context) {
   if (is_empty(attention)) return;
   Arena arena(context.workspace);
-  Plan plan(attention, context.threads, arena);
+  Plan plan(attention, context, arena);
   run_workers<Worker>(plan, arena, context);
 }
 

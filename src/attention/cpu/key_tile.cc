@@ -2,23 +2,23 @@
 
 #include <algorithm>
 
-#include "core/numbers.h"
+#include "latentops/numbers.h"
 
 namespace latentops::cpu {
 
 void KeyTile::find(const Sequences& sequences, int64_t sequence, const CacheLayout& layout,
-                   int64_t begin, int64_t limit) {
+                   int64_t begin, int64_t limit, int most) {
   first = end = begin;
   count = 0;
   run_count = 0;
-  while (end < limit && count < kTileKeys) {
+  while (end < limit && count < most) {
     const int64_t slot = sequences.slot_of(sequence, end, layout.page_size);
     int64_t rows = 1;
     if (slot >= 0) {
       const int64_t page = layout.page_of(slot);
       const int64_t row = slot - page * layout.page_size;
       if (sequences.order != KeyOrder::listed) {
-        rows = std::min<int64_t>({layout.page_size - row, limit - end, kTileKeys - count});
+        rows = std::min<int64_t>({layout.page_size - row, limit - end, most - count});
       }
       all_runs[run_count++] = {page, row, static_cast<int>(rows)};
       count += static_cast<int>(rows);
@@ -30,7 +30,7 @@ void KeyTile::find(const Sequences& sequences, int64_t sequence, const CacheLayo
 Footprint::Footprint(std::initializer_list<const CachePart*> parts) {
   for (const CachePart* part : parts) {
     add(part->layout, part->row_bytes());
-    add(part->tiles.layout, part->tile_count() * int64_t{sizeof(float)});
+    add(part->tiles.layout, part->scale_bytes());
   }
 }
 
@@ -64,11 +64,11 @@ void Footprint::list(const KeyTile& tile, int64_t head, PrefetchList& ahead) con
   }
 }
 
-OperandRows::OperandRows(const CachePart& part, Arena& arena)
+OperandRows::OperandRows(const CachePart& part, int tile_keys, Arena& arena)
     : part_(part),
-      reader_(part, kTileKeys, arena),
-      rows_(arena.take<const std::byte*>(kTileKeys)),
-      decoded_(arena.take(kTileKeys * decoded_pitch(part.width) * kWordBytes)),
+      reader_(part, tile_keys, arena),
+      rows_(arena.take<const std::byte*>(tile_keys)),
+      decoded_(arena.take(tile_keys * decoded_pitch(part.width) * kWordBytes)),
       zeros_(arena.take(decoded_pitch(part.width) * kWordBytes)) {}
 
 void OperandRows::prepare(const TileKernels& kernels, bool applies_tile_scales) {

@@ -6,13 +6,11 @@
 #include <initializer_list>
 #include <span>
 
-#include "attention/sequences.h"
+#include "attention/attention.h"
 #include "cache/cpu/part_reader.h"
 #include "cpu/tiles.h"
 
 namespace latentops::cpu {
-
-inline constexpr int kTileKeys = 96;
 
 struct KeyTile {
   // Neighbouring rows of a page.
@@ -22,9 +20,9 @@ struct KeyTile {
     int count;
   };
 
-  // Takes the first keys of positions [begin, limit) of a sequence, leaving out gaps.
+  // Takes the first `most` keys of positions [begin, limit) of a sequence, leaving out gaps.
   void find(const Sequences& sequences, int64_t sequence, const CacheLayout& layout, int64_t begin,
-            int64_t limit);
+            int64_t limit, int most);
 
   std::span<const Run> runs() const { return std::span(all_runs).first(run_count); }
 
@@ -32,7 +30,7 @@ struct KeyTile {
   int64_t end = 0;
   int count = 0;
   size_t run_count = 0;
-  std::array<Run, kTileKeys> all_runs;
+  std::array<Run, kMaxTileKeys> all_runs;
 };
 
 // The bytes that a key has in a cache. Parts that follow each other in a row count as one.
@@ -57,7 +55,7 @@ class Footprint {
 // One segment of a tile's keys or values, in the operand type.
 class OperandRows {
  public:
-  OperandRows(const CachePart& part, Arena& arena);
+  OperandRows(const CachePart& part, int tile_keys, Arena& arena);
 
   void prepare(const TileKernels& kernels, bool applies_tile_scales = true);
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/numbers.h"
+#include "latentops/numbers.h"
 
 namespace latentops::cpu {
 namespace {
@@ -18,7 +18,7 @@ CachePart rows_of(const Tensor* mask) {
                      .chunk_stride = byte_stride(*mask, -1),
                      .chunk_bytes = size_of(mask->dtype)},
           .type = mask->dtype,
-          .width = kTileKeys};
+          .width = kMaxTileKeys};
 }
 
 }  // namespace

@@ -29,14 +29,14 @@ class MaskTile {
   const float* terms(int first_row, int width);
 
  private:
-  static constexpr int64_t kPitch = decoded_pitch(kTileKeys);
+  static constexpr int64_t kPitch = decoded_pitch(kMaxTileKeys);
 
   const TileKernels* kernels_ = nullptr;
   CachePart part_;
   PartReader reader_;
   float* rows_;
   float* panel_;
-  std::array<uint8_t, kTileKeys> seen_{};
+  std::array<uint8_t, kMaxTileKeys> seen_{};
   bool all_seen_ = true;
   int count_ = 0;
   bool rows_agree_ = false;  // as in a padding mask; then one panel serves for all

@@ -4,8 +4,8 @@
 #include <bit>
 #include <memory>
 
-#include "core/numbers.h"
 #include "cpu/tiles.h"
+#include "latentops/numbers.h"
 
 namespace latentops::cpu {
 namespace {

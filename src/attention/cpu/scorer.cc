@@ -1,19 +1,20 @@
 #include "attention/cpu/scorer.h"
 
-#include "core/numbers.h"
+#include "latentops/numbers.h"
 
 namespace latentops::cpu {
 
-Scorer::Scorer(const Scoring& scoring, int block, Arena& arena)
+Scorer::Scorer(const Scoring& scoring, int block, int tile_keys, Arena& arena)
     : scoring_(scoring),
       queries_{PartReader(scoring.queries[0], kMaxPanel, arena),
                PartReader(scoring.queries[1], kMaxPanel, arena)},
-      keys_{OperandRows(scoring.keys[0], arena), OperandRows(scoring.keys[1], arena)},
+      keys_{OperandRows(scoring.keys[0], tile_keys, arena),
+            OperandRows(scoring.keys[1], tile_keys, arena)},
       packed_{arena.take<float>(round_up(block, kMaxLanes) * decoded_pitch(scoring.keys[0].width)),
               arena.take<float>(round_up(block, kMaxLanes) * decoded_pitch(scoring.keys[1].width))},
       unpacked_(arena.take<float>(
           kMaxPanel * decoded_pitch(std::max(scoring.keys[0].width, scoring.keys[1].width)))),
-      scores_(arena.take<float>(int64_t{kTileKeys} * kMaxPanel)) {}
+      scores_(arena.take<float>(int64_t{tile_keys} * kMaxPanel)) {}
 
 void Scorer::prepare(const TileKernels& kernels, bool applies_tile_scales) {
   kernels_ = &kernels;

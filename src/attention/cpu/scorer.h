@@ -12,7 +12,7 @@ namespace latentops::cpu {
 
 class Scorer {
  public:
-  Scorer(const Scoring& scoring, int block, Arena& arena);
+  Scorer(const Scoring& scoring, int block, int tile_keys, Arena& arena);
 
   void prepare(const TileKernels& kernels, bool applies_tile_scales);
 

@@ -7,8 +7,8 @@
 
 #include "attention/cpu/key_tile.h"
 #include "attention/cpu/schedule.h"
+#include "core/spin.h"
 #include "cpu/parallel.h"
-#include "cpu/spin.h"
 
 namespace latentops::cpu {
 
@@ -16,14 +16,15 @@ namespace latentops::cpu {
 //   start(task), clear(task, state), add(task, tile, state, ahead), fold(task, total, state),
 //   finish(task, total), footprint(), and spare_state().
 template <class Worker>
-void work_on(Schedule& schedule, const Scoring& scoring, PrefetchList& ahead, Worker& worker) {
+void work_on(Schedule& schedule, const Scoring& scoring, int tile_keys, PrefetchList& ahead,
+             Worker& worker) {
   std::array<KeyTile, 2> tiles;
   int64_t started = -1;
   for (Ticket ticket; schedule.renew(ticket);) {
     const Task& task = ticket.task;
     const auto find = [&](KeyTile& tile, int64_t begin, int part) {
       tile.find(scoring.sequences, task.sequence, scoring.keys[0].layout, begin,
-                task.start_of(part + 1));
+                task.start_of(part + 1), tile_keys);
     };
     if (std::exchange(started, task.number) != task.number) worker.start(task);
     for (int part = ticket.first_part; part < ticket.end_part; ++part) {
@@ -50,7 +51,7 @@ void work_on(Schedule& schedule, const Scoring& scoring, PrefetchList& ahead, Wo
   }
 }
 
-// A Plan has a `scoring` and a `schedule`, and a Worker is made of it and an arena.
+// A Plan has a `scoring`, `tile_keys` and a `schedule`, and a Worker is made of it and an arena.
 template <class Worker, class Plan>
 struct Prefetching {
   Prefetching(const Plan& plan, Arena& arena) : ahead(arena), worker(plan, arena) {}
@@ -71,7 +72,7 @@ void run_workers(Plan& plan, const Arena& arena, const Context& context) {
   parallel_with<Prefetching<Worker, Plan>>(
       plan, arena, context, workers, workers, [&](auto& own, int64_t, int64_t) {
         own.worker.prepare(kernels);
-        work_on(plan.schedule, plan.scoring, own.ahead, own.worker);
+        work_on(plan.schedule, plan.scoring, plan.tile_keys, own.ahead, own.worker);
       });
 }
 

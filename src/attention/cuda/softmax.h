@@ -5,7 +5,7 @@
 
 #include <numbers>
 
-#include "core/numbers.h"
+#include "latentops/numbers.h"
 
 namespace latentops::cuda {
 

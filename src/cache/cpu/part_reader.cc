@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/numbers.h"
+#include "latentops/numbers.h"
 
 namespace latentops::cpu {
 namespace {

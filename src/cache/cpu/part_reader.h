@@ -4,8 +4,8 @@
 
 #include "cache/layout.h"
 #include "core/arena.h"
-#include "core/numbers.h"
 #include "cpu/codec.h"
+#include "latentops/numbers.h"
 
 namespace latentops::cpu {
 

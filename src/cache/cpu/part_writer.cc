@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/numbers.h"
 #include "cpu/codec.h"
+#include "latentops/numbers.h"
 
 namespace latentops::cpu {
 

@@ -7,10 +7,10 @@
 #include <cstdint>
 
 #include "cache/layout.h"
-#include "core/check.h"
 #include "cuda/octet.h"
 #include "cuda/ptx.h"
 #include "cuda/strided.h"
+#include "latentops/check.h"
 
 namespace latentops::cuda {
 
@@ -104,6 +104,13 @@ struct Rows {
     return visit<Types::floats>(type, [&](auto kind) -> float {
       return *reinterpret_cast<const decltype(kind)*>(
           row + layout.offset_of(int64_t{sizeof kind} * column));
+    });
+  }
+
+  __device__ void set_value(std::byte* row, int column, float number) const {
+    visit<Types::floats>(type, [&](auto kind) {
+      *reinterpret_cast<decltype(kind)*>(row + layout.offset_of(int64_t{sizeof kind} * column)) =
+          static_cast<decltype(kind)>(number);
     });
   }
 

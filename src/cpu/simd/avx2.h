@@ -10,6 +10,7 @@ LATENTOPS_ISA_BEGIN
 
 LATENTOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 LATENTOPS_INLINE Vec at_most(Vec value, Vec limit) { return _mm256_min_ps(limit, value); }
+LATENTOPS_INLINE Vec at_least(Vec value, Vec limit) { return _mm256_max_ps(limit, value); }
 
 LATENTOPS_INLINE Four fold(Vec v) {
   return _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);

@@ -12,6 +12,7 @@ inline constexpr Words kLaneNumbers = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,
 
 LATENTOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 LATENTOPS_INLINE Vec at_most(Vec value, Vec limit) { return _mm512_min_ps(limit, value); }
+LATENTOPS_INLINE Vec at_least(Vec value, Vec limit) { return _mm512_max_ps(limit, value); }
 
 LATENTOPS_INLINE Four fold(Vec v) {
   const __m256 eight = _mm512_castps512_ps256(v) + _mm512_extractf32x8_ps(v, 1);

@@ -10,6 +10,7 @@ LATENTOPS_ISA_BEGIN
 
 LATENTOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 LATENTOPS_INLINE Vec at_most(Vec value, Vec limit) { return vminq_f32(value, limit); }
+LATENTOPS_INLINE Vec at_least(Vec value, Vec limit) { return vmaxq_f32(value, limit); }
 LATENTOPS_INLINE Four fold(Vec v) { return v; }
 
 LATENTOPS_INLINE Vec load(const Fp16* from) { return vcvt_f32_f16(load_as<float16x4_t>(from)); }

@@ -14,6 +14,7 @@ using Octets = uint8_t __attribute__((vector_size(kVectorBytes)));
 
 LATENTOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 LATENTOPS_INLINE Vec at_most(Vec value, Vec limit) { return limit < value ? limit : value; }
+LATENTOPS_INLINE Vec at_least(Vec value, Vec limit) { return limit > value ? limit : value; }
 LATENTOPS_INLINE Four fold(Vec v) { return v; }
 
 LATENTOPS_INLINE Vec load(const Bf16* from) {

@@ -1,5 +1,5 @@
 // What vector kernels are written in: fp32 vectors, loaded from and packed into any storage type.
-// Each instruction set's file gives fma, at_most, fold, the widening loads, and the narrowing
+// Each instruction set's file gives fma, the limits, fold, the widening loads, and the narrowing
 // steps.
 #pragma once
 

@@ -10,8 +10,8 @@
 #include <cstdint>
 #include <cstring>
 
-#include "core/numbers.h"
 #include "cpu/isa.h"
+#include "latentops/numbers.h"
 
 #if defined(LATENTOPS_ISA_AVX512_BF16)
 #define LATENTOPS_ISA_NAME avx512_bf16

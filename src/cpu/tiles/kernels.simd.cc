@@ -22,7 +22,8 @@ constexpr TileKernels kKernels = {.isa = Isa::LATENTOPS_ISA_NAME,
                                   .fold = isa::fold_softmax,
                                   .normalise = isa::normalise,
                                   .add_rectified = isa::add_rectified,
-                                  .transpose = isa::transpose};
+                                  .transpose = isa::transpose,
+                                  .spin = isa::spin<Operand>};
 
 }  // namespace
 

@@ -187,4 +187,22 @@ void accumulate(const AccumulateJob& job, PrefetchList& ahead) {
   if constexpr (kVectors > 1) accumulate<Operand, kVectors - 1>(job, ahead);
 }
 
+template <class Operand>
+int64_t spin(int64_t steps) {
+  const volatile float unknown = 0;  // to the compiler, which must then do every step
+  const float word = unknown;
+  Vec sum[kSums];
+#pragma GCC unroll 24
+  for (Vec& each : sum) each = splat(unknown);
+  for (int64_t step = 0; step < steps; ++step) {
+#pragma GCC unroll 24
+    for (Vec& each : sum)
+      each = multiply_add<Operand>(reinterpret_cast<const std::byte*>(&word), each, each);
+  }
+  Vec total{};
+#pragma GCC unroll 24
+  for (const Vec& each : sum) total += each;
+  return total[0] == 0 ? steps * kSums * 2 * kVectorBytes / int64_t{sizeof(Operand)} : 0;
+}
+
 LATENTOPS_ISA_END

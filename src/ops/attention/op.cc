@@ -1,9 +1,10 @@
 #include "ops/attention/op.h"
 
 #include <cmath>
+#include "core/builtins.h"
 
 #include "attention/attention.h"
-#include "core/check.h"
+#include "latentops/check.h"
 
 namespace latentops::ops::attention {
 namespace {
@@ -58,7 +59,9 @@ Attention as_attention(const Args& args) {
           .lse = CachePart::of(with_axis(args.lse, 3))};
 }
 
-const Operator& define() {
+}  // namespace
+
+Declaration declare() {
   Schema<Args> schema;
   const Args& args = schema.args;
   schema.input("q", args.q, kFloatTypes);
@@ -71,20 +74,14 @@ const Operator& define() {
   const auto of_q = [&](int axis) { return schema.axis(args.q, axis); };
   schema.output("out", args.out, args.q, {of_q(0), of_q(1), of_q(2), schema.axis(args.v, 3)});
   schema.output("lse", args.lse, DType::fp32, {of_q(0), of_q(1), of_q(2)}, &args.return_lse);
-  schema.check<check>();
-  add_attention_kernels<as_attention>(schema);
+  schema.autocast(Autocast::low, args.q, args.k, args.v);
+  schema.check(check);
+  add_attention_kernels<as_attention>(schema, 512);
   return schema.finish();
-}
-
-}  // namespace
-
-const Operator& definition() {
-  static const Operator& op = define();
-  return op;
 }
 
 }  // namespace latentops::ops::attention
 
 void latentops::attention(const AttentionArgs& args, const Context& context) {
-  ops::attention::definition().run(&args, context);
+  run_builtin(args, context);
 }

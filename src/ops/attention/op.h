@@ -6,6 +6,6 @@ namespace latentops::ops::attention {
 
 using Args = AttentionArgs;
 
-const Operator& definition();
+Declaration declare();
 
 }  // namespace latentops::ops::attention

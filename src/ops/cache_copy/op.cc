@@ -2,7 +2,8 @@
 
 #include "cache/checks.h"
 #include "cache/row_copy.h"
-#include "core/check.h"
+#include "core/builtins.h"
+#include "latentops/check.h"
 
 namespace latentops::ops::cache_copy {
 namespace {
@@ -40,7 +41,9 @@ RowCopy as_copy(const Args& args) {
           args.reorder};
 }
 
-const Operator& define() {
+}  // namespace
+
+Declaration declare() {
   Schema<Args> schema;
   const Args& args = schema.args;
   add_cache(schema, kSourceNames, args.source, Role::input);
@@ -48,22 +51,15 @@ const Operator& define() {
   add_cache(schema, kTargetNames, args.target, Role::updated);
   schema.input("target_slots", args.target_slots, kIndexTypes);
   schema.option("reorder", args.reorder, kReorders);
-  schema.check<check>();
-  schema.check_indices<check_indices>();
-  schema.reference<reference>();
+  schema.check(check);
+  schema.check_indices(check_indices);
+  schema.reference(reference);
   add_row_copy_kernels<as_copy>(schema);
   return schema.finish();
-}
-
-}  // namespace
-
-const Operator& definition() {
-  static const Operator& op = define();
-  return op;
 }
 
 }  // namespace latentops::ops::cache_copy
 
 void latentops::cache_copy(const CacheCopyArgs& args, const Context& context) {
-  ops::cache_copy::definition().run(&args, context);
+  run_builtin(args, context);
 }

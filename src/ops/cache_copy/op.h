@@ -6,7 +6,7 @@ namespace latentops::ops::cache_copy {
 
 using Args = CacheCopyArgs;
 
-const Operator& definition();
+Declaration declare();
 
 void reference(const Args& args);
 

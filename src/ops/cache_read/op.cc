@@ -2,7 +2,8 @@
 
 #include "cache/checks.h"
 #include "cache/row_copy.h"
-#include "core/check.h"
+#include "core/builtins.h"
+#include "latentops/check.h"
 
 namespace latentops::ops::cache_read {
 namespace {
@@ -41,31 +42,27 @@ RowCopy as_copy(const Args& args) {
       .target = {result(source.latent.width, args.latent), result(source.rope.width, args.rope)}};
 }
 
-const Operator& define() {
+}  // namespace
+
+Declaration declare() {
   Schema<Args> schema;
   const Args& args = schema.args;
   add_cache(schema, kCacheNames, args.cache, Role::input);
   schema.input("slots", args.slots, kIndexTypes);
   schema.option("dtype", args.dtype, kTypes);
   const auto tokens = schema.axis(args.slots, 0);
-  schema.output("latent", args.latent, &args.dtype, {tokens, schema.computed<latent_size>()});
-  schema.output("rope", args.rope, &args.dtype, {tokens, schema.computed<rope_size>()});
-  schema.check<check>();
-  schema.check_indices<check_indices>();
-  schema.reference<reference>();
+  schema.output("latent", args.latent, &args.dtype,
+                {tokens, schema.computed_from_widths(latent_size)});
+  schema.output("rope", args.rope, &args.dtype, {tokens, schema.computed_from_widths(rope_size)});
+  schema.check(check);
+  schema.check_indices(check_indices);
+  schema.reference(reference);
   add_row_copy_kernels<as_copy>(schema);
   return schema.finish();
-}
-
-}  // namespace
-
-const Operator& definition() {
-  static const Operator& op = define();
-  return op;
 }
 
 }  // namespace latentops::ops::cache_read
 
 void latentops::cache_read(const CacheReadArgs& args, const Context& context) {
-  ops::cache_read::definition().run(&args, context);
+  run_builtin(args, context);
 }

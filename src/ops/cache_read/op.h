@@ -6,7 +6,7 @@ namespace latentops::ops::cache_read {
 
 using Args = CacheReadArgs;
 
-const Operator& definition();
+Declaration declare();
 
 void reference(const Args& args);
 

@@ -3,8 +3,9 @@
 #include "cache/checks.h"
 #include "cache/fused_write.h"
 #include "cache/latent_cache.h"
-#include "core/check.h"
+#include "core/builtins.h"
 #include "core/walk.h"
+#include "latentops/check.h"
 #include "ops/rope/op.h"
 
 namespace latentops::ops::cache_write {
@@ -76,7 +77,9 @@ FusedWrite as_fused_write(const Args& args) {
           .latent_part = parts.latent};
 }
 
-const Operator& define() {
+}  // namespace
+
+Declaration declare() {
   Schema<Args> schema;
   const Args& args = schema.args;
   add_cache(schema, kCacheNames, args.cache, Role::updated);
@@ -88,22 +91,17 @@ const Operator& define() {
   schema.option("epsilon", args.epsilon);
   schema.option("rope", args.rope, rope::kStyles);
   schema.optional_input("positions", args.positions, kIndexTypes);
-  schema.check<check>();
-  schema.check_indices<check_indices>();
-  schema.reference<reference>();
+  schema.autocast(Autocast::activation, args.kv);
+  schema.autocast(Autocast::weight, args.gamma, args.cos, args.sin);
+  schema.check(check);
+  schema.check_indices(check_indices);
+  schema.reference(reference);
   add_fused_write_kernels<as_fused_write>(schema);
   return schema.finish();
-}
-
-}  // namespace
-
-const Operator& definition() {
-  static const Operator& op = define();
-  return op;
 }
 
 }  // namespace latentops::ops::cache_write
 
 void latentops::cache_write(const CacheWriteArgs& args, const Context& context) {
-  ops::cache_write::definition().run(&args, context);
+  run_builtin(args, context);
 }

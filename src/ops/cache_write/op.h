@@ -6,7 +6,7 @@ namespace latentops::ops::cache_write {
 
 using Args = CacheWriteArgs;
 
-const Operator& definition();
+Declaration declare();
 
 void reference(const Args& args);
 

@@ -4,7 +4,8 @@
 #include "cache/fused_write.h"
 #include "cache/index_keys.h"
 #include "cache/reference.h"
-#include "core/check.h"
+#include "core/builtins.h"
+#include "latentops/check.h"
 
 namespace latentops::ops::indexer_cache_write {
 namespace {
@@ -36,28 +37,23 @@ FusedWrite as_fused_write(const Args& args) {
           .latent_part = index_keys(args.key_cache)};
 }
 
-const Operator& define() {
+}  // namespace
+
+Declaration declare() {
   Schema<Args> schema;
   const Args& args = schema.args;
   schema.updated("key_cache", args.key_cache, kIndexKeyTypes);
   schema.input("k", args.k, kFloatTypes);
   schema.input("slots", args.slots, kIndexTypes);
-  schema.check<check>();
-  schema.check_indices<check_indices>();
-  schema.reference<reference>();
+  schema.check(check);
+  schema.check_indices(check_indices);
+  schema.reference(reference);
   add_fused_write_kernels<as_fused_write>(schema);
   return schema.finish();
-}
-
-}  // namespace
-
-const Operator& definition() {
-  static const Operator& op = define();
-  return op;
 }
 
 }  // namespace latentops::ops::indexer_cache_write
 
 void latentops::indexer_cache_write(const IndexerCacheWriteArgs& args, const Context& context) {
-  ops::indexer_cache_write::definition().run(&args, context);
+  run_builtin(args, context);
 }

@@ -6,6 +6,6 @@ namespace latentops::ops::indexer_cache_write {
 
 using Args = IndexerCacheWriteArgs;
 
-const Operator& definition();
+Declaration declare();
 
 }  // namespace latentops::ops::indexer_cache_write

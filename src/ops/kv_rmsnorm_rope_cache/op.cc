@@ -2,9 +2,9 @@
 
 #include "cache/checks.h"
 #include "cache/fused_write.h"
-#include "core/check.h"
-#include "core/numbers.h"
-#include "core/schema.h"
+#include "core/builtins.h"
+#include "latentops/check.h"
+#include "latentops/numbers.h"
 #include "ops/rope/op.h"
 
 namespace latentops::ops::kv_rmsnorm_rope_cache {
@@ -162,7 +162,9 @@ FusedWrite as_fused_write(const Args& args) {
           .latent_out = TokenRows::by_batch(args.c_kv)};
 }
 
-const Operator& define() {
+}  // namespace
+
+Declaration declare() {
   Schema<Args> schema;
   const Args& args = schema.args;
   schema.input("kv", args.kv, kFloatTypes);
@@ -189,22 +191,18 @@ const Operator& define() {
   };
   rows_for("k_rope", args.k_rope, args.k_cache);
   rows_for("c_kv", args.c_kv, args.c_kv_cache);
-  schema.check<check>();
-  schema.check_indices<check_indices>();
-  schema.reference<reference>();
+  schema.autocast(Autocast::cache, args.k_cache, args.c_kv_cache);
+  schema.autocast(Autocast::activation, args.kv, args.v);
+  schema.autocast(Autocast::weight, args.gamma, args.cos, args.sin);
+  schema.check(check);
+  schema.check_indices(check_indices);
+  schema.reference(reference);
   add_fused_write_kernels<as_fused_write>(schema);
   return schema.finish();
-}
-
-}  // namespace
-
-const Operator& definition() {
-  static const Operator& op = define();
-  return op;
 }
 
 }  // namespace latentops::ops::kv_rmsnorm_rope_cache
 
 void latentops::kv_rmsnorm_rope_cache(const KvRmsNormRopeCacheArgs& args, const Context& context) {
-  ops::kv_rmsnorm_rope_cache::definition().run(&args, context);
+  run_builtin(args, context);
 }

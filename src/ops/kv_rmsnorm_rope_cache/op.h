@@ -6,7 +6,7 @@ namespace latentops::ops::kv_rmsnorm_rope_cache {
 
 using Args = KvRmsNormRopeCacheArgs;
 
-const Operator& definition();
+Declaration declare();
 
 constexpr bool is_nz(CacheMode mode) {
   return mode == CacheMode::pa_nz || mode == CacheMode::pa_blk_nz;

@@ -1,6 +1,6 @@
 #include <utility>
 
-#include "core/numbers.h"
+#include "latentops/numbers.h"
 #include "ops/kv_rmsnorm_rope_cache/op.h"
 #include "ops/rms_norm/op.h"
 #include "ops/rope/op.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "core/numbers.h"
+#include "latentops/numbers.h"
 #include "ops/lightning_indexer/order.h"
 
 namespace latentops::ops::lightning_indexer {

@@ -22,7 +22,7 @@ class alignas(Arena::kAlignment) BestKeys {
   }
 
   // Those of at most kMaxOffer neighbouring positions.
-  static constexpr int64_t kMaxOffer = 128;
+  static constexpr int64_t kMaxOffer = 192;
   void offer(std::span<const float> scores, int64_t first_position);
   void offer(BestKeys& other);
 

@@ -2,7 +2,7 @@
 
 #include "attention/cpu/scorer.h"
 #include "attention/cpu/workers.h"
-#include "core/numbers.h"
+#include "latentops/numbers.h"
 #include "ops/lightning_indexer/best_keys.h"
 #include "ops/lightning_indexer/op.h"
 
@@ -13,14 +13,15 @@ using namespace cpu;
 
 // A task is one token, with all its heads. Construction only lays out the workspace.
 struct Plan {
-  Plan(const Args& given, int threads, Arena& arena)
+  Plan(const Args& given, const Context& context, Arena& arena)
       : args(given),
         scoring(scoring_of(given)),
         heads(static_cast<int>(scoring.heads)),
+        tile_keys(static_cast<int>(context.tiles[0])),
         kept(std::min(given.top_k, scoring.sequences.max_length)),
         weights(CachePart::of(with_axis(given.weights, 1))),
         footprint({scoring.keys.data()}),
-        schedule(scoring, heads, heads, scoring.depth(), BestKeys::bytes_for(kept), threads,
+        schedule(scoring, heads, heads, scoring.depth(), BestKeys::bytes_for(kept), context.threads,
                  arena) {}
 
   // Only where that rounds nothing: fp8 keys are scaled after the product.
@@ -32,6 +33,7 @@ struct Plan {
   const Args& args;
   Scoring scoring;
   int heads;
+  int tile_keys;
   int64_t kept;
   CachePart weights;
   Footprint footprint;
@@ -43,7 +45,7 @@ class Worker {
  public:
   Worker(const Plan& plan, Arena& arena)
       : plan_(plan),
-        scorer_(plan.scoring, plan.heads, arena),
+        scorer_(plan.scoring, plan.heads, plan.tile_keys, arena),
         weight_reader_(plan.weights, 1, arena),
         weights_(arena.take<float>(decoded_pitch(plan.heads))),
         spare_state_(arena.take(static_cast<int64_t>(BestKeys::bytes_for(plan.kept)))) {}
@@ -71,12 +73,12 @@ class Worker {
     keys.load(tile, 0, true);
     for (int r = 0; plan_.scoring.keys[0].tiles && r < tile.count; ++r)
       std::memcpy(&scales_[r], keys.reader().scales(r), sizeof(float));
-    std::array<float, kTileKeys> totals{};
+    std::array<float, kMaxTileKeys> totals{};
     scorer_.for_each_panel(task, [&](int first, int rows, int width) {
       kernels_->add_rectified(scorer_.score(first, width, tile.count, ahead), rows, tile.count,
                               scales_.data(), weights_ + first, totals.data());
     });
-    static_assert(kTileKeys <= BestKeys::kMaxOffer);
+    static_assert(kMaxTileKeys <= BestKeys::kMaxOffer);
     BestKeys::at(state).offer(std::span(totals).first(tile.count), tile.first);
   }
 
@@ -107,20 +109,20 @@ class Worker {
   PartReader weight_reader_;
   float* weights_;
   std::byte* spare_state_;
-  std::array<float, kTileKeys> scales_{};
+  std::array<float, kMaxTileKeys> scales_{};
 };
 
 }  // namespace
 
-size_t cpu_workspace(const Args& args, int threads) {
+size_t cpu_workspace(const Args& args, const Context& context) {
   Arena arena;
-  const Plan plan(args, threads, arena);
+  const Plan plan(args, context, arena);
   return arena.size() + workers_bytes<Worker>(plan);
 }
 
 void run_on_cpu(const Args& args, const Context& context) {
   Arena arena(context.workspace);
-  Plan plan(args, context.threads, arena);
+  Plan plan(args, context, arena);
   run_workers<Worker>(plan, arena, context);
 }
 

@@ -1,7 +1,8 @@
 #include "ops/lightning_indexer/op.h"
 
 #include "cache/index_keys.h"
-#include "core/check.h"
+#include "core/builtins.h"
+#include "latentops/check.h"
 
 namespace latentops::ops::lightning_indexer {
 namespace {
@@ -31,7 +32,17 @@ void check_indices(const Args& args) {
   check_paged_indices(scoring_of(args).sequences, args.key_cache.shape[0], args.key_cache.shape[1]);
 }
 
-const Operator& define() {
+}  // namespace
+
+Scoring scoring_of(const Args& args) {
+  return {.sequences = Sequences::paged(args.q.shape[0], args.block_table, args.seq_lens,
+                                        args.query_lens, args.key_cache.shape[1], args.causal),
+          .heads = args.q.shape[1],
+          .queries = {CachePart::of(args.q)},
+          .keys = {index_keys(args.key_cache)}};
+}
+
+Declaration declare() {
   Schema<Args> schema;
   const Args& args = schema.args;
   schema.input("q", args.q, kFloatTypes);
@@ -44,32 +55,26 @@ const Operator& define() {
   schema.option("causal", args.causal);
   schema.option("return_slots", args.return_slots);
   schema.output("out", args.out, DType::int32,
-                {schema.axis(args.q, 0), schema.computed<result_size>()});
-  schema.check<check>();
-  schema.check_indices<check_indices>();
-  schema.reference<reference>();
-  schema.kernel<run_on_cpu, cpu_workspace>(DeviceType::cpu);
-  cuda::add_kernel<run_on_cuda, cuda_workspace>(schema);
+                {schema.axis(args.q, 0), schema.computed_from_widths(result_size)});
+  schema.autocast(Autocast::low, args.q);
+  schema.check(check);
+  schema.check_indices(check_indices);
+  schema.tile(key_tile(false));
+  schema.cost([](const Args& given) {
+    Cost cost = cost_of({.scoring = scoring_of(given)});
+    cost.bytes += static_cast<double>(given.out.elements() * size_of(given.out.dtype));
+    return cost;
+  });
+  schema.reference(reference);
+  schema.kernel(DeviceType::cpu, run_on_cpu, cpu_workspace);
+#ifdef LATENTOPS_HAS_CUDA
+  cuda::add_kernel(schema, run_on_cuda, cuda_workspace);
+#endif
   return schema.finish();
-}
-
-}  // namespace
-
-Scoring scoring_of(const Args& args) {
-  return {.sequences = Sequences::paged(args.q.shape[0], args.block_table, args.seq_lens,
-                                        args.query_lens, args.key_cache.shape[1], args.causal),
-          .heads = args.q.shape[1],
-          .queries = {CachePart::of(args.q)},
-          .keys = {index_keys(args.key_cache)}};
-}
-
-const Operator& definition() {
-  static const Operator& op = define();
-  return op;
 }
 
 }  // namespace latentops::ops::lightning_indexer
 
 void latentops::lightning_indexer(const LightningIndexerArgs& args, const Context& context) {
-  ops::lightning_indexer::definition().run(&args, context);
+  run_builtin(args, context);
 }

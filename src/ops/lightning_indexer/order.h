@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "core/anywhere.h"
+#include "latentops/anywhere.h"
 
 namespace latentops::ops::lightning_indexer {
 

@@ -76,8 +76,8 @@ int workers_for(const Args& args, int threads) {
 
 }  // namespace
 
-size_t cpu_workspace(const Args& args, int threads) {
-  return workers_for(args, threads) * cpu::bytes_of<Merger>(args);
+size_t cpu_workspace(const Args& args, const Context& context) {
+  return workers_for(args, context.threads) * cpu::bytes_of<Merger>(args);
 }
 
 void run_on_cpu(const Args& args, const Context& context) {

@@ -1,11 +1,11 @@
 #include "ops/merge_attention/op.h"
 
 #include <cmath>
+#include "core/builtins.h"
 
 #include "cache/checks.h"
-#include "core/check.h"
-#include "core/numbers.h"
-#include "core/schema.h"
+#include "latentops/check.h"
+#include "latentops/numbers.h"
 
 namespace latentops::ops::merge_attention {
 namespace {
@@ -22,21 +22,6 @@ void check(const Args& args) {
   check_shape("lses", args.lses, {shape[0], shape[1], shape[2]});
 }
 
-const Operator& define() {
-  Schema<Args> schema;
-  const Args& args = schema.args;
-  schema.input("outs", args.outs, kFloatTypes);
-  schema.input("lses", args.lses, kFp32Only);
-  const auto of_outs = [&](int axis) { return schema.axis(args.outs, axis); };
-  schema.output("out", args.out, args.outs, {of_outs(1), of_outs(2), of_outs(3)});
-  schema.output("lse", args.lse, args.lses, {of_outs(1), of_outs(2)});
-  schema.check<check>();
-  schema.reference<reference>();
-  schema.kernel<run_on_cpu, cpu_workspace>(DeviceType::cpu);
-  cuda::add_kernel<run_on_cuda>(schema);
-  return schema.finish();
-}
-
 }  // namespace
 
 double to_shares(std::span<double> lses) {
@@ -51,13 +36,27 @@ double to_shares(std::span<double> lses) {
   return largest + std::log(sum);
 }
 
-const Operator& definition() {
-  static const Operator& op = define();
-  return op;
+Declaration declare() {
+  Schema<Args> schema;
+  const Args& args = schema.args;
+  schema.input("outs", args.outs, kFloatTypes);
+  schema.input("lses", args.lses, kFp32Only);
+  const auto of_outs = [&](int axis) { return schema.axis(args.outs, axis); };
+  schema.output("out", args.out, args.outs, {of_outs(1), of_outs(2), of_outs(3)});
+  schema.output("lse", args.lse, args.lses, {of_outs(1), of_outs(2)});
+  schema.autocast(Autocast::fp32, args.lses);
+  schema.check(check);
+  schema.cost([](const Args& given) { return for_each_value(given.outs, 2); });
+  schema.reference(reference);
+  schema.kernel(DeviceType::cpu, run_on_cpu, cpu_workspace);
+#ifdef LATENTOPS_HAS_CUDA
+  cuda::add_kernel(schema, run_on_cuda);
+#endif
+  return schema.finish();
 }
 
 }  // namespace latentops::ops::merge_attention
 
 void latentops::merge_attention(const MergeAttentionArgs& args, const Context& context) {
-  ops::merge_attention::definition().run(&args, context);
+  run_builtin(args, context);
 }

@@ -9,14 +9,14 @@ namespace latentops::ops::merge_attention {
 
 using Args = MergeAttentionArgs;
 
-const Operator& definition();
+Declaration declare();
 
 // Turns each part's lse into its share of the result, and returns the lse of them all. A part at
 // -infinity has no share, and parts at +infinity share everything.
 double to_shares(std::span<double> lses);
 
 void reference(const Args& args);
-size_t cpu_workspace(const Args& args, int threads);
+size_t cpu_workspace(const Args& args, const Context& context);
 void run_on_cpu(const Args& args, const Context& context);
 void run_on_cuda(const Args& args, cuda::Queue& queue);
 

@@ -2,6 +2,7 @@
 
 #include "attention/attention.h"
 #include "cache/latent_cache.h"
+#include "core/builtins.h"
 
 namespace latentops::ops::mla_attention {
 namespace {
@@ -26,7 +27,9 @@ Attention as_attention(const Args& args) {
   return mla;
 }
 
-const Operator& define() {
+}  // namespace
+
+Declaration declare() {
   Schema<Args> schema;
   const Args& args = schema.args;
   schema.input("q_latent", args.q_latent, kFloatTypes);
@@ -40,21 +43,16 @@ const Operator& define() {
   schema.output("out", args.out, args.q_latent);
   schema.output("lse", args.lse, DType::fp32,
                 {schema.axis(args.q_latent, 0), schema.axis(args.q_latent, 1)});
-  schema.check<check>();
-  schema.check_indices<check_indices>();
+  schema.autocast(Autocast::low, args.q_latent, args.q_rope);
+  schema.autocast(Autocast::cache, args.cache.latent);
+  schema.check(check);
+  schema.check_indices(check_indices);
   add_mla_kernels<as_attention>(schema);
   return schema.finish();
-}
-
-}  // namespace
-
-const Operator& definition() {
-  static const Operator& op = define();
-  return op;
 }
 
 }  // namespace latentops::ops::mla_attention
 
 void latentops::mla_attention(const MlaAttentionArgs& args, const Context& context) {
-  ops::mla_attention::definition().run(&args, context);
+  run_builtin(args, context);
 }

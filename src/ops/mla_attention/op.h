@@ -6,6 +6,6 @@ namespace latentops::ops::mla_attention {
 
 using Args = MlaAttentionArgs;
 
-const Operator& definition();
+Declaration declare();
 
 }  // namespace latentops::ops::mla_attention

@@ -2,8 +2,8 @@
 
 #include "cache/checks.h"
 #include "cache/fused_write.h"
-#include "core/check.h"
-#include "core/schema.h"
+#include "core/builtins.h"
+#include "latentops/check.h"
 #include "ops/rope/op.h"
 
 namespace latentops::ops::norm_rope_reshape {
@@ -77,7 +77,9 @@ FusedWrite as_fused_write(const Args& args) {
           .latent_part = part(0, latent)};
 }
 
-const Operator& define() {
+}  // namespace
+
+Declaration declare() {
   Schema<Args> schema;
   const Args& args = schema.args;
   schema.input("x", args.x, kFloatTypes);
@@ -90,22 +92,18 @@ const Operator& define() {
   schema.option("epsilon", args.param.epsilon);
   schema.option("rotary_coeff", args.param.rotary_coeff);
   schema.option("precision_mode", args.param.precision_mode);
-  schema.check<check>();
-  schema.check_indices<check_indices>();
-  schema.reference<reference>();
+  schema.autocast(Autocast::cache, args.key_cache);
+  schema.autocast(Autocast::activation, args.x, args.key_rope);
+  schema.autocast(Autocast::weight, args.gamma, args.cos, args.sin);
+  schema.check(check);
+  schema.check_indices(check_indices);
+  schema.reference(reference);
   add_fused_write_kernels<as_fused_write>(schema);
   return schema.finish();
-}
-
-}  // namespace
-
-const Operator& definition() {
-  static const Operator& op = define();
-  return op;
 }
 
 }  // namespace latentops::ops::norm_rope_reshape
 
 void latentops::norm_rope_reshape(const NormRopeReshapeArgs& args, const Context& context) {
-  ops::norm_rope_reshape::definition().run(&args, context);
+  run_builtin(args, context);
 }

@@ -6,7 +6,7 @@ namespace latentops::ops::norm_rope_reshape {
 
 using Args = NormRopeReshapeArgs;
 
-const Operator& definition();
+Declaration declare();
 
 void reference(const Args& args);
 

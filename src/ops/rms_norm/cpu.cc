@@ -5,8 +5,8 @@ namespace latentops::ops::rms_norm {
 
 using cpu::RowMap;
 
-size_t cpu_workspace(const Args& args, int threads) {
-  const RowMap<1> map({&args.x}, args.out, threads);
+size_t cpu_workspace(const Args& args, const Context& context) {
+  const RowMap<1> map({&args.x}, args.out, context.threads);
   Arena arena;
   arena.take<float>(map.width());
   return arena.size() + map.workspace_size();

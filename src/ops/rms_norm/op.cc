@@ -1,7 +1,7 @@
 #include "ops/rms_norm/op.h"
 
-#include "core/check.h"
-#include "core/schema.h"
+#include "core/builtins.h"
+#include "latentops/check.h"
 
 namespace latentops::ops::rms_norm {
 namespace {
@@ -13,29 +13,36 @@ void check(const Args& args) {
   check_epsilon(args.epsilon);
 }
 
-const Operator& define() {
-  Schema<Args> schema;
-  const Args& args = schema.args;
-  schema.input("x", args.x, kFloatTypes);
-  schema.input("gamma", args.gamma, kFloatTypes);
-  schema.option("epsilon", args.epsilon);
-  schema.output("out", args.out, args.x);
-  schema.check<check>();
-  schema.reference<reference>();
-  schema.kernel<run_on_cpu, cpu_workspace>(DeviceType::cpu);
-  cuda::add_kernel<run_on_cuda>(schema);
-  return schema.finish();
-}
-
 }  // namespace
 
-const Operator& definition() {
-  static const Operator& op = define();
-  return op;
+Declaration declare() {
+  Schema<Args> schema;
+  const Args& args = schema.args;
+  schema.input("x", args.x, kDifferentiableTypes);
+  schema.input("gamma", args.gamma, kDifferentiableTypes);
+  schema.option("epsilon", args.epsilon);
+  schema.output("out", args.out, args.x);
+  schema.autocast(Autocast::activation, args.x);
+  schema.autocast(Autocast::weight, args.gamma);
+  schema.check(check);
+  schema.cost([](const Args& given) { return for_each_value(given.x, 4); });
+  schema.reference(reference);
+  schema.fp64_by_reference();
+  schema.kernel(DeviceType::cpu, run_on_cpu, cpu_workspace);
+
+  schema.differentiates(args.x, args.gamma);
+  schema.backward_cost([](const Args& given) { return for_each_value(given.x, 11); });
+  schema.backward_reference(backward_reference);
+  schema.backward_kernel(DeviceType::cpu, backward_on_cpu, backward_cpu_workspace);
+#ifdef LATENTOPS_HAS_CUDA
+  cuda::add_kernel(schema, run_on_cuda);
+  cuda::add_backward_kernel(schema, backward_on_cuda, backward_cuda_workspace);
+#endif
+  return schema.finish();
 }
 
 }  // namespace latentops::ops::rms_norm
 
 void latentops::rms_norm(const RmsNormArgs& args, const Context& context) {
-  ops::rms_norm::definition().run(&args, context);
+  run_builtin(args, context);
 }

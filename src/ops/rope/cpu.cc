@@ -5,8 +5,8 @@ namespace latentops::ops::rope {
 
 using cpu::RowMap;
 
-size_t cpu_workspace(const Args& args, int threads) {
-  return RowMap<3>({&args.x, &args.cos, &args.sin}, args.out, threads).workspace_size();
+size_t cpu_workspace(const Args& args, const Context& context) {
+  return RowMap<3>({&args.x, &args.cos, &args.sin}, args.out, context.threads).workspace_size();
 }
 
 void run_on_cpu(const Args& args, const Context& context) {

@@ -2,7 +2,8 @@
 
 #include "attention/attention.h"
 #include "cache/latent_cache.h"
-#include "core/check.h"
+#include "core/builtins.h"
+#include "latentops/check.h"
 
 namespace latentops::ops::sparse_mla_attention {
 namespace {
@@ -28,7 +29,9 @@ Attention as_attention(const Args& args) {
   return mla;
 }
 
-const Operator& define() {
+}  // namespace
+
+Declaration declare() {
   Schema<Args> schema;
   const Args& args = schema.args;
   schema.input("q_latent", args.q_latent, kFloatTypes);
@@ -39,21 +42,16 @@ const Operator& define() {
   schema.output("out", args.out, args.q_latent);
   schema.output("lse", args.lse, DType::fp32,
                 {schema.axis(args.q_latent, 0), schema.axis(args.q_latent, 1)});
-  schema.check<check>();
-  schema.check_indices<check_indices>();
+  schema.autocast(Autocast::low, args.q_latent, args.q_rope);
+  schema.autocast(Autocast::cache, args.cache.latent);
+  schema.check(check);
+  schema.check_indices(check_indices);
   add_mla_kernels<as_attention>(schema);
   return schema.finish();
-}
-
-}  // namespace
-
-const Operator& definition() {
-  static const Operator& op = define();
-  return op;
 }
 
 }  // namespace latentops::ops::sparse_mla_attention
 
 void latentops::sparse_mla_attention(const SparseMlaAttentionArgs& args, const Context& context) {
-  ops::sparse_mla_attention::definition().run(&args, context);
+  run_builtin(args, context);
 }

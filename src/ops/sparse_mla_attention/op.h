@@ -6,6 +6,6 @@ namespace latentops::ops::sparse_mla_attention {
 
 using Args = SparseMlaAttentionArgs;
 
-const Operator& definition();
+Declaration declare();
 
 }  // namespace latentops::ops::sparse_mla_attention

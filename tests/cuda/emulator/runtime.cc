@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -41,6 +42,7 @@ struct CUstream_st {
 struct CUevent_st {
   cudaStream_t stream = nullptr;
   size_t count = 0;
+  std::shared_ptr<double> milliseconds{};  // when the stream got there
 };
 
 namespace emulator {
@@ -263,7 +265,26 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
   return call([&] { delete event; });
 }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return call([&] { *event = {stream, stream->given()}; });
+  return call([&] {
+    const auto time = std::make_shared<double>(-1);
+    const cudaError_t status = enqueue(stream, [time] {
+      const auto now = std::chrono::steady_clock::now().time_since_epoch();
+      *time = std::chrono::duration<double, std::milli>(now).count();
+    });
+    *event = {stream, stream == nullptr ? 0 : stream->given(), time};
+    return status;
+  });
+}
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  return blocking_call([&] {
+    if (event->stream != nullptr) event->stream->run_until(event->count);
+  });
+}
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  return call([&] {
+    *milliseconds = static_cast<float>(*end->milliseconds - *start->milliseconds);
+    return *start->milliseconds < 0 || *end->milliseconds < 0 ? cudaErrorNotReady : cudaSuccess;
+  });
 }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   return call([&] {
@@ -278,6 +299,12 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/)
 }
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
   return call([&] { stream->capture = std::make_unique<CUgraph_st>(), ++state().captures; });
+}
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return call([&] {
+    *status = stream != nullptr && stream->capture ? cudaStreamCaptureStatusActive
+                                                   : cudaStreamCaptureStatusNone;
+  });
 }
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   return call([&] { *graph = stream->capture.release(), --state().captures; });

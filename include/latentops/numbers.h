@@ -9,7 +9,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "core/anywhere.h"
+#include "latentops/anywhere.h"
 #include "latentops/tensor.h"
 
 namespace latentops {

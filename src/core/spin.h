@@ -3,7 +3,7 @@
 #include <chrono>
 #include <thread>
 
-namespace latentops::cpu {
+namespace latentops {
 
 // Waking a sleeping thread takes about 60 us, so a thread polls for about that long first.
 template <class Done>
@@ -28,4 +28,4 @@ void wait_until(Done done) {
   while (!spin_until(done)) std::this_thread::yield();
 }
 
-}  // namespace latentops::cpu
+}  // namespace latentops

@@ -1,3 +1,5 @@
+#include "core/pool.h"
+
 #include <pthread.h>
 
 #include <atomic>
@@ -7,10 +9,9 @@
 #include <mutex>
 #include <thread>
 
-#include "cpu/parallel.h"
-#include "cpu/spin.h"
+#include "core/spin.h"
 
-namespace latentops::cpu {
+namespace latentops {
 namespace {
 
 // One job at a time, as numbered tickets. The caller takes tickets too, so a job ends even if no
@@ -104,4 +105,4 @@ void run_on_own_pool(void* /*unused*/, int workers, void (*work)(void*, int), vo
   own_pool().run(workers, work, job);
 }
 
-}  // namespace latentops::cpu
+}  // namespace latentops

@@ -1,0 +1,227 @@
+// How an operator declares itself, in the library or in a plug-in. See docs/plugins.md.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <functional>
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "latentops/declaration.h"
+
+namespace latentops {
+
+inline constexpr std::array kFloatTypes = {DType::fp16, DType::bf16, DType::fp32};
+inline constexpr std::array kDifferentiableTypes = {DType::fp16, DType::bf16, DType::fp32,
+                                                    DType::fp64};
+inline constexpr std::array kIndexTypes = {DType::int32, DType::int64};
+inline constexpr std::array kFp32Only = {DType::fp32};
+
+// The cost of so many operations for each of a tensor's values.
+inline Cost for_each_value(const Tensor& tensor, double operations) {
+  return {.operations = operations * static_cast<double>(tensor.elements())};
+}
+
+// The types that a tensor may have: a list in braces, or an array.
+struct TypeList {
+  TypeList(std::initializer_list<DType> list) : types(list) {}
+  template <class Array>
+  TypeList(const Array& list) : types(list.begin(), list.end()) {}
+
+  std::vector<DType> types;
+};
+
+// Builds a Declaration from typed parts. Fields are named through `args`, which holds the defaults.
+// The first argument is a tensor that is always given, and the outputs come last.
+template <class Args>
+class Schema {
+  static_assert(std::is_trivially_copyable_v<Args> && sizeof(Args) <= kMaxArgsSize &&
+                alignof(Args) <= alignof(std::max_align_t));
+
+ public:
+  using Forward = std::function<void(const Args& args, const Context& context)>;
+  // Each tensor in `grad` is the gradient of the same in `args`: an output's is given, and an
+  // input's is to be filled, unless it is absent.
+  using Backward = std::function<void(const Args& args, const Args& grad, const Context& context)>;
+  // It may read shapes, types and options of what its kernel reads, but no data.
+  using Workspace = std::function<size_t(const Args& args, const Context& context)>;
+  using Axis = OutputRule::Axis;
+
+  const Args args{};
+
+  Schema() {
+    op_.name = Args::kName;
+    const auto bytes = std::as_bytes(std::span(&args, 1));
+    op_.defaults.assign(bytes.begin(), bytes.end());
+  }
+
+  void input(std::string_view name, const Tensor& field, const TypeList& list) {
+    add(name, Role::input, &field).types = list.types;
+  }
+  void optional_input(std::string_view name, const Tensor& field, const TypeList& list) {
+    input(name, field, list);
+    op_.arguments.back().optional = true;
+  }
+  void updated(std::string_view name, const Tensor& field, const TypeList& list) {
+    add(name, Role::updated, &field).types = list.types;
+  }
+  void optional_updated(std::string_view name, const Tensor& field, const TypeList& list) {
+    updated(name, field, list);
+    op_.arguments.back().optional = true;
+  }
+
+  // One whose default is NaN has no value until it is given one.
+  void option(std::string_view name, const double& field) {
+    add(name, Role::real, &field).optional = std::isnan(field);
+  }
+  void option(std::string_view name, const int64_t& field) { add(name, Role::integer, &field); }
+  void option(std::string_view name, const bool& field) { add(name, Role::flag, &field); }
+  // A field of any other type would be converted, and the copy declared in its place.
+  template <class Other>
+  void option(std::string_view name, const Other& field) = delete;
+  template <class Enum>
+  void option(std::string_view name, const Enum& field, std::span<const Choice> choices) {
+    static_assert(std::is_same_v<std::underlying_type_t<Enum>, int32_t>);
+    add(name, Role::choice, &field).choices.assign(choices.begin(), choices.end());
+  }
+  template <class Enum>
+  void numbered_option(std::string_view name, const Enum& field, std::span<const Choice> choices) {
+    option(name, field, choices);
+    op_.arguments.back().numbered = true;
+  }
+
+  // The parts of an output's shape.
+  Axis axis(const Tensor& input, int number) const { return {position_of(&input), number}; }
+  Axis all_axes(const Tensor& input) const { return axis(input, Axis::kAll); }
+  Axis all_but_last_axis(const Tensor& input) const { return axis(input, Axis::kAllButLast); }
+  static Axis computed(std::function<int64_t(const Args&)> size) {
+    return {.compute = untyped(size)};
+  }
+  static Axis computed_from_widths(std::function<int64_t(const Args&)> size) {
+    return {.compute = untyped(size), .reads_only_widths = true};
+  }
+
+  // It has the type and the shape of `like`.
+  void output(std::string_view name, const Tensor& field, const Tensor& like) {
+    output(name, field, like, {all_axes(like)});
+  }
+  void output(std::string_view name, const Tensor& field, const Tensor& like,
+              std::initializer_list<Axis> axes, const bool* only_if = nullptr) {
+    add_output(name, field, {.like = position_of(&like), .axes = axes}, only_if);
+  }
+  void output(std::string_view name, const Tensor& field, DType type,
+              std::initializer_list<Axis> axes, const bool* only_if = nullptr) {
+    add_output(name, field, {.dtype = type, .axes = axes}, only_if);
+  }
+  // Its type is the value of a choice.
+  void output(std::string_view name, const Tensor& field, const DType* choice,
+              std::initializer_list<Axis> axes) {
+    add_output(name, field, {.like = position_of(choice), .axes = axes}, nullptr);
+  }
+
+  void check(std::function<void(const Args&)> function) { op_.check = untyped(function); }
+  void check_indices(std::function<void(const Args&)> function) {
+    op_.check_indices = untyped(function);
+  }
+  template <class... Tensors>
+  void autocast(Autocast rule, const Tensors&... fields) {
+    ((declared(fields).autocast = rule), ...);
+  }
+  // Kernels find the first in context.tiles[0], and so on.
+  void tile(Tile size) { op_.tiles.push_back(std::move(size)); }
+
+  void kernel(DeviceType device, const Forward& run, const Workspace& bytes = {}) {
+    op_.forward.backends.push_back({device, kernel_of(run, bytes)});
+  }
+  // The plain definition, on the CPU.
+  void reference(std::function<void(const Args&)> run) {
+    op_.forward.reference = kernel_of([run](const Args& given, const Context&) { run(given); }, {});
+  }
+  void fp64_by_reference() { op_.fp64_by_reference = true; }
+  void cost(std::function<Cost(const Args&)> function) { op_.forward.cost = untyped(function); }
+
+  // These make a second operator, <name>_backward.
+  template <class... Tensors>
+  void differentiates(const Tensors&... inputs) {
+    ((declared(inputs).is_differentiated = true), ...);
+  }
+  // What the backward kernels read. If this is not called, that is every input.
+  template <class... Tensors>
+  void saves(const Tensors&... fields) {
+    ((declared(fields).is_saved = true), ...);
+    saves_inputs_ = false;
+  }
+  void backward_kernel(DeviceType device, const Backward& run, const Workspace& bytes = {}) {
+    op_.backward.backends.push_back({device, kernel_of(with_gradients(run), bytes)});
+  }
+  void backward_reference(std::function<void(const Args& args, const Args& grad)> run) {
+    const Backward plain = [run](const Args& given, const Args& grad, const Context&) {
+      run(given, grad);
+    };
+    op_.backward.reference = kernel_of(with_gradients(plain), {});
+  }
+  void backward_cost(std::function<Cost(const Args&)> function) {
+    op_.backward.cost = untyped(function);
+  }
+
+  Declaration finish() {
+    for (Argument& each : op_.arguments) each.is_saved |= saves_inputs_ && each.role == Role::input;
+    return std::move(op_);
+  }
+
+ private:
+  static const Args& typed(const void* erased) { return *static_cast<const Args*>(erased); }
+
+  template <class Result, class... Rest>
+  static std::function<Result(const void*, Rest...)> untyped(
+      const std::function<Result(const Args&, Rest...)>& function) {
+    if (!function) return {};
+    return
+        [function](const void* erased, Rest... rest) { return function(typed(erased), rest...); };
+  }
+
+  static Kernel kernel_of(const Forward& run, const Workspace& bytes) {
+    return {untyped(run), untyped(bytes)};
+  }
+
+  static Forward with_gradients(const Backward& run) {
+    return [run](const Args& given, const Context& context) { run(given, (&given)[1], context); };
+  }
+
+  size_t offset_of(const void* field) const {
+    return reinterpret_cast<uintptr_t>(field) - reinterpret_cast<uintptr_t>(&args);
+  }
+
+  int position_of(const void* field) const {
+    const auto found = std::ranges::find(op_.arguments, offset_of(field), &Argument::offset);
+    if (found == op_.arguments.end())
+      refuse(ErrorKind::value, op_.name, "each argument to be declared before its use",
+             "another field");
+    return static_cast<int>(found - op_.arguments.begin());
+  }
+
+  Argument& declared(const Tensor& field) { return op_.arguments[position_of(&field)]; }
+
+  Argument& add(std::string_view name, Role role, const void* field) {
+    op_.arguments.push_back({.name = std::string(name), .role = role, .offset = offset_of(field)});
+    return op_.arguments.back();
+  }
+
+  void add_output(std::string_view name, const Tensor& field, OutputRule rule,
+                  const bool* only_if) {
+    if (only_if != nullptr) rule.only_if = position_of(only_if);
+    add(name, Role::output, &field).rule = std::move(rule);
+  }
+
+  Declaration op_;
+  bool saves_inputs_ = true;
+};
+
+}  // namespace latentops

@@ -1,0 +1,76 @@
+// The shared functions, on a few vectors at once.
+#pragma once
+
+#include <algorithm>
+#include <numbers>
+
+#include "cpu/simd/simd.h"
+
+LATENTOPS_ISA_BEGIN
+
+// A function is one long chain of dependent steps. The core keeps its units busy only if the steps
+// of several vectors take turns in the code.
+inline constexpr int kChains = 4;
+inline constexpr int64_t kRealLanes = kChains * kLanes;
+
+struct Real {
+  Vec v[kChains];
+};
+
+#define LATENTOPS_EACH_CHAIN(expression)                                                \
+  Real result;                                                                          \
+  _Pragma("GCC unroll 8") for (int i = 0; i < kChains; ++i) result.v[i] = (expression); \
+  return result
+
+LATENTOPS_INLINE Real filled(Vec value) { LATENTOPS_EACH_CHAIN(value); }
+LATENTOPS_INLINE Real filled(float value) { return filled(splat(value)); }
+LATENTOPS_INLINE Real operator+(Real a, Real b) { LATENTOPS_EACH_CHAIN(a.v[i] + b.v[i]); }
+LATENTOPS_INLINE Real operator-(Real a, Real b) { LATENTOPS_EACH_CHAIN(a.v[i] - b.v[i]); }
+LATENTOPS_INLINE Real operator*(Real a, Real b) { LATENTOPS_EACH_CHAIN(a.v[i] * b.v[i]); }
+LATENTOPS_INLINE Real operator/(Real a, Real b) { LATENTOPS_EACH_CHAIN(a.v[i] / b.v[i]); }
+LATENTOPS_INLINE Real fma(Real a, Real b, Real c) {
+  LATENTOPS_EACH_CHAIN(fma(a.v[i], b.v[i], c.v[i]));
+}
+LATENTOPS_INLINE Real at_most(Real x, Real limit) {
+  LATENTOPS_EACH_CHAIN(at_most(x.v[i], limit.v[i]));
+}
+LATENTOPS_INLINE Real at_least(Real x, Real limit) {
+  LATENTOPS_EACH_CHAIN(at_least(x.v[i], limit.v[i]));
+}
+LATENTOPS_INLINE Real low_bits_as_exponent(Real x) {
+  LATENTOPS_EACH_CHAIN(Vec(Words(x.v[i]) << 23));
+}
+
+#define LATENTOPS_REAL_FUNCTION LATENTOPS_INLINE
+#include "core/functions.h"
+
+template <class T, class End>
+LATENTOPS_INLINE Real load_real(const T* row, int64_t at, End end) {
+  Real values;
+#pragma GCC unroll 4
+  for (int i = 0; i < kChains; i += 2) {
+    const Two two = load_two(row, at + i * kLanes, end);
+    values.v[i] = two.a;
+    values.v[i + 1] = two.b;
+  }
+  return values;
+}
+
+// Rounded to T. Only whole vectors can stream.
+template <StoreMode kMode = StoreMode::cached, class T, class End>
+LATENTOPS_INLINE void store_real(T* row, int64_t at, End end, Real values) {
+  constexpr int kVectors = sizeof(float) / sizeof(T);  // in one store
+#pragma GCC unroll 8
+  for (int i = 0; i < kChains; i += kVectors) {
+    const int64_t first = at + i * kLanes;
+    const Packed packed =
+        kVectors == 1 ? Packed(values.v[i]) : pack<T>({values.v[i], values.v[i + kVectors - 1]});
+    if constexpr (std::is_same_v<End, Whole>) {
+      put<kMode>(reinterpret_cast<std::byte*>(row + first), packed);
+    } else if (first < end) {
+      store_first(row + first, packed, std::min((end - first) * int64_t{sizeof(T)}, kVectorBytes));
+    }
+  }
+}
+
+LATENTOPS_ISA_END

@@ -1,0 +1,72 @@
+// One loop for every formula and type.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/values.h"
+#include "cpu/values/functions.h"
+
+LATENTOPS_ISA_BEGIN
+
+struct Sigmoid {
+  LATENTOPS_INLINE static Real of(Real x) { return sigmoid(x); }
+};
+
+struct SigmoidGradient {
+  LATENTOPS_INLINE static Real of(Real y, Real grad) { return grad * (y * (filled(1) - y)); }
+};
+
+template <class Function, class T>
+struct Map {
+  static constexpr int64_t kStep = kRealLanes;
+
+  template <StoreMode kMode, class End>
+  LATENTOPS_INLINE static void step(const T* first, const T* second, T* to, int64_t at, End end) {
+    if constexpr (requires(Real x) { Function::of(x); }) {
+      store_real<kMode>(to, at, end, Function::of(load_real(first, at, end)));
+    } else {
+      store_real<kMode>(to, at, end,
+                        Function::of(load_real(first, at, end), load_real(second, at, end)));
+    }
+  }
+
+  [[gnu::noinline]] static void part(const T* first, const T* second, T* to, int64_t at,
+                                     int64_t end) {
+    if (at < end) step<StoreMode::cached>(first, second, to, at, end);
+  }
+
+  static void run(const MapJob& job) {
+    const auto* const first = reinterpret_cast<const T*>(job.from[0]);
+    const auto* const second = reinterpret_cast<const T*>(job.from[1]);
+    auto* const to = reinterpret_cast<T*>(job.to);
+    const int64_t count = job.count;
+    // In a long run the stores are aligned, so that none is split between cache lines.
+    const auto unaligned =
+        static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % kVectorBytes / sizeof(T));
+    const bool is_long = count >= 8 * kStep;
+    int64_t at = is_long ? unaligned : 0;
+    part(first, second, to, 0, at);
+    if (kCanStream && job.streams && is_long) {
+      for (; at + kStep <= count; at += kStep) {
+        prefetch<kStep>(first + at, 4096);
+        step<StoreMode::stream>(first, second, to, at, Whole{});
+      }
+      fence_streams();
+    }
+    for (; at + kStep <= count; at += kStep)
+      step<StoreMode::cached>(first, second, to, at, Whole{});
+    part(first, second, to, at, count);
+  }
+};
+
+inline MapValues pick_map(Formula formula, DType type) {
+  return visit_float(type, [&]<class T>(T) -> MapValues {
+    switch (formula) {
+      case Formula::sigmoid: return Map<Sigmoid, T>::run;
+      case Formula::sigmoid_gradient: break;
+    }
+    return Map<SigmoidGradient, T>::run;
+  });
+}
+
+LATENTOPS_ISA_END

@@ -1,0 +1,99 @@
+#include "cuda/clock.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "cuda/launch.h"
+
+namespace latentops::cuda {
+
+// Recorded as it is made, on the current device.
+class Event {
+ public:
+  explicit Event(void* stream) {
+    cudaEvent_t made = nullptr;
+    check(cudaEventCreateWithFlags(&made, cudaEventDefault), "making an event");
+    event_.reset(made);
+    check(cudaEventRecord(made, static_cast<cudaStream_t>(stream)), "recording an event");
+  }
+
+  void wait() const { check(cudaEventSynchronize(event_.get()), "waiting for an event"); }
+
+  double seconds_until(const Event& later) const {
+    float milliseconds = 0;
+    wait();
+    later.wait();
+    check(cudaEventElapsedTime(&milliseconds, event_.get(), later.event_.get()),
+          "reading an event");
+    return milliseconds / 1e3;
+  }
+
+ private:
+  std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> event_{nullptr, cudaEventDestroy};
+};
+
+struct Interval {
+  int device;
+  Event start;
+  Event end;
+};
+
+std::shared_ptr<const Interval> timed(const Context& context, const std::function<void()>& launch) {
+  CurrentDevice current(context.device);
+  auto capture = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &capture),
+        "looking for a capture");
+  std::shared_ptr<const Interval> interval;
+  if (capture == cudaStreamCaptureStatusNone) {
+    Event start(context.stream);
+    launch();
+    interval = std::make_shared<Interval>(
+        Interval{context.device, std::move(start), Event(context.stream)});
+  } else {
+    launch();
+  }
+  current.restore();
+  return interval;
+}
+
+std::pair<double, double> Timeline::place(const Interval& interval) {
+  Landmark& landmark = landmarks_[interval.device];
+  if (!landmark.event) {
+    CurrentDevice current(interval.device);
+    check(cudaDeviceSynchronize(), "waiting for the device");
+    landmark.event = std::make_shared<Event>(nullptr);
+    landmark.event->wait();
+    landmark.seconds = host_seconds_();
+    current.restore();
+  }
+  return {landmark.seconds - interval.start.seconds_until(*landmark.event),
+          interval.start.seconds_until(interval.end)};
+}
+
+double bandwidth(int device) {
+  constexpr size_t kHalf = 128 << 20;  // more than any chip's L2
+  static std::mutex mutex;
+  static auto& known = *new std::map<int, double>;
+  const std::scoped_lock lock(mutex);
+  if (const auto found = known.find(device); found != known.end()) return found->second;
+  CurrentDevice current(device);
+  void* memory = nullptr;
+  double best = 0;
+  if (cudaMalloc(&memory, 2 * kHalf) != cudaSuccess) {
+    cudaGetLastError();  // A full GPU still gets its times.
+    current.restore();
+    return best;
+  }
+  const std::unique_ptr<void, cudaError_t (*)(void*)> owner(memory, cudaFree);
+  for (int trial = 0; trial < 5; ++trial) {
+    const Event start(nullptr);
+    check(cudaMemcpyAsync(static_cast<std::byte*>(memory) + kHalf, memory, kHalf,
+                          cudaMemcpyDeviceToDevice, nullptr),
+          "a copy");
+    best = std::max(best, 2 * kHalf / start.seconds_until(Event(nullptr)));
+  }
+  current.restore();
+  return known[device] = best;
+}
+
+}  // namespace latentops::cuda

@@ -1,0 +1,42 @@
+// The profiler's view of a GPU. It compiles without the toolkit.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "latentops/runtime.h"
+
+namespace latentops::cuda {
+
+// Two events in a stream.
+struct Interval;
+class Event;
+
+// Calls launch() between them. Null if the stream is being captured.
+std::shared_ptr<const Interval> timed(const Context& context, const std::function<void()>& launch);
+
+// Puts intervals on the host's clock.
+class Timeline {
+ public:
+  explicit Timeline(double (*host_seconds)()) : host_seconds_(host_seconds) {}
+
+  // Waits for it, and gives its start and length in seconds.
+  std::pair<double, double> place(const Interval& interval);
+
+ private:
+  // An event on an idle device, and the host's time then.
+  struct Landmark {
+    std::shared_ptr<Event> event;
+    double seconds = 0;
+  };
+
+  double (*host_seconds_)();
+  std::map<int, Landmark> landmarks_;
+};
+
+// Bytes read and written a second by a large copy. It is measured once.
+double bandwidth(int device);
+
+}  // namespace latentops::cuda

@@ -1,0 +1,94 @@
+#include "cpu/float_rows.h"
+#include "cpu/parallel.h"
+#include "ops/rope/op.h"
+
+namespace latentops::ops::rope {
+namespace {
+
+struct Buffers {
+  Buffers(int64_t width, Arena& arena)
+      : grad(arena.take<float>(width)),
+        first(arena.take<float>(width)),
+        second(arena.take<float>(width)),
+        result(arena.take<float>(width)),
+        sum(arena.take<double>(width)) {}
+
+  float* grad;
+  float* first;
+  float* second;
+  float* result;
+  double* sum;
+};
+
+int workers_for(const Args& args, const Context& context) {
+  return cpu::workers_for(row_count(args.x), 2 * args.x.shape[-1] * size_of(args.x.dtype),
+                          context.threads);
+}
+
+// With the style as a constant, the compiler can vectorise the loop.
+template <class Visit>
+void for_each_pair(RopeStyle style, int64_t width, Visit visit) {
+  const auto loop = [&]<RopeStyle kStyle> {
+    for (int64_t i = 0; i < width / 2; ++i) visit(pair_of(kStyle, 0, i, width / 2));
+  };
+  if (style == RopeStyle::pairs) return loop.template operator()<RopeStyle::pairs>();
+  if (style == RopeStyle::halves) return loop.template operator()<RopeStyle::halves>();
+  loop.template operator()<RopeStyle::pairs_to_halves>();
+}
+
+void turn_back(const Args& args, const Args& grad, const Buffers& own, int64_t begin, int64_t end) {
+  const float* const g = own.grad;
+  const float* const cos = own.first;
+  const float* const sin = own.second;
+  for (RowWalk<4> walk({&grad.x, &grad.out, &args.cos, &args.sin}, begin); begin < end;
+       ++begin, walk.advance(1)) {
+    cpu::read_floats(grad.out, walk.row(1), own.grad);
+    cpu::read_floats(args.cos, walk.row(2), own.first);
+    cpu::read_floats(args.sin, walk.row(3), own.second);
+    for_each_pair(args.rope, args.x.shape[-1], [=, to = own.result](Pair at) {
+      to[at.a] = g[at.p] * cos[at.p] + g[at.q] * sin[at.q];
+      to[at.b] = g[at.q] * cos[at.q] - g[at.p] * sin[at.p];
+    });
+    cpu::write_floats(own.result, grad.x, walk.row(0));
+  }
+}
+
+void sum_rows(const AngleGradient& job, RopeStyle style, const Buffers& own, int64_t begin,
+              int64_t end) {
+  const int64_t width = job.out.shape[-1];
+  const float* const g = own.grad;
+  const float* const x = own.first;
+  RowWalk<2> from({&job.x, &job.grad}, begin * job.repeats);
+  for (RowWalk<1> to({&job.out}, begin); begin < end; ++begin, to.advance(1)) {
+    std::fill_n(own.sum, width, 0);
+    for (int64_t i = 0; i < job.repeats; ++i, from.advance(1)) {
+      cpu::read_floats(job.x, from.row(0), own.first);
+      cpu::read_floats(job.grad, from.row(1), own.grad);
+      for_each_pair(style, width, [=, sum = own.sum, is_sin = job.is_sin](Pair at) {
+        sum[at.p] += double{g[at.p]} * (is_sin ? -x[at.b] : x[at.a]);
+        sum[at.q] += double{g[at.q]} * (is_sin ? x[at.a] : x[at.b]);
+      });
+    }
+    std::transform(own.sum, own.sum + width, own.result,
+                   [](double sum) { return static_cast<float>(sum); });
+    cpu::write_floats(own.result, job.out, to.row(0));
+  }
+}
+
+}  // namespace
+
+size_t backward_cpu_workspace(const Args& args, const Context& context) {
+  return workers_for(args, context) * cpu::bytes_of<Buffers>(args.x.shape[-1]);
+}
+
+void backward_on_cpu(const Args& args, const Args& grad, const Context& context) {
+  const auto in_parallel = [&](const Tensor& out, auto body) {
+    cpu::parallel_with<Buffers>(args.x.shape[-1], Arena(context.workspace), context,
+                                workers_for(args, context), row_count(out), body);
+  };
+  if (grad.x) in_parallel(grad.x, [&](auto... share) { turn_back(args, grad, share...); });
+  for (const AngleGradient& job : angle_gradients(args, grad))
+    in_parallel(job.out, [&](auto... share) { sum_rows(job, args.rope, share...); });
+}
+
+}  // namespace latentops::ops::rope

@@ -1,0 +1,92 @@
+// Operators with all that a declaration can say, and with faults that latentops.testing must find.
+#include <latentops/plugin.h>
+
+#include <limits>
+
+namespace {
+
+using namespace latentops;
+
+#ifndef FACTOR
+#define FACTOR 1
+#endif
+
+enum class Fault : int32_t { none, tail, strides, overrun, gradient, exception };
+constexpr std::array<Choice, 6> kFaults = {
+    {{"none", 0}, {"tail", 1}, {"strides", 2}, {"overrun", 3}, {"gradient", 4}, {"exception", 5}}};
+
+// twice is x [N, D] + bias, twice over. sums, if asked for, is the sum of each row of x.
+struct Args {
+  static constexpr std::string_view kName = "stack";
+
+  Tensor x{};
+  Tensor bias{};
+  double limit = std::numeric_limits<double>::infinity();
+  bool with_sums = false;
+  Fault fault = Fault::none;
+  Tensor twice{};
+  Tensor sums{};
+};
+
+double& at(const Tensor& tensor, int64_t i, int64_t j = 0) {
+  return static_cast<double*>(tensor.data)[i * tensor.strides[0] + j * tensor.strides[1]];
+}
+
+void forward(const Args& args, const Context& context) {
+  if (args.fault == Fault::exception) throw std::out_of_range("bad \xff luck");
+  const int64_t rows = args.x.shape[0];
+  const int64_t width = args.x.shape[1];
+  Tensor x = args.x;
+  if (args.fault == Fault::strides) x.strides = dense_strides(x.shape);
+  const int64_t end =
+      args.fault == Fault::tail ? width / 8 * 8 : width + (args.fault == Fault::overrun ? 1 : 0);
+  std::ranges::fill(context.workspace, std::byte{0});
+  for (int64_t i = 0; i < rows; ++i) {
+    double sum = 0;
+    for (int64_t j = 0; j < end; ++j) {
+      const double value = j < width ? at(x, i, j) + (args.bias ? at(args.bias, j) : 0) : 0;
+      at(args.twice, i, j) = at(args.twice, rows + i, j) = FACTOR * std::min(value, args.limit);
+      sum += j < width ? at(x, i, j) : 0;
+    }
+    if (args.with_sums) at(args.sums, i) = sum;
+  }
+}
+
+void backward(const Args& args, const Args& grad, const Context& /*context*/) {
+  const int64_t rows = args.x.shape[0];
+  for (int64_t j = 0; j < args.x.shape[1]; ++j) {
+    double column = 0;
+    for (int64_t i = 0; i < rows; ++i) {
+      const double both = at(grad.twice, i, j) + at(grad.twice, rows + i, j);
+      if (grad.x) at(grad.x, i, j) = both + (grad.sums ? at(grad.sums, i) : 0);
+      column += both;
+    }
+    if (grad.bias) at(grad.bias, j) = column * (args.fault == Fault::gradient ? 1.001 : 1);
+  }
+}
+
+Declaration declare() {
+  Schema<Args> schema;
+  const Args& args = schema.args;
+  schema.input("x", args.x, {DType::fp64});
+  schema.optional_input("bias", args.bias, {DType::fp64});
+  schema.option("limit", args.limit);
+  schema.option("with_sums", args.with_sums);
+  schema.option("fault", args.fault, kFaults);
+  schema.output("twice", args.twice, args.x,
+                {schema.computed([](const Args& given) { return 2 * given.x.shape[0]; }),
+                 schema.axis(args.x, -1)});
+  schema.output("sums", args.sums, args.x, {schema.all_but_last_axis(args.x)}, &args.with_sums);
+  schema.check([](const Args& given) {
+    check_rank("x", given.x, 2, "[N, D]");
+    if (given.bias) check_shape("bias", given.bias, {given.x.shape[1]});
+  });
+  schema.kernel(DeviceType::cpu, forward, [](const Args&, const Context&) { return size_t{100}; });
+  schema.differentiates(args.x, args.bias);
+  schema.backward_kernel(DeviceType::cpu, backward);
+  return schema.finish();
+}
+
+}  // namespace
+
+LATENTOPS_PLUGIN("variety", declare)

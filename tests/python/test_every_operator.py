@@ -1,0 +1,154 @@
+"""Each built-in operator under latentops.testing: types, strides, edge sizes, tiles, gradients."""
+
+import numpy as np
+import pytest
+
+import latentops as lo
+from latentops import _reference
+from latentops.testing import check_op
+from support import BUILT_INS
+
+FLOATS = ["fp16", "bf16", "fp32"]
+SMALL = [(0, 8), (1, 2), (3, 34), (5, 16)]
+# The relative L2 errors of docs/attention.md, doubled for the worst single value.
+ATTENTION = {"tolerances": {"bf16": 1e-2, "fp16": 2e-3, "fp32": 2e-5}, "sizes": SMALL}
+
+
+def rows(case, *outer):
+    return case.normal(case.rows, *outer, case.width)
+
+
+def slots(case):
+    return case.random.permutation(8)[: case.rows]
+
+
+def cache(case, name="cache"):
+    return {f"{name}_{part}": case.normal(2, 4, case.width) for part in ("latent", "rope")}
+
+
+def angles(case, *outer):
+    return {"cos": rows(case, *outer), "sin": rows(case, *outer)}
+
+
+def paged(case):
+    table = case.random.integers(0, 2, (case.rows, 60))
+    return {"block_table": table, "seq_lens": case.random.integers(1, 240, case.rows)}
+
+
+def queries(case):
+    return {"q_latent": rows(case, 3), "q_rope": rows(case, 3), "scale": case.width**-0.5 / 2}
+
+
+def write(case):
+    caches = {name: case.normal(2, 4, 1, case.width) for name in ("k_cache", "c_kv_cache")}
+    kv = case.normal(case.rows, 1, 1, 2 * case.width)
+    given = {"kv": kv, "gamma": case.normal(case.width), "index": slots(case), "cache_mode": "PA"}
+    return given | caches | angles(case, 1, 1) | {"is_output_kv": True}
+
+
+def atb_write(case):
+    given = {"x": rows(case, 1), "gamma": case.normal(case.width), "key_rope": rows(case)}
+    key_cache = case.normal(2, 4, 1, 2 * case.width)
+    return given | angles(case) | {"slot_mapping": slots(case), "key_cache": key_cache}
+
+
+def indexer(case):
+    """Small whole numbers, whose scores are exact and so tie alike everywhere."""
+    given = {
+        "q": rows(case, 3),
+        "weights": case.normal(case.rows, 3),
+        "key_cache": case.normal(2, 4, case.width),
+    }
+    return {name: np.rint(value) for name, value in given.items()} | paged(case) | {"top_k": 150}
+
+
+def rotation(case):
+    width = case.width // 2 * 2
+    return {
+        "x": case.normal(case.rows, 2, width),
+        "cos": case.normal(case.rows, 1, width),
+        "sin": case.normal(width),
+    }
+
+
+OPERATORS = {
+    "sigmoid": {"reference": lambda x: 1 / (1 + np.exp(-x))},
+    "rms_norm": {
+        "reference": _reference.rms_norm,
+        "arguments": lambda c: {"x": rows(c), "gamma": c.normal(c.width), "epsilon": 0.01},
+    },
+    "rope": {"reference": _reference.rope, "arguments": rotation},
+    "kv_rmsnorm_rope_cache": {"arguments": write, "sizes": SMALL},
+    "norm_rope_reshape": {"arguments": atb_write, "sizes": SMALL},
+    "cache_write": {
+        "arguments": lambda c: (
+            cache(c) | angles(c) | {"kv": c.normal(c.rows, 2 * c.width), "slots": slots(c)}
+        ),
+        "sizes": SMALL,
+    },
+    "cache_read": {"arguments": lambda c: cache(c) | {"slots": slots(c)}, "sizes": SMALL},
+    "cache_copy": {
+        "arguments": lambda c: (
+            cache(c, "source")
+            | cache(c, "target")
+            | {"source_slots": slots(c), "target_slots": slots(c)}
+        ),
+        "sizes": SMALL,
+    },
+    "indexer_cache_write": {
+        "arguments": lambda c: {
+            "key_cache": c.normal(2, 4, c.width),
+            "k": rows(c),
+            "slots": slots(c),
+        },
+        "sizes": SMALL,
+    },
+    "lightning_indexer": {"arguments": indexer, "sizes": SMALL},
+    "mla_attention": {"arguments": lambda c: queries(c) | cache(c) | paged(c), **ATTENTION},
+    "sparse_mla_attention": {
+        "arguments": lambda c: (
+            queries(c) | cache(c) | {"slots": c.random.integers(-1, 8, (c.rows, 210))}
+        ),
+        **ATTENTION,
+    },
+    "attention": {
+        "arguments": lambda c: (
+            {name: c.normal(1, 60 * c.rows, 2, c.width) for name in "qkv"} | {"causal": True}
+        ),
+        **ATTENTION,
+    },
+    "merge_attention": {
+        "arguments": lambda c: {
+            "outs": c.normal(3, c.rows, 2, c.width),
+            "lses": c.normal(3, c.rows, 2, dtype="fp32"),
+        },
+        "sizes": SMALL,
+    },
+}
+
+
+def test_every_operator_is_listed():
+    assert {name.removesuffix("_backward") for name in BUILT_INS} == set(OPERATORS)
+
+
+def types_of(op):
+    return None if "reference" in OPERATORS[op] else FLOATS
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_on_each_instruction_set(op):
+    check_op(op, **OPERATORS[op], dtypes=types_of(op), backends=lo.info()["available_isas"])
+
+
+@pytest.mark.parametrize("op", [op for op in OPERATORS if op != "attention"])
+def test_on_cuda(op, cuda):
+    check_op(op, **OPERATORS[op] | {"sizes": SMALL}, dtypes=types_of(op), backends=["cuda"])
+
+
+def test_the_checker_refuses_to_check_nothing():
+    with pytest.raises(ValueError, match="expected a case to check"):
+        check_op("sigmoid", arguments=lambda case: None)
+    with pytest.raises(ValueError, match="backends: expected"):
+        check_op("sigmoid", backends=["tpu"])
+    with pytest.raises(AssertionError, match=r"(?s)sigmoid; fp16, 1 rows of 1; portable.*y"):
+        check_op("sigmoid", np.tanh)
