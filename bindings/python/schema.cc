@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "kit.h"
 #include "latentops/registry.h"
 #include "options.h"
 #include "tensors.h"
@@ -65,6 +66,7 @@ nb::dict describe(const Argument& argument, Call& defaults) {
   fields["dtype"] = argument.rule.dtype == DType::none ? "" : name_of(argument.rule.dtype);
   fields["axes"] = axes;
   fields["only_if"] = argument.rule.only_if;
+  fields["autocast"] = static_cast<int>(argument.autocast);
   fields["source"] = argument.source;
   fields["is_gradient"] = argument.is_gradient;
   return fields;
@@ -79,6 +81,8 @@ nb::dict describe_operator(std::string_view name) {
   for (const Argument& argument : op.arguments) arguments.append(describe(argument, defaults));
   const nb::dict described;
   described["arguments"] = arguments;
+  described["plugin"] = lenient_text(op.plugin);
+  described["build"] = op.build;
   described["has_backward"] = op.derivative != nullptr;
   described["has_reference"] = op.forward.reference.run != nullptr;
   described["fp64_by_reference"] = op.fp64_by_reference;

@@ -115,7 +115,8 @@ class Exported {
 
   static latentops_axis convert(const OutputRule::Axis& axis) {
     return {axis.argument, axis.axis,
-            hook(axis.compute, [](auto& size, auto& frame) { frame.size = size(frame.args); })};
+            hook(axis.compute, [](auto& size, auto& frame) { frame.size = size(frame.args); }),
+            axis.reads_only_widths ? 1 : 0};
   }
 
   static latentops_tile convert(const Tile& tile) {

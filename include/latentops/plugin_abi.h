@@ -63,6 +63,7 @@ typedef struct latentops_axis {
   int32_t argument;
   int32_t axis;
   latentops_hook compute;
+  int32_t reads_only_widths;
 } latentops_axis;
 
 /* Flags of an argument. */

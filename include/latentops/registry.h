@@ -30,6 +30,7 @@ class Call;
 // A registered operator. It lives as long as the process.
 struct LATENTOPS_API Operator : Declaration {
   std::string plugin{};                  // empty for a built-in
+  size_t build = 0;                      // a hash of the plug-in's file
   const Operator* derivative = nullptr;  // its backward operator, if it has one
   mutable std::array<std::atomic<int64_t>, kMaxTiles> tile_settings{};
   mutable std::atomic<const Operator*> replacement = nullptr;

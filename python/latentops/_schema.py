@@ -24,6 +24,7 @@ class Argument:
     dtype: str
     axes: list[Axis]
     only_if: int
+    autocast: int
     source: int
     is_gradient: bool
 
@@ -60,6 +61,8 @@ class Schema:
         self.arguments = [Argument(**fields) for fields in described["arguments"]]
         self.inputs = [argument for argument in self.arguments if argument.role != "output"]
         self.outputs = self.arguments[len(self.inputs) :]
+        self.plugin: str = described["plugin"]
+        self.build: int = described["build"]
         self.has_reference: bool = described["has_reference"]
         self.fp64_by_reference: bool = described["fp64_by_reference"]
         self.backward = Schema(f"{name}_backward") if described["has_backward"] else None

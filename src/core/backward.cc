@@ -25,9 +25,10 @@ const Argument* twin_of(const Operator& op, int input) {
   return found == op.arguments.end() ? nullptr : &*found;
 }
 
-// The forward call's own checks, and then its outputs and their gradients against its shape rule.
-void check(const Operator& op, const std::vector<Argument>& arguments,
-           const std::vector<const Argument*>& twins, const void* args) {
+using Twins = std::vector<const Argument*>;
+
+// The forward call that a backward one belongs to, as far as checks can tell.
+Call forward_call(const Operator& op, const Twins& twins, const void* args) {
   const auto* const gradients = static_cast<const std::byte*>(args) + op.defaults.size();
   Call call(op);
   std::memcpy(call.bytes(), args, op.defaults.size());
@@ -35,6 +36,13 @@ void check(const Operator& op, const std::vector<Argument>& arguments,
     if (twins[i] != nullptr)
       call.field<Tensor>(op.arguments[i]) = field_of<Tensor>(gradients, *twins[i]);
   }
+  return call;
+}
+
+// The forward call's own checks, and then its outputs and their gradients against its shape rule.
+void check(const Operator& op, const std::vector<Argument>& arguments, const Twins& twins,
+           const void* args) {
+  const Call call = forward_call(op, twins, args);
   const CheckedArguments checked(op, call.args());
   for (const Argument& argument : arguments) {
     const Argument& source = op.arguments[argument.source];
@@ -123,7 +131,10 @@ class Derivation {
             .defaults = defaults,
             .check = [&op = op_, all = arguments_,
                       twins = twins_](const void* args) { check(op, all, twins, args); },
-            .check_indices = op_.check_indices,
+            .check_indices =
+                [&op = op_, twins = twins_](const void* args) {
+                  if (op.check_indices) op.check_indices(forward_call(op, twins, args).args());
+                },
             .forward = op_.backward,
             .tiles = op_.tiles,
             .fp64_by_reference = op_.fp64_by_reference};
@@ -131,7 +142,7 @@ class Derivation {
 
   const Operator& op_;
   size_t size_;
-  std::vector<const Argument*> twins_;  // of the inputs that are not saved
+  Twins twins_;  // of the inputs that are not saved
   std::vector<Argument> arguments_;
 };
 

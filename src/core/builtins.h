@@ -12,6 +12,7 @@ namespace latentops {
 struct Plugin {
   std::string name;
   std::vector<Declaration> operators;
+  size_t build = 0;  // a hash of its file
 };
 
 std::vector<Declaration> builtin_operators();

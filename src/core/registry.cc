@@ -64,6 +64,7 @@ class Registry {
       auto& op = fresh.emplace_back(std::make_unique<Operator>());
       static_cast<Declaration&>(*op) = validated(std::move(declaration));
       op->plugin = plugin.name;
+      op->build = plugin.build;
       return op.get();
     };
     for (Declaration& declaration : plugin.operators) {

@@ -55,20 +55,25 @@ void refresh(const Operator& op) {
     op.tile_settings[i] = setting_of(op, op.tiles[i]).size;
 }
 
-// Throws if it has to be ignored. Its lines for operators that are not loaded pass unchecked.
+// Throws if it has to be ignored.
 TileSizes read_tuning(const std::string& path) {
   std::error_code unused;
   if (!std::filesystem::exists(path, unused)) return {};
-  TileSizes sizes = parse_tuning(read_file("reading", path, kLargestFile));
+  return parse_tuning(read_file("reading", path, kLargestFile));
+}
+
+// Lines whose operators are loaded, but have no such tile or size. They cost only themselves.
+std::string stale_lines(const TileSizes& sizes) {
+  std::string stale;
   for (const Operator* op : list_operators()) {
     for (const auto& [key, size] : sizes) {
       if (!key.starts_with(op->name + ".")) continue;
       const auto tile = std::ranges::find(op->tiles, key.substr(op->name.size() + 1), &Tile::name);
-      require(tile != op->tiles.end(), "a line", "a tile of " + op->name, in_quotes(key));
-      check_size(key, *tile, size);
+      if (tile == op->tiles.end() || !allows(*tile, size))
+        stale += text(" ", in_quotes(text(key, " ", size)));
     }
   }
-  return sizes;
+  return stale;
 }
 
 void read_file_once() {
@@ -125,6 +130,9 @@ std::string load_tuning() {
   std::string warning;
   try {
     sizes = read_tuning(path);
+    if (const std::string stale = stale_lines(sizes); !stale.empty())
+      warning = text("[latentops] lines of the tuning file ", in_quotes(path, 4096),
+                     " name no candidate, and are ignored:", stale);
   } catch (const std::runtime_error& error) {
     warning =
         text("[latentops] the tuning file ", in_quotes(path, 4096), " is ignored; ", error.what());
@@ -147,6 +155,7 @@ void save_tuning(std::string_view op) {
     std::filesystem::copy_file(path, path + ".ignored",
                                std::filesystem::copy_options::overwrite_existing);
   }
+  std::erase_if(sizes, [&](const auto& line) { return line.first.starts_with(text(op, ".")); });
   for (const TileSetting& tile : tiling(op)) sizes[text(op, ".", tile.name)] = tile.size;
   std::filesystem::create_directories(std::filesystem::absolute(path).parent_path());
   write_file("[save_tuning] writing", path, format_tuning(sizes));

@@ -7,7 +7,6 @@
 #include <sstream>
 
 #include "latentops/check.h"
-#include "latentops/runtime.h"
 #include "latentops/tiling.h"
 
 namespace latentops {
@@ -31,10 +30,10 @@ std::string machine() {
     const size_t colon = line.find(':');
     facts[tidied(line.substr(0, colon))] = tidied(line.substr(colon + 1));
   }
-  std::string described = "machine ";
+  std::string described;
   for (const char* key : {"model name", "cpu family", "model", "CPU implementer", "CPU part"})
-    described += facts[key].empty() ? "" : facts[key] + ", ";
-  return described.append(available_isas().back());
+    described += facts[key].empty() ? "" : (described.empty() ? " " : ", ") + facts[key];
+  return "machine" + described;
 }
 
 void add_entry(const std::string& line, TileSizes& sizes) {

@@ -1,7 +1,7 @@
 // The text of a tuning file:
 //
 //   latentops tuning 1
-//   machine AMD EPYC, 26, 2, avx512_bf16
+//   machine AMD EPYC, 26, 2
 //   attention.keys 144
 #pragma once
 

@@ -36,10 +36,12 @@ template <class Measure>
 double remembered(int threads, int64_t kind, Measure measure) {
   static std::mutex mutex;
   static auto& known = *new std::map<std::pair<int, int64_t>, double>;
-  const std::scoped_lock lock(mutex);
-  double& rate = known[{threads, kind}];
-  if (rate == 0) rate = measure();
-  return rate;
+  std::unique_lock lock(mutex);
+  if (const auto found = known.find({threads, kind}); found != known.end()) return found->second;
+  lock.unlock();  // A child forked during the measurement would otherwise wait for ever.
+  const double rate = measure();
+  lock.lock();
+  return known.try_emplace({threads, kind}, rate).first->second;
 }
 
 }  // namespace

@@ -56,18 +56,21 @@ std::shared_ptr<const Interval> timed(const Context& context, const std::functio
   return interval;
 }
 
+// Two events' distance is a float, so each interval is measured from the one before.
 std::pair<double, double> Timeline::place(const Interval& interval) {
-  Landmark& landmark = landmarks_[interval.device];
-  if (!landmark.event) {
+  Landmark& last = landmarks_[interval.device];
+  if (last.event != nullptr) {
+    last.seconds += last.event->seconds_until(interval.start);
+  } else {
     CurrentDevice current(interval.device);
     check(cudaDeviceSynchronize(), "waiting for the device");
-    landmark.event = std::make_shared<Event>(nullptr);
-    landmark.event->wait();
-    landmark.seconds = host_seconds_();
+    const Event now(nullptr);
+    const double ago = interval.start.seconds_until(now);
+    last.seconds = host_seconds_() - ago;
     current.restore();
   }
-  return {landmark.seconds - interval.start.seconds_until(*landmark.event),
-          interval.start.seconds_until(interval.end)};
+  last.event = &interval.start;
+  return {last.seconds, interval.start.seconds_until(interval.end)};
 }
 
 double bandwidth(int device) {

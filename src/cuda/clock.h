@@ -22,13 +22,13 @@ class Timeline {
  public:
   explicit Timeline(double (*host_seconds)()) : host_seconds_(host_seconds) {}
 
-  // Waits for it, and gives its start and length in seconds.
+  // Waits for it, and gives its start and length in seconds. It must outlive this.
   std::pair<double, double> place(const Interval& interval);
 
  private:
-  // An event on an idle device, and the host's time then.
+  // A device's last event that was placed, and the host's time then.
   struct Landmark {
-    std::shared_ptr<Event> event;
+    const Event* event = nullptr;
     double seconds = 0;
   };
 

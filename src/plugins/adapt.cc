@@ -51,6 +51,7 @@ Answer call(latentops_hook hook, const void* args, const Context& context = {}) 
                                    .reference = 0,
                                    .stream = context.stream};
   frame.context = &given;
+  static_assert(sizeof frame.tiles == sizeof context.tiles);
   std::ranges::copy(context.tiles, frame.tiles);
   frame.device_index = context.device;
   const latentops_status status = hook.call(hook.state, &frame);
@@ -132,7 +133,8 @@ Pass pass_of(const latentops_pass& given) {
 
 OutputRule::Axis axis_of(const latentops_axis& given) {
   if (given.compute.call == nullptr) return {given.argument, given.axis};
-  return {.compute = [hook = given.compute](const void* args) { return call(hook, args).size; }};
+  return {.compute = [hook = given.compute](const void* args) { return call(hook, args).size; },
+          .reads_only_widths = given.reads_only_widths != 0};
 }
 
 Argument argument_of(const latentops_argument& given) {
@@ -182,8 +184,8 @@ Declaration declaration_of(const latentops_operator& given) {
 
 Plugin adapt(const latentops_plugin_info* info) {
   require(info != nullptr, "latentops_plugin()", "a description", "NULL");
-  require(info->abi == LATENTOPS_PLUGIN_ABI, "ABI version",
-          text(int{LATENTOPS_PLUGIN_ABI}, ", as in latentops ", version()), info->abi);
+  require(info->abi >= 1 && info->abi <= LATENTOPS_PLUGIN_ABI, "ABI version",
+          text("1 to ", int{LATENTOPS_PLUGIN_ABI}, ", as in latentops ", version()), info->abi);
   if (info->error != nullptr)
     throw Error(ErrorKind::value, "declaring its operators failed: " + printable(info->error));
   require(!text_at(info->name).empty(), "its name", "some text", "none");

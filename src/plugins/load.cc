@@ -89,7 +89,9 @@ std::vector<std::string> load_plugin(const std::string& path, bool replace) {
     const auto entry = reinterpret_cast<decltype(&latentops_plugin)>(
         dlsym(open_library(path, bytes, copy), kEntry));
     require(entry != nullptr, "the file", "a plug-in", "a library without latentops_plugin()");
-    std::vector<std::string> names = register_plugin(adapt(entry()), replace);
+    Plugin plugin = adapt(entry());
+    plugin.build = std::hash<std::string>{}(bytes);
+    std::vector<std::string> names = register_plugin(std::move(plugin), replace);
     copy.leave_open();  // A debugger reads the symbols from it.
     return names;
   } catch (const Error& error) {

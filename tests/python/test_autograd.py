@@ -158,3 +158,16 @@ def test_an_fp16_training_loop_learns_after_its_scale_has_overflowed():
         losses.append(loss.item())
     assert scaler.get_scale() < 2.0**24
     assert losses[-1] < losses[0] / 5
+
+
+def test_torchs_disk_cache_does_not_keep_an_old_gradient(tmp_path):
+    for factor in (2, 3):
+        source = f"""
+            import torch, latentops as lo
+            from latentops.torch import define_backward
+            define_backward("sigmoid", lambda grad, x: lo.sigmoid_backward(grad, x / {factor}))
+            x = torch.ones((), requires_grad=True)
+            torch.compile(lo.sigmoid)(x).backward()
+            assert abs(x.grad - 1 / {factor} * (1 - 1 / {factor})) < 1e-6
+        """
+        run_python(source, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))

@@ -95,10 +95,8 @@ def test_a_workload_that_fails_leaves_the_sizes_and_the_file(tuning):
     [
         (b"tuning 1", b"tuning 2", "first line"),
         (b"machine ", b"machine Other ", "its machine"),
-        (b" 4096", b" 409", "sigmoid.grain: expected 4096"),
         (b" 4096", b" 4096.5", "a line"),
         (b" 4096", b" 99999999999999999999", "a line"),
-        (b".grain", b".grian", "a tile of sigmoid"),
         (b"4096\n", b"4096\nsigmoid.grain 16384\n", "one line"),
         (b"latentops", b"\xff\x00", "first line"),
         (b"4096\n", b"4096" + b" " * 2**20, "too large"),
@@ -114,6 +112,18 @@ def test_a_damaged_or_foreign_file_is_ignored_with_a_warning(tuning, old, new, r
     tune_to(65536)
     assert lo.tiling("sigmoid")["grain"][:2] == (65536, "tuned")
     assert tuning.with_name("tuning.txt.ignored").read_bytes() == damaged
+
+
+@pytest.mark.parametrize("line", ["sigmoid.grain 409", "sigmoid.grian 4096"])
+def test_a_line_that_names_no_candidate_costs_only_itself(tuning, line):
+    tune_to(144, "attention")
+    tuning.write_text(tuning.read_text() + line)
+    with pytest.warns(UserWarning, match=f'are ignored: "{line}"'):
+        _tiling.load_tuning()
+    assert lo.tiling("sigmoid")["grain"].source == "standard"
+    tune_to(65536)
+    assert lo.tiling("attention")["keys"].size == 144
+    assert line not in tuning.read_text()
 
 
 @pytest.mark.filterwarnings("error")

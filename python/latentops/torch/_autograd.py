@@ -1,5 +1,6 @@
 """Gradients: from an operator's backward kernels, or from a formula in torch."""
 
+import marshal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from torch.autograd.function import _SingleLevelFunction
 
 from latentops import _dispatch
 from latentops._schema import Schema, pack, unpack
-from latentops.torch import _eager
+from latentops.torch import _cache_key, _eager
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ _RULES: dict[str, _Rule] = {}
 def learn(schema: Schema) -> None:
     """Take an operator's gradient from its schema, if that has one."""
     if schema.name == "sigmoid_backward":
-        define_backward(schema.name, _second_derivative_of_sigmoid)
+        _use_formula(schema, _second_derivative_of_sigmoid)
     if (backward := schema.backward) is None:
         return
     run = _dispatch.operator(backward.name)
@@ -53,6 +54,12 @@ def define_backward(op: str, formula: Callable[..., Any]) -> None:
     schema = Schema(op)
     if any(argument.role == "updated" for argument in schema.inputs):
         raise ValueError(f"[define_backward] op: expected one that updates no tensor, got {op!r}")
+    code = getattr(formula, "__code__", None)
+    _cache_key.depend_on(op, marshal.dumps(code, 2) if code else repr(formula))
+    _use_formula(schema, formula)
+
+
+def _use_formula(schema: Schema, formula: Callable[..., Any]) -> None:
     tensors = [i for i, argument in enumerate(schema.inputs) if argument.is_tensor]
 
     def gradients(values: Sequence[Any], grads: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
@@ -63,8 +70,8 @@ def define_backward(op: str, formula: Callable[..., Any]) -> None:
         found = dict(zip(tensors, results, strict=True))
         return [found[i] if wanted[i] else None for i in range(count)]
 
-    _RULES[op] = _Rule(frozenset(tensors), gradients)
-    _eager.differentiable.add(op)
+    _RULES[schema.name] = _Rule(frozenset(tensors), gradients)
+    _eager.differentiable.add(schema.name)
 
 
 def _second_derivative_of_sigmoid(outer: torch.Tensor, grad: torch.Tensor, y: torch.Tensor) -> Any:

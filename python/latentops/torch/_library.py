@@ -18,7 +18,7 @@ import torch
 from latentops import _dispatch, _native
 from latentops._results import long_name
 from latentops._schema import Argument, Schema, pack, unpack
-from latentops.torch import _autograd, _eager
+from latentops.torch import _autograd, _cache_key, _eager
 
 _LIBRARY = torch.library.Library("latentops", "FRAGMENT")
 _REGISTERING = threading.Lock()
@@ -200,6 +200,9 @@ def _register(name: str) -> Callable[..., Any]:
     filling = _Overload(schema, fills=True).op if outputs else None
 
     _autograd.learn(schema)
+    if schema.plugin:
+        has_code = any(output.is_computed for output in outputs)
+        _cache_key.depend_on(name, schema.arguments, schema.build if has_code else None)
 
     def standard(argument: Argument, value: Any) -> Any:
         if argument.is_tensor and value is not None and not isinstance(value, torch.Tensor):
@@ -219,11 +222,18 @@ def _register(name: str) -> Callable[..., Any]:
         if filling is None or all(target is None for target in targets):
             results = unpack(returning(*given))
             return pack([results[i] if o.is_wanted(given) else None for i, o in enumerate(outputs)])
-        for i, output in enumerate(outputs):
-            if targets[i] is None and output.is_computed:  # Dynamo cannot trace its size.
-                targets[i] = unpack(returning(*given))[i]
-            elif targets[i] is None and output.is_wanted(given):
-                targets[i] = _empty_output(output, given)
+        missing = [i for i, o in enumerate(outputs) if targets[i] is None and o.is_wanted(given)]
+        if any(outputs[i].is_computed for i in missing):  # Dynamo cannot trace its size.
+            for i, result in enumerate(unpack(returning(*given))):
+                if targets[i] is not None and targets[i].shape != result.shape:
+                    raise ValueError(schema.error(outputs[i].name, "the result's shape", "another"))
+                if targets[i] is not None and targets[i].dtype != result.dtype:
+                    raise TypeError(schema.error(outputs[i].name, "the result's type", "another"))
+                if i in missing or targets[i] is not None:
+                    targets[i] = result if i in missing else targets[i].copy_(result)
+            return pack(targets)
+        for i in missing:
+            targets[i] = _empty_output(outputs[i], given)
         filling(*given, **{output.name: targets[i] for i, output in enumerate(outputs)})
         return pack(targets)
 
