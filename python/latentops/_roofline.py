@@ -31,7 +31,10 @@ def draw(calls: Sequence[ProfiledCall], path: str | os.PathLike[str]) -> None:
     for device in sorted({call.device for call in middles if call.bandwidth}):
         own = [call for call in middles if call.device == device]
         bandwidth, peak = min(c.bandwidth for c in own) / 1e9, max(c.peak for c in own) / 1e9
-        label = f"{device}: {bandwidth:,.0f} GB/s" + (f", {peak:,.0f} GFLOP/s" if peak else "")
+        label = (
+            f"{device}: lowest bandwidth {bandwidth:,.0f} GB/s"
+            + f"\nhighest peak {peak:,.0f} GFLOP/s" * (peak > 0)
+        )
         axes.plot(span, np.minimum(span * bandwidth, peak or np.inf), color="0.3", label=label)
     for number, op in enumerate(sorted({call.op for call in middles})):
         own = [call for call in middles if call.op == op]
@@ -45,4 +48,8 @@ def draw(calls: Sequence[ProfiledCall], path: str | os.PathLike[str]) -> None:
         figure.legend(loc="outside right upper", frameon=False)
     else:
         axes.set(title="No call has a count of operations", xlim=(0.1, 100), ylim=(0.1, 100))
+    if left_out := sorted({call.op for call in calls} - {call.op for call in middles}):
+        figure.supxlabel(
+            f"Not shown, as they count no operations: {', '.join(left_out)}", size=9, wrap=True
+        )
     figure.savefig(path)

@@ -75,7 +75,7 @@ def test_a_bad_call_names_its_argument(variety, call, error, text):
 
 @pytest.mark.parametrize("options", [{}, {"arguments": with_bias, "options": {"with_sums": True}}])
 def test_the_checker_passes_a_right_operator(variety, options):
-    assert check_op("stack", stacked, backends=["portable"], **options) == 24
+    assert check_op("stack", stacked, backends=["portable"], **options) == 45
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,8 @@ def test_the_checker_passes_a_right_operator(variety, options):
     [
         ("tail", r"(?s)1 rows of 1; .*twice"),
         ("strides", r"(?s)gaps memory.*twice"),
+        ("other_strides", r"(?s)mixed memory.*twice"),
+        ("broadcast", r"(?s)repeated.*twice"),
         ("overrun", "twice: the kernel has written outside it"),
         ("gradient", "the gradient of bias gives a slope of"),
     ],

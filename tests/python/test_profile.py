@@ -89,7 +89,8 @@ def test_an_empty_one_reports_and_misuse_is_refused(tmp_path):
 def test_the_command_reports_a_script_that_exits_and_passes_on_its_status(tmp_path):
     (tmp_path / "helper.py").write_text("import numpy\nX = numpy.ones(3)")
     (tmp_path / "script.py").write_text(
-        "import os, sys, helper, latentops\nos.chdir('/')\nlatentops.sigmoid(helper.X)\n"
+        "import os, sys, threading, helper, latentops\nos.chdir('/')\n"
+        "threading.Timer(0.2, latentops.sigmoid, [helper.X]).start()\n"
         "print(__name__, sys.argv[1:])\nsys.exit(3)"
     )
     command = ("profile", "-o", "trace.json", "script.py", "--plot", "x")

@@ -5,6 +5,7 @@ import importlib
 import os
 import runpy
 import sys
+import threading
 from pathlib import Path
 
 import latentops as lo
@@ -48,7 +49,11 @@ def run_profile(options: argparse.Namespace) -> int:
     sys.path.insert(0, str(Path(options.script).resolve().parent))
     try:
         with profile:
-            runpy.run_path(options.script, run_name="__main__")
+            try:
+                runpy.run_path(options.script, run_name="__main__")
+            finally:
+                # As the interpreter does at exit: tell thread pools to stop, and wait for all.
+                vars(threading)["_shutdown"]()
     finally:
         if os.getpid() == process:
             print(profile.table(each_call=options.each_call), end="")

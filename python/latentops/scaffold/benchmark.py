@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import latentops as lo
 
-BUILT = Path(__file__).parent / "build" / "libscaled_tanh.so"
+BUILT = Path("build/libscaled_tanh.so")
 ALPHA = 0.5
 
 
@@ -26,7 +26,8 @@ def main() -> None:
         "--tune", action="store_true", help="first find and save the best tile size"
     )
     options = parser.parse_args()
-    lo.load_plugin(os.environ.get("PLUGIN", BUILT), replace=True)
+    own = Path(__file__).parent / BUILT
+    lo.load_plugin(os.environ.get("PLUGIN", own if own.exists() else BUILT), replace=True)
 
     inputs = [
         np.random.default_rng(0).standard_normal(n, np.float32) for n in (2**12, 2**16, 2**20)

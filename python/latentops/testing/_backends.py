@@ -14,8 +14,10 @@ from latentops._reference import Array
 from latentops._results import numpy_type, short_name
 from latentops._schema import Argument, Schema, pack
 
-Layout = Literal["dense", "gaps", "scattered"]
-LAYOUTS: tuple[Layout, ...] = ("dense", "gaps", "scattered")
+# In the last two, each argument has another of the first four.
+Layout = Literal["dense", "gaps", "scattered", "reversed", "mixed", "remixed"]
+LAYOUTS: tuple[Layout, ...] = ("dense", "gaps", "scattered", "mixed", "remixed")
+_MIXTURE: tuple[Layout, ...] = ("reversed", "dense", "scattered", "gaps")
 # A NaN in every float type, so that an output that is not filled shows.
 _FILLER = 0xFF
 # The device for torch's CUDA tensors.
@@ -42,6 +44,11 @@ class _Placed:
             self.strides[axis], span = span, span * max(1, array.shape[axis])
         self.start = 16 if layout == "dense" else 17
         self.memory = np.full((self.start + span + 16) * array.itemsize, _FILLER, np.uint8)
+        if array.ndim > 1 and array.size and layout == "reversed" and not on_cuda:  # torch cannot
+            self.start += self.strides[0] * (len(array) - 1)
+            self.strides[0] *= -1
+        if array.ndim > 1 and array.strides[0] == 0 and argument.role == "input":
+            self.strides[0] = 0
         if argument.role != "output":
             self._view(self.memory)[...] = array
         self.before = self.memory.copy()
@@ -114,12 +121,15 @@ class Setup:
     def run(self, schema: Schema, inputs: Sequence[Any]) -> list[Any]:
         """Return every argument as it is after the call, outputs included."""
         values = [*inputs, *blank_outputs(schema, inputs)]
-        placed = [
-            _Placed(value, argument, self.layout, self.backend == "cuda")
-            if isinstance(value, np.ndarray)
-            else value
-            for argument, value in zip(schema.arguments, values, strict=True)
-        ]
+        placed = []
+        for i, (argument, value) in enumerate(zip(schema.arguments, values, strict=True)):
+            layout = {"mixed": _MIXTURE[i % 4], "remixed": _MIXTURE[(i + 1) % 4]}.get(
+                self.layout, self.layout
+            )
+            is_tensor = isinstance(value, np.ndarray)
+            placed.append(
+                _Placed(value, argument, layout, self.backend == "cuda") if is_tensor else value
+            )
         with self._settings(schema.name):
             _dispatch.operator(schema.name)(
                 *(v.tensor if isinstance(v, _Placed) else v for v in placed)

@@ -11,8 +11,8 @@ from latentops import _native
 from latentops._reference import Array
 from latentops._results import short_name
 from latentops._schema import Schema, unpack
-from latentops.testing._backends import LAYOUTS, Setup, has_gpu
-from latentops.testing._cases import SIZES, Case
+from latentops.testing._backends import LAYOUTS, Setup, blank_outputs, has_gpu
+from latentops.testing._cases import SIZES, Case, cases_of
 
 # A unit in the last place of the narrow types. The others leave room for the errors of a sum.
 TOLERANCES = {
@@ -161,6 +161,14 @@ def _inputs_of(schema: Schema, given: Mapping[str, Any]) -> list[Any]:
     return [given.get(argument.name, argument.default) for argument in schema.inputs]
 
 
+def _accepts(schema: Schema, inputs: Sequence[Any]) -> bool:
+    try:
+        blank_outputs(schema, inputs)
+    except ValueError:
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def _described(*parts: object) -> Iterator[None]:
     try:
@@ -191,7 +199,8 @@ def check_op(
         reference: Takes its arguments by position, with floats as float64, and returns its outputs
             or updates its arguments. By default, the reference in the operator's declaration.
         arguments: Makes NumPy arrays and options by name for a `Case`, or returns None to leave it
-            out. By default, each tensor that is needed holds normal values, [rows, width].
+            out. By default, each tensor that is needed holds normal values, [rows, width], and
+            once of rank 1 and 3 unless the operator refuses those.
         options: More arguments, the same in every case.
         dtypes: By default, the floating-point types of the first argument.
         sizes: Pairs of rows and width.
@@ -205,7 +214,7 @@ def check_op(
             f"[check_op] reference: expected a function, as {op} declares none, got None"
         )
     needed = [each for each in schema.inputs if each.is_tensor and not each.optional]
-    make = arguments or (lambda c: {each.name: c.normal(c.rows, c.width) for each in needed})
+    make = arguments or (lambda c: {each.name: c.normal(*c.shape) for each in needed})
     usable = [*lo.info()["available_isas"], *["cuda"] * ("cuda" in lo.list_ops()[op] and has_gpu())]
     if lacking := [backend for backend in backends or () if backend not in usable]:
         raise ValueError(f"[check_op] backends: expected some of {usable}, got {lacking[0]!r}")
@@ -218,10 +227,12 @@ def check_op(
 
     calls = 0
     for dtype in dtypes or [name for name in needed[0].types if name in TOLERANCES]:
-        for case in (Case(dtype, rows, width) for rows, width in sizes):
+        for case in cases_of(dtype, sizes, varies_rank=arguments is None):
             if (made := make(case)) is None:
                 continue
             inputs = _inputs_of(schema, {**(options or {}), **made})
+            if case.rank != 2 and not _accepts(schema, inputs):
+                continue
             expected, slopes = check.expected(inputs), None
             for setup in _setups(schema, backends or usable, case):
                 with _described(op, case, setup):

@@ -11,9 +11,24 @@ using namespace latentops;
 #define FACTOR 1
 #endif
 
-enum class Fault : int32_t { none, tail, strides, overrun, gradient, exception };
-constexpr std::array<Choice, 6> kFaults = {
-    {{"none", 0}, {"tail", 1}, {"strides", 2}, {"overrun", 3}, {"gradient", 4}, {"exception", 5}}};
+enum class Fault : int32_t {
+  none,
+  tail,
+  strides,
+  overrun,
+  gradient,
+  exception,
+  other_strides,
+  broadcast
+};
+constexpr std::array<Choice, 8> kFaults = {{{"none", 0},
+                                            {"tail", 1},
+                                            {"strides", 2},
+                                            {"overrun", 3},
+                                            {"gradient", 4},
+                                            {"exception", 5},
+                                            {"other_strides", 6},
+                                            {"broadcast", 7}}};
 
 // twice is x [N, D] + bias, twice over. sums, if asked for, is the sum of each row of x.
 struct Args {
@@ -38,13 +53,16 @@ void forward(const Args& args, const Context& context) {
   const int64_t width = args.x.shape[1];
   Tensor x = args.x;
   if (args.fault == Fault::strides) x.strides = dense_strides(x.shape);
+  if (args.fault == Fault::broadcast && x.strides[0] == 0) x.strides[1] = 0;
+  Tensor bias = args.bias;
+  if (args.fault == Fault::other_strides) bias.strides[0] = std::min<int64_t>(x.strides[1], 2);
   const int64_t end =
       args.fault == Fault::tail ? width / 8 * 8 : width + (args.fault == Fault::overrun ? 1 : 0);
   std::ranges::fill(context.workspace, std::byte{0});
   for (int64_t i = 0; i < rows; ++i) {
     double sum = 0;
     for (int64_t j = 0; j < end; ++j) {
-      const double value = j < width ? at(x, i, j) + (args.bias ? at(args.bias, j) : 0) : 0;
+      const double value = j < width ? at(x, i, j) + (bias ? at(bias, j) : 0) : 0;
       at(args.twice, i, j) = at(args.twice, rows + i, j) = FACTOR * std::min(value, args.limit);
       sum += j < width ? at(x, i, j) : 0;
     }

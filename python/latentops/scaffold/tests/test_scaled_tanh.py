@@ -10,8 +10,9 @@ from latentops.testing import check_op
 
 @pytest.fixture(scope="module", autouse=True)
 def _plugin():
-    built = Path(__file__).parents[1] / "build" / "libscaled_tanh.so"
-    lo.load_plugin(os.environ.get("PLUGIN", built), replace=True)
+    built = Path("build/libscaled_tanh.so")
+    own = Path(__file__).parents[1] / built
+    lo.load_plugin(os.environ.get("PLUGIN", own if own.exists() else built), replace=True)
 
 
 def reference(x, alpha):
