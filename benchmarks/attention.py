@@ -26,6 +26,16 @@ from turns import seconds_of
 FORMATS = ("bf16", "fp8_ds_mla", "int8_tiled")
 # Heads, tokens, the widths of keys and values, whether it is causal, and the target share of peak.
 TILED = {(8, 4096, 40, 40, False): 75, (12, 77, 64, 64, False): 60, (16, 4096, 192, 128, True): 75}
+# Stable Diffusion's other shapes: heads, queries, width and keys.
+DIFFUSION = (
+    (8, 1024, 80, 1024),
+    (8, 256, 160, 256),
+    (1, 4096, 512, 4096),
+    (8, 4096, 40, 77),
+    (10, 1024, 64, 77),
+    (8, 1024, 80, 77),
+    (8, 256, 160, 77),
+)
 
 
 @dataclass
@@ -55,6 +65,11 @@ def cases(only: str) -> Iterator[Case]:
     if only in ("all", "tiled"):
         for dtype, shape in product((torch.float32, torch.bfloat16), TILED):
             yield tiled(*shape, dtype)
+    if only in ("all", "diffusion"):
+        for dtype, (heads, length, width, keys) in product(
+            (torch.float32, torch.bfloat16), DIFFUSION
+        ):
+            yield tiled(heads, length, width, width, False, dtype, keys)
 
 
 def with_isa(isa: str, run: Callable[[], object]) -> None:
@@ -139,6 +154,8 @@ def ratios(results: list[Result]) -> Iterator[Ratio]:
         yield from of("tiled, fp32", percent, None, f"{heads} x {length:,}")
     yield from of("tiled, fp32", None, 2.5)
     yield from of("tiled, bf16", None, 2.5)
+    yield from of("diffusion, fp32", None, None)
+    yield from of("diffusion, bf16", None, None)
 
 
 def results_table(results: list[Result]) -> Table:
@@ -154,7 +171,9 @@ def results_table(results: list[Result]) -> Table:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["all", "mla", "sparse", "tiled", "costs"], default="all")
+    parser.add_argument(
+        "--only", choices=["all", "mla", "sparse", "tiled", "diffusion", "costs"], default="all"
+    )
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2][: os.cpu_count()])
     parser.add_argument("--rounds", type=int, default=7, help="turns that each contestant takes")
     parser.add_argument("--json", type=Path, default=machine.BUILD / "attention.json")

@@ -148,9 +148,10 @@ def sparse_decode(length: int, top_k: int = 2048, index_heads: int = 64, heads: 
 
 
 def tiled(
-    heads: int, length: int, depth: int, width: int, causal: bool, dtype: torch.dtype
+    heads: int, length: int, depth: int, width: int, causal: bool, dtype: torch.dtype, keys: int = 0
 ) -> Case:
-    q, k, v = (torch.randn(1, length, heads, d).to(dtype) for d in (depth, depth, width))
+    sizes = ((length, depth), (keys or length, depth), (keys or length, width))
+    q, k, v = (torch.randn(1, n, heads, d).to(dtype) for n, d in sizes)
     # torch's fused kernel wants heads first, and values as wide as the keys.
     padded = torch.nn.functional.pad(v, (0, depth - width))
     tq, tk, tv = (t.transpose(1, 2).contiguous() for t in (q, k, padded))
@@ -165,10 +166,12 @@ def tiled(
     unpadded = {"SDPA, unpadded": sdpa(tv[..., :width].contiguous())} if width < depth else {}
 
     return Case(
-        f"tiled, {'fp32' if dtype == torch.float32 else 'bf16'}",
-        f"{heads} x {length:,} x {depth}" + f"/{width}" * (width != depth),
+        f"{'diffusion' if keys else 'tiled'}, {'fp32' if dtype == torch.float32 else 'bf16'}",
+        f"{heads} x {length:,} x {depth}"
+        + f"/{width}" * (width != depth)
+        + f", {keys:,} keys" * (keys > 0),
         dtype,
-        heads * length * (length + 1 if causal else 2 * length) * (depth + width),
+        heads * length * (length + 1 if causal else 2 * (keys or length)) * (depth + width),
         {"ours": lambda: lo.attention(q, k, v, causal=causal)},
         {"SDPA": sdpa(tv)} | unpadded,
         lambda variant, got: _relative_error(got[0, :, -1, :width], exact),

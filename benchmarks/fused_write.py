@@ -10,11 +10,10 @@ from pathlib import Path
 
 import torch
 from rich.console import Console
-from torch._inductor.cpu_vec_isa import pick_vec_isa
 
 import latentops as lo
 from contestants import Contestant, floors, from_cpp, from_python, from_torch, race
-from machine import BUILD, describe, keep_freed_memory
+from machine import BUILD, describe, keep_freed_memory, need_vectorising_compiler
 from native import Native
 from report import Race, draw_chart, ratios, ratios_table, times_table
 from workload import Workload
@@ -72,12 +71,11 @@ def main() -> None:
     options = parser.parse_args()
     if min(*options.tokens, *options.threads, options.rounds) < 1 or max(options.tokens) > 65536:
         parser.error("counts must be positive, and tokens at most 65536")
-    if not pick_vec_isa():
-        parser.exit(1, "torch.compile found no vector instructions, so it is no fair peer here.\n")
+    vectors = need_vectorising_compiler()
 
     keep_freed_memory()
     console = Console(highlight=False, markup=False)
-    machine = describe() | {"torch.compile isa": str(pick_vec_isa())}
+    machine = describe() | {"torch.compile isa": vectors}
     results = list(races(Native(BUILD / "libnative.so"), options, console))
     summary = ratios(results)
 

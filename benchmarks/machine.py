@@ -19,6 +19,15 @@ def keep_freed_memory() -> None:
     libc.mallopt(trim_threshold, 2**31 - 1)
 
 
+def need_vectorising_compiler() -> str:
+    """Return torch.compile's instruction set. Where its probe fails, it makes scalar code."""
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    if not pick_vec_isa():
+        raise SystemExit("torch.compile cannot use this CPU's vectors, so it would be no fair peer")
+    return str(pick_vec_isa())
+
+
 def _cpu_name() -> str:
     lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
     facts = {key.strip(): value.strip() for key, _, value in lines}

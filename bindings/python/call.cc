@@ -135,6 +135,16 @@ class PythonCall {
 
   std::span<Output> outputs() { return std::span(outputs_).first(output_count_); }
 
+  // None if we cannot make one of that kind. The first way takes a third of the time.
+  nb::object new_like_first(const TensorSpec& spec) {
+    const bool is_twin = spec.dtype == first().dtype && spec.shape == first().shape &&
+                         first().strides == dense_strides(spec.shape);
+    if (is_twin && Torch::of(values_[0]) != nullptr) return torch_->empty_like(values_[0]);
+    nb::list shape;
+    for (const int64_t size : spec.shape) shape.append(size);
+    return results_module().attr("allocate")(values_[0], shape, name_of(spec.dtype));
+  }
+
   void allocate_outputs() {
     const auto is_missing = [&](const Output& output) {
       return output.object.is_none() && call_.wants(*output.argument);
@@ -144,9 +154,7 @@ class PythonCall {
     for (size_t i = 0; i < output_count_; ++i) {
       Output& output = outputs_[i];
       if (!is_missing(output)) continue;
-      nb::list shape;
-      for (const int64_t size : specs[i].shape) shape.append(size);
-      output.object = results_module().attr("allocate")(values_[0], shape, name_of(specs[i].dtype));
+      output.object = new_like_first(specs[i]);
       output.is_buffer = output.object.is_none();
       if (output.is_buffer && is_on_cuda()) {
         Unusable{

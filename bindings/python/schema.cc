@@ -37,12 +37,13 @@ Call described_call(std::string_view op, const nb::list& values) {
   return call;
 }
 
-// What latentops._schema calls an Axis.
+// The fields of a latentops._schema.Axis.
 nb::object describe(const OutputRule::Axis& axis) {
-  if (axis.compute) return nb::cast(axis.reads_only_widths ? "from widths" : "from shapes");
-  if (axis.axis < OutputRule::Axis::kAll) return nb::make_tuple(axis.argument, axis.axis);
-  return nb::make_tuple(axis.argument,
-                        axis.axis == OutputRule::Axis::kAll ? "all" : "all but the last");
+  const char* const basis = !axis.compute ? "" : axis.reads_only_widths ? "widths" : "shapes";
+  nb::object axes = nb::cast(axis.axis);
+  if (axis.axis >= OutputRule::Axis::kAll)
+    axes = nb::cast(axis.axis == OutputRule::Axis::kAll ? "all" : "all but the last");
+  return nb::make_tuple(axis.argument, axis.compute && !axis.adds ? nb::cast("none") : axes, basis);
 }
 
 nb::dict describe(const Argument& argument, Call& defaults) {

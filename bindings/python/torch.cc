@@ -79,6 +79,7 @@ Torch::Torch(nb::handle module)
       increment_version_(helper("increment_versions")),
       get_num_threads_(module.attr("get_num_threads")),
       export_(helper("export")),
+      empty_like_(module.attr("empty_like")),
       differentiable_(helper("differentiable")),
       is_any_autocast_on_(module.attr("_C").attr("_is_any_autocast_enabled")),
       autocast_type_(helper("autocast_type")) {

@@ -24,6 +24,8 @@ class Torch {
   // Without it: a capsule, and the name of the real type if the capsule says int8 in its place.
   nb::object to_capsule(nb::handle tensor) const { return export_(tensor); }
 
+  nb::object empty_like(nb::handle tensor) const { return empty_like_(tensor); }
+
   // DLPack leaves out the sign of a lazily negated view.
   bool is_negated(nb::handle tensor) const;
 
@@ -69,6 +71,7 @@ class Torch {
   nb::object increment_version_;
   nb::object get_num_threads_;
   nb::object export_;
+  nb::object empty_like_;
   nb::object differentiable_;
   nb::object is_any_autocast_on_;
   nb::object autocast_type_;

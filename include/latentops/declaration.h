@@ -59,6 +59,8 @@ struct OutputRule {
     // Then it reads only options, types and the last axes of tensors that are not indices, and
     // bears arguments that have not been checked. The other sizes stay symbolic.
     bool reads_only_widths = false;
+    // Then its result is added to the size of that one axis.
+    bool adds = false;
   };
 
   int like = 0;               // the input whose type it has, or the choice that names its type
@@ -141,6 +143,8 @@ struct Declaration {
   std::vector<Tile> tiles{};
   // Only the references take fp64.
   bool fp64_by_reference = false;
+  // What the graph optimiser may replace with it.
+  std::vector<std::string> patterns{};
 };
 
 }  // namespace latentops

@@ -10,6 +10,7 @@
 #include <limits>
 #include <string_view>
 
+#include "latentops/diffusion_ops.h"
 #include "latentops/error.h"
 #include "latentops/export.h"
 #include "latentops/registry.h"

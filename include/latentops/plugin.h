@@ -116,7 +116,7 @@ class Exported {
   static latentops_axis convert(const OutputRule::Axis& axis) {
     return {axis.argument, axis.axis,
             hook(axis.compute, [](auto& size, auto& frame) { frame.size = size(frame.args); }),
-            axis.reads_only_widths ? 1 : 0};
+            axis.reads_only_widths ? 1 : 0, axis.adds ? 1 : 0};
   }
 
   static latentops_tile convert(const Tile& tile) {
@@ -179,7 +179,9 @@ class Exported {
             .backward = convert(op.backward),
             .tiles = each(op.tiles),
             .tile_count = op.tiles.size(),
-            .fp64_by_reference = op.fp64_by_reference ? 1 : 0};
+            .fp64_by_reference = op.fp64_by_reference ? 1 : 0,
+            .patterns = each(op.patterns, [](const std::string& one) { return one.c_str(); }),
+            .pattern_count = op.patterns.size()};
   }
 
   std::vector<std::shared_ptr<const void>> kept_;

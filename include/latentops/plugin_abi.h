@@ -64,6 +64,7 @@ typedef struct latentops_axis {
   int32_t axis;
   latentops_hook compute;
   int32_t reads_only_widths;
+  int32_t adds;
 } latentops_axis;
 
 /* Flags of an argument. */
@@ -136,6 +137,8 @@ typedef struct latentops_operator {
   const latentops_tile* tiles;
   size_t tile_count;
   int32_t fp64_by_reference;
+  const char* const* patterns;
+  size_t pattern_count;
 } latentops_operator;
 
 typedef struct latentops_plugin_info {

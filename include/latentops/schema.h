@@ -99,6 +99,10 @@ class Schema {
 
   // The parts of an output's shape.
   Axis axis(const Tensor& input, int number) const { return {position_of(&input), number}; }
+  // Its size plus a number, which may depend only on options.
+  Axis axis(const Tensor& input, int number, std::function<int64_t(const Args&)> plus) const {
+    return {position_of(&input), number, untyped(plus), true, true};
+  }
   Axis all_axes(const Tensor& input) const { return axis(input, Axis::kAll); }
   Axis all_but_last_axis(const Tensor& input) const { return axis(input, Axis::kAllButLast); }
   static Axis computed(std::function<int64_t(const Args&)> size) {
@@ -146,6 +150,10 @@ class Schema {
   }
   void fp64_by_reference() { op_.fp64_by_reference = true; }
   void cost(std::function<Cost(const Args&)> function) { op_.forward.cost = untyped(function); }
+
+  // Steps that the graph optimiser may replace with this operator, as in
+  // "n = layer_norm(x, weight, bias, epsilon); out = gelu(n, approximate)". See docs/graph.md.
+  void fuses(std::string pattern) { op_.patterns.push_back(std::move(pattern)); }
 
   // These make a second operator, <name>_backward.
   template <class... Tensors>

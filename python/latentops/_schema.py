@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from latentops import _native
 
-# An input's position and its axes, or what C++ computes a size from.
-Axis = tuple[int, int | Literal["all", "all but the last"]] | Literal["from widths", "from shapes"]
+# An input's position, which of its axes, and what C++ computes a further number from.
+Axis = tuple[int, int | Literal["all", "all but the last", "none"], Literal["", "widths", "shapes"]]
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,18 @@ class Argument:
 
     @property
     def is_computed(self) -> bool:
-        return any(isinstance(axis, str) for axis in self.axes)
+        return any(basis for _, _, basis in self.axes)
 
     def shape(self, shapes: Sequence[Any], computed: Sequence[int] = ()) -> list[Any]:
         """Return this output's shape, given each input's. Sizes may be symbolic."""
         sizes = []
-        for i, axis in enumerate(self.axes):
-            if isinstance(axis, str):
+        for i, (source, axis, basis) in enumerate(self.axes):
+            if isinstance(axis, int):
+                sizes.append(shapes[source][axis] + computed[i] if basis else shapes[source][axis])
+            elif basis:
                 sizes.append(computed[i])
-            elif isinstance(axis[1], str):
-                sizes += list(shapes[axis[0]])[: None if axis[1] == "all" else -1]
             else:
-                sizes.append(shapes[axis[0]][axis[1]])
+                sizes += list(shapes[source])[: None if axis == "all" else -1]
         return sizes
 
 
@@ -96,10 +96,8 @@ class Schema:
     def computed_sizes(self, output: Argument, values: Sequence[Any]) -> list[int]:
         """Return `computed` for an output's shape, from the same values as `check` takes."""
         return [
-            _native.computed_size(self.name, list(values), output.name, axis)
-            if isinstance(at, str)
-            else 0
-            for axis, at in enumerate(output.axes)
+            _native.computed_size(self.name, list(values), output.name, axis) if basis else 0
+            for axis, (_, _, basis) in enumerate(output.axes)
         ]
 
     def option(self, name: str, value: object) -> Any:

@@ -72,7 +72,7 @@ TensorSpec CheckedArguments::spec_of(const Argument& output) const {
   };
   using Axis = OutputRule::Axis;
   for (const Axis& each : rule.axes) {
-    if (each.compute) {
+    if (each.compute && !each.adds) {
       add(each.compute(args_));
       continue;
     }
@@ -83,7 +83,7 @@ TensorSpec CheckedArguments::spec_of(const Argument& output) const {
     if (shape.rank() < needed)
       refuse(ErrorKind::value, op_.arguments[each.argument].name,
              text("a rank of at least ", needed), text("shape ", shape));
-    if (each.axis < Axis::kAll) add(shape[each.axis]);
+    if (each.axis < Axis::kAll) add(shape[each.axis] + (each.adds ? each.compute(args_) : 0));
     for (int axis = 0; each.axis >= Axis::kAll && axis < shape.rank() - needed; ++axis)
       add(shape[axis]);
   }

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "core/arguments.h"
+#include "core/pattern.h"
 #include "latentops/check.h"
 
 namespace latentops {
@@ -62,6 +63,7 @@ class Validation {
     check_passes();
     expect(op_.tiles.size() <= kMaxTiles, "at most 4 tiles");
     for (const Tile& tile : op_.tiles) check_tile(tile);
+    for (const std::string& pattern : op_.patterns) parse_pattern(op_, pattern);
   }
 
  private:
@@ -133,10 +135,11 @@ class Validation {
            "a flag to ask for it");
     for (const OutputRule::Axis& axis : rule.axes) {
       const Argument* const source = given_at(axis.argument);
-      const bool is_range =
-          axis.axis == OutputRule::Axis::kAll || axis.axis == OutputRule::Axis::kAllButLast;
-      expect(axis.compute || (source != nullptr && source->is_tensor() &&
-                              (is_range || (axis.axis >= -kMaxRank && axis.axis < kMaxRank))),
+      const bool is_range = !axis.adds && (axis.axis == OutputRule::Axis::kAll ||
+                                           axis.axis == OutputRule::Axis::kAllButLast);
+      expect((axis.compute && !axis.adds) ||
+                 (source != nullptr && source->is_tensor() &&
+                  (is_range || (axis.axis >= -kMaxRank && axis.axis < kMaxRank))),
              "sizes from the inputs' axes");
     }
   }
@@ -172,8 +175,11 @@ class Validation {
 };
 
 bool is_same(const OutputRule::Axis& a, const OutputRule::Axis& b) {
-  return a.compute ? b.compute != nullptr
-                   : !b.compute && a.argument == b.argument && a.axis == b.axis;
+  const auto fields = [](const OutputRule::Axis& each) {
+    return std::tuple(each.argument, each.axis, each.compute != nullptr, each.reads_only_widths,
+                      each.adds);
+  };
+  return fields(a) == fields(b);
 }
 
 bool is_same(const Argument& a, const Argument& b) {

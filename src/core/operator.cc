@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "core/arguments.h"
-#include "core/observer.h"
+#include "core/operator.h"
 #include "core/pool.h"
 #include "core/tiling.h"
 #include "latentops/check.h"
@@ -11,15 +11,6 @@
 
 namespace latentops {
 namespace {
-
-template <class Body>
-auto naming_errors(const Operator& op, Body body) {
-  try {
-    return body();
-  } catch (const Error& error) {
-    throw Error(error.kind(), text("[", op.name, "] ", error.what()));
-  }
-}
 
 // As kernels expect it, but for the workspace.
 Context completed(const Operator& op, Context context, Device device) {
@@ -70,26 +61,35 @@ size_t Operator::workspace_size(const void* args, const Context& context) const 
   });
 }
 
+CheckedCall check_call(const Operator& op, const void* args, const Context& context) {
+  CheckedArguments checked(op, args);
+  const Kernel& kernel = checked.kernel(context.reference);
+  checked.check_outputs();
+  checked.check_memory();
+  CheckedCall call{op, kernel, args, completed(op, context, checked.device()), checked.device()};
+  call.workspace_size = bytes_for(kernel, args, call.context);
+  if (context.workspace.data() != nullptr)
+    checked.check_workspace(context.workspace, call.workspace_size);
+  return call;
+}
+
+void launch(CheckedCall& call) {
+  std::unique_ptr<std::byte[]> owned;
+  if (call.context.workspace.data() == nullptr && call.device.type == DeviceType::cpu &&
+      call.workspace_size > 0) {
+    owned = std::make_unique_for_overwrite<std::byte[]>(call.workspace_size);
+    call.context.workspace = {owned.get(), call.workspace_size};
+  }
+  if (const Observer observe = observer.load(std::memory_order_relaxed)) [[unlikely]]
+    return observe(call);
+  call.kernel.run(call.args, call.context);
+}
+
 void Operator::run(const void* args, const Context& context) const {
   naming_errors(*this, [&] {
-    CheckedArguments checked(*this, args);
-    const Kernel& kernel = checked.kernel(context.reference);
-    checked.check_outputs();
-    checked.check_memory();
-    if (check_indices && checked.on_cpu()) check_indices(args);
-
-    Context ready = completed(*this, context, checked.device());
-    const size_t needed = bytes_for(kernel, args, ready);
-    std::unique_ptr<std::byte[]> owned;
-    if (context.workspace.data() != nullptr) {
-      checked.check_workspace(context.workspace, needed);
-    } else if (checked.on_cpu() && needed > 0) {
-      owned = std::make_unique_for_overwrite<std::byte[]>(needed);
-      ready.workspace = {owned.get(), needed};
-    }
-    if (const Observer observe = observer.load(std::memory_order_relaxed)) [[unlikely]]
-      return observe({*this, kernel, args, ready, checked.device()});
-    kernel.run(args, ready);
+    CheckedCall call = check_call(*this, args, context);
+    if (check_indices && call.device.type == DeviceType::cpu) check_indices(args);
+    launch(call);
   });
 }
 

@@ -1,8 +1,10 @@
 // Each family of kernels, for the active instruction set.
 #include "cpu/codec.h"
+#include "cpu/norms.h"
 #include "cpu/rows.h"
 #include "cpu/tiles.h"
 #include "cpu/values.h"
+#include "cpu/winograd.h"
 
 namespace latentops::cpu {
 namespace {
@@ -22,9 +24,19 @@ const RowKernels& row_kernels() {
       active_isa(), []<Isa kIsa>() -> auto& { return row_kernels_for<kIsa>(); });
 }
 
-const ValueKernels& value_kernels() {
+MapValues map_kernel(Formula formula, DType type) {
   return pick_among<LATENTOPS_BUILT_ISAS>(
-      active_isa(), []<Isa kIsa>() -> auto& { return value_kernels_for<kIsa>(); });
+      active_isa(), []<Isa kIsa>() -> auto& { return map_kernel_for<kIsa>; })(formula, type);
+}
+
+const NormKernels& norm_kernels() {
+  return pick_among<LATENTOPS_BUILT_ISAS>(
+      active_isa(), []<Isa kIsa>() -> auto& { return norm_kernels_for<kIsa>(); });
+}
+
+const WinogradKernels& winograd_kernels(Isa isa) {
+  return pick_among<LATENTOPS_BUILT_ISAS>(
+      isa, []<Isa kIsa>() -> auto& { return winograd_kernels_for<kIsa>(); });
 }
 
 const CodecKernels& codec_kernels(Isa isa) {
@@ -32,9 +44,9 @@ const CodecKernels& codec_kernels(Isa isa) {
       isa, []<Isa kIsa>() -> auto& { return codec_kernels_for<kIsa>(); });
 }
 
-const TileKernels& tile_kernels(bool may_round_to_bf16) {
+const TileKernels& tile_kernels(bool may_round_to_bf16, Isa isa) {
   return pick_among<LATENTOPS_BUILT_ISAS>(
-      active_isa(), [&]<Isa kIsa>() -> auto& { return tile_kernels_for<kIsa>(may_round_to_bf16); });
+      isa, [&]<Isa kIsa>() -> auto& { return tile_kernels_for<kIsa>(may_round_to_bf16); });
 }
 
 }  // namespace latentops::cpu

@@ -80,6 +80,16 @@ constinit Setting chosen("LATENTOPS_ISA", [](std::string_view name, std::string_
 
 Isa active_isa() { return Isa{chosen.get()}; }
 
+bool has_matrix_unit() {
+#if defined(__x86_64__)
+  std::array<unsigned, 4> leaf{};
+  __get_cpuid_count(7, 0, leaf.data(), &leaf[1], &leaf[2], &leaf[3]);
+  return (leaf[3] >> 22 & 1) != 0;
+#else
+  return false;
+#endif
+}
+
 }  // namespace latentops::cpu
 
 namespace latentops {

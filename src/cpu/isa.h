@@ -8,4 +8,7 @@ enum class Isa { portable, avx2, avx512, avx512_bf16, neon, neon_bf16 };
 
 Isa active_isa();
 
+// Whether the CPU multiplies 16-bit matrices in a unit that we do not use: Intel's AMX.
+bool has_matrix_unit();
+
 }  // namespace latentops::cpu

@@ -8,7 +8,6 @@
 #include "core/walk.h"
 #include "cpu/parallel.h"
 #include "cpu/rows.h"
-#include "cpu/streaming.h"
 
 namespace latentops::cpu {
 
@@ -41,7 +40,7 @@ class RowMap {
   // The kernel that stores rows of `from` into the output.
   StoreRows store_from(DType from, bool normalises) const {
     return row_kernels().store(
-        {.from = from, .to = out_.dtype, .normalises = normalises, .mode = output_mode()});
+        {.from = from, .to = out_.dtype, .normalises = normalises, .mode = output_mode(out_)});
   }
 
   // Calls body(Batch&) until every row is done.
@@ -72,13 +71,6 @@ class RowMap {
 
  private:
   using Walk = RowWalk<kInputs + 1>;
-
-  StoreMode output_mode() const {
-    if (row_bytes_ % kLineBytes != 0) return StoreMode::cached;
-    auto bits = reinterpret_cast<uintptr_t>(out_.data);
-    for (int axis = -out_.rank(); axis < -1; ++axis) bits |= byte_stride(out_, axis);
-    return store_mode(rows_ * row_bytes_ >= kStreamOutputFrom, bits);
-  }
 
   Walk walk_from(int64_t row) const {
     return std::apply([&](auto... input) { return Walk({&out_, input...}, row); }, inputs_);

@@ -14,6 +14,14 @@ StoreMode store_mode(bool would_pay, uint64_t address_bits, int64_t alignment) {
   return address_bits % alignment == 0 ? StoreMode::stream : StoreMode::stream_16;
 }
 
+StoreMode output_mode(const Tensor& out) {
+  const int64_t size = size_of(out.dtype);
+  if (out.shape[-1] * size % kLineBytes != 0) return StoreMode::cached;
+  auto bits = reinterpret_cast<uintptr_t>(out.data);
+  for (int axis = -out.rank(); axis < -1; ++axis) bits |= byte_stride(out, axis);
+  return store_mode(out.elements() * size >= kStreamOutputFrom, bits);
+}
+
 void fill_table(const Tensor& tensor, int64_t length, float* table) {
   const int64_t given = tensor.elements();
   if (length == 0) return;

@@ -113,6 +113,9 @@ const RowKernels& row_kernels();
 // first address and the strides; `alignment` is what the widest store needs.
 StoreMode store_mode(bool would_pay, uint64_t address_bits, int64_t alignment = kLineBytes);
 
+// The same for the rows of an operator's output.
+StoreMode output_mode(const Tensor& out);
+
 // How many rows to take at a time, so that a batch's buffers stay small.
 inline int batch_size(int64_t rows, int64_t width) {
   constexpr int64_t kValues = int64_t{20} * 1024;

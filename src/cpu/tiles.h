@@ -1,4 +1,5 @@
-// The matrix micro-kernels and the online softmax, which all attention is made of.
+// The matrix micro-kernels and the online softmax, which all attention is made of. Winograd's
+// products are scores too, with tiles for keys and output channels for queries.
 //
 // Queries lie in the vector lanes, a panel of a few vectors at a time, and keys and values are
 // broadcast against them. So keys need no packing, no width wastes lanes, the softmax has no sum
@@ -107,7 +108,6 @@ struct TileKernels {
 template <Isa kIsa>
 const TileKernels& tile_kernels_for(bool may_round_to_bf16);
 
-// Those of the active instruction set.
-const TileKernels& tile_kernels(bool may_round_to_bf16);
+const TileKernels& tile_kernels(bool may_round_to_bf16, Isa isa = active_isa());
 
 }  // namespace latentops::cpu

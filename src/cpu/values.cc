@@ -26,7 +26,7 @@ const std::byte* dense(DType type, const std::byte* from, int64_t stride, int64_
 
 void map_values(const Context& context, Formula formula, const Tensor& out, const Tensor& first,
                 const Tensor& second) {
-  const MapValues map = value_kernels().map(formula, out.dtype);
+  const MapValues map = map_kernel(formula, out.dtype);
   const int64_t size = size_of(out.dtype);
   const bool streams = should_stream(out.elements() * size >= kStreamOutputFrom);
   for_each_run<3>(context, context.tiles[0], {&out, &first, &second},

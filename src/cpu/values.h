@@ -5,14 +5,16 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/activation.h"
 #include "cpu/isa.h"
 #include "latentops/declaration.h"
 
 namespace latentops::cpu {
 
-enum class Formula {
-  sigmoid,
-  sigmoid_gradient,  // of the result, and its gradient
+struct Formula {
+  Activation activation = Activation::none;  // none stands for sigmoid
+  // Of x and the result's gradient; for sigmoid, of the result and its gradient.
+  bool is_gradient = false;
 };
 
 // Dense values of one type. A formula of one input ignores the second.
@@ -24,26 +26,11 @@ struct MapJob {
 };
 using MapValues = void (*)(const MapJob& job);
 
-// One row, in fp32 buffers that are padded with zeros to whole vectors.
-struct NormGradientJob {
-  const float* x = nullptr;
-  const float* weight = nullptr;
-  float* grad = nullptr;  // the result's, which becomes x's
-  int64_t width = 0;
-  double epsilon = 0;
-  double* weight_sums = nullptr;  // added to
-};
-
-struct ValueKernels {
-  MapValues (*map)(Formula formula, DType type);
-  void (*norm_gradient)(const NormGradientJob& job);
-};
-
 template <Isa kIsa>
-const ValueKernels& value_kernels_for();
+MapValues map_kernel_for(Formula formula, DType type);
 
-// Those of the active instruction set.
-const ValueKernels& value_kernels();
+// That of the active instruction set.
+MapValues map_kernel(Formula formula, DType type);
 
 // The tile of an operator that uses map_values(): the fewest values that a thread takes.
 inline Tile grain_tile() { return {"grain", 1 << 14, {1 << 12, 1 << 14, 1 << 16, 1 << 18}}; }

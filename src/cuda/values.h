@@ -8,7 +8,9 @@
 namespace latentops::cuda {
 
 // Dense and aligned tensors of one type, an octet for each thread.
+template <class Function>
 struct OctetJob {
+  Function function;
   int64_t octets;
   DType type;
   std::byte* out;
@@ -17,7 +19,8 @@ struct OctetJob {
 };
 
 template <class Function>
-__global__ void __launch_bounds__(kMapThreads, 1) map_octets(const __grid_constant__ OctetJob job) {
+__global__ void __launch_bounds__(kMapThreads, 1)
+    map_octets(const __grid_constant__ OctetJob<Function> job) {
   if (thread_of_grid() >= job.octets) return;
   const int64_t at = thread_of_grid() * kOctet * (job.type == DType::fp32 ? 4 : 2);
   const auto load = [&](const std::byte* from) {
@@ -27,7 +30,7 @@ __global__ void __launch_bounds__(kMapThreads, 1) map_octets(const __grid_consta
   };
   const Octet first = load(job.first);
   const Octet second = job.second != nullptr ? load(job.second) : first;
-  const Octet result = Octet::of([&](int i) { return Function{}(first[i], second[i]); });
+  const Octet result = Octet::of([&](int i) { return job.function(first[i], second[i]); });
   visit<Types::floats>(job.type, [&](auto value) {
     store_aligned<sizeof value>(job.out + at, pack<decltype(value)>(result));
   });
@@ -35,32 +38,36 @@ __global__ void __launch_bounds__(kMapThreads, 1) map_octets(const __grid_consta
 
 template <class Function>
 struct InFp32 {
+  Function function;
+
   template <class T>
   __device__ T operator()(T first, T second) const {
-    return static_cast<T>(Function{}(static_cast<float>(first), static_cast<float>(second)));
+    return static_cast<T>(function(static_cast<float>(first), static_cast<float>(second)));
   }
 };
 
-// out = Function{}(first, second), computed in fp32, on fp16, bf16 or fp32 tensors of one type and
+// out = function(first, second), computed in fp32, on fp16, bf16 or fp32 tensors of one type and
 // shape.
 template <class Function>
-void map_values(const Queue& queue, const Tensor& out, const Tensor& first, const Tensor& second) {
+void map_values(const Queue& queue, Function function, const Tensor& out, const Tensor& first,
+                const Tensor& second) {
   const auto is_plain = [](const Tensor& each) {
     return is_dense(each) && reinterpret_cast<uintptr_t>(each.data) % 16 == 0;
   };
   const auto one_by_one = [&](const auto&... tensors) {
     if (out.dtype == DType::fp16)
-      return map_elements<__half>(queue.stream(), InFp32<Function>{}, tensors...);
+      return map_elements<__half>(queue.stream(), InFp32<Function>{function}, tensors...);
     if (out.dtype == DType::bf16)
-      return map_elements<__nv_bfloat16>(queue.stream(), InFp32<Function>{}, tensors...);
-    map_elements<float>(queue.stream(), Function{}, tensors...);
+      return map_elements<__nv_bfloat16>(queue.stream(), InFp32<Function>{function}, tensors...);
+    map_elements<float>(queue.stream(), function, tensors...);
   };
   if (!is_plain(out) || !is_plain(first) || !is_plain(second))
     return one_by_one(out, first, second);
   const auto bytes = [](const Tensor& each) { return static_cast<std::byte*>(each.data); };
   const int64_t count = out.elements();
-  const OctetJob job{count / kOctet, out.dtype, bytes(out), bytes(first),
-                     &first == &second ? nullptr : bytes(second)};
+  const OctetJob<Function> job{function,     count / kOctet,
+                               out.dtype,    bytes(out),
+                               bytes(first), &first == &second ? nullptr : bytes(second)};
   launch(queue, map_octets<Function>, {ceil_div(job.octets, kMapThreads), kMapThreads}, job);
   const auto rest = [&](const Tensor& each) {
     return Tensor(each.data, each.dtype, {count}).slice(0, job.octets * kOctet, count);

@@ -1,15 +1,18 @@
 // Listed here, and not self-registered, because a static link drops objects that nothing names.
 #include "core/builtins.h"
+#include "ops/activation/op.h"
 #include "ops/attention/op.h"
 #include "ops/cache_copy/op.h"
 #include "ops/cache_read/op.h"
 #include "ops/cache_write/op.h"
+#include "ops/conv2d_3x3/op.h"
 #include "ops/indexer_cache_write/op.h"
 #include "ops/kv_rmsnorm_rope_cache/op.h"
 #include "ops/lightning_indexer/op.h"
 #include "ops/merge_attention/op.h"
 #include "ops/mla_attention/op.h"
 #include "ops/norm_rope_reshape/op.h"
+#include "ops/norms/op.h"
 #include "ops/rms_norm/op.h"
 #include "ops/rope/op.h"
 #include "ops/sigmoid/op.h"
@@ -33,6 +36,15 @@ std::vector<Declaration> builtin_operators() {
       ops::rope::declare(),
       ops::sigmoid::declare(),
       ops::sparse_mla_attention::declare(),
+      ops::activation::declare_gelu(),
+      ops::activation::declare_silu(),
+      ops::conv2d_3x3::declare(),
+      ops::conv2d_3x3::declare_pack(),
+      ops::norms::declare_add_rms_norm(),
+      ops::norms::declare_group_norm(),
+      ops::norms::declare_group_norm_silu(),
+      ops::norms::declare_layer_norm(),
+      ops::norms::declare_layer_norm_gelu(),
   };
 }
 

@@ -133,8 +133,8 @@ Pass pass_of(const latentops_pass& given) {
 
 OutputRule::Axis axis_of(const latentops_axis& given) {
   if (given.compute.call == nullptr) return {given.argument, given.axis};
-  return {.compute = [hook = given.compute](const void* args) { return call(hook, args).size; },
-          .reads_only_widths = given.reads_only_widths != 0};
+  const auto compute = [hook = given.compute](const void* args) { return call(hook, args).size; };
+  return {given.argument, given.axis, compute, given.reads_only_widths != 0, given.adds != 0};
 }
 
 Argument argument_of(const latentops_argument& given) {
@@ -177,7 +177,9 @@ Declaration declaration_of(const latentops_operator& given) {
           .forward = pass_of(given.forward),
           .backward = pass_of(given.backward),
           .tiles = each(given.tiles, given.tile_count, tile_of),
-          .fp64_by_reference = given.fp64_by_reference != 0};
+          .fp64_by_reference = given.fp64_by_reference != 0,
+          .patterns = each(given.patterns, given.pattern_count,
+                           [](const char* one) { return std::string(text_at(one)); })};
 }
 
 }  // namespace

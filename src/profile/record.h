@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/observer.h"
+#include "core/operator.h"
 #include "cuda/clock.h"
 #include "latentops/profile.h"
 

@@ -4,12 +4,6 @@
 namespace latentops::test {
 namespace {
 
-double dot(const ExactRow& row, const Values& weights, int64_t number) {
-  double sum = 0;
-  for (size_t d = 0; d < row.size(); ++d) sum += row[d].value * weights[number * row.size() + d];
-  return sum;
-}
-
 using Backward = OnBackend;
 LATENTOPS_ON_EACH_BACKEND(Backward);
 

@@ -219,7 +219,7 @@ static_assert(sizeof(latentops_tensor) == 48 && offsetof(latentops_tensor, flags
 static_assert(sizeof(latentops_arg) == 24 && offsetof(latentops_arg, value) == 16);
 static_assert(offsetof(latentops_context, reference) == 44 && sizeof(latentops_tensor_spec) == 72);
 static_assert(sizeof(latentops_view) == 168 && sizeof(latentops_argument) == 96 &&
-              sizeof(latentops_operator) == 192 && offsetof(latentops_frame, message) == 84);
+              sizeof(latentops_operator) == 208 && offsetof(latentops_frame, message) == 84);
 
 }  // namespace
 }  // namespace latentops::test

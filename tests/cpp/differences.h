@@ -11,13 +11,20 @@ namespace latentops::test {
 using Values = std::vector<double>;
 
 inline Values values_of(const Array& array) {
-  Values values(array.elements());
-  for (int64_t i = 0; i < array.elements(); ++i) values[i] = array.get(i);
+  Values values(array ? array.elements() : 0);
+  for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = array.get(i);
   return values;
 }
 
 inline Values part_of(const Values& all, int64_t row, int64_t width) {
   return {all.begin() + row * width, all.begin() + (row + 1) * width};
+}
+
+// Of a row with row `number` of the weights.
+inline double dot(const ExactRow& row, const Values& weights, int64_t number) {
+  double sum = 0;
+  for (size_t d = 0; d < row.size(); ++d) sum += row[d].value * weights[number * row.size() + d];
+  return sum;
 }
 
 // `loss` is a function of all the inputs' values. Each gradient that is there must be its slope.

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import torch
+from torch.nn import functional
 
 import latentops as lo
 from latentops import _reference
@@ -71,7 +73,68 @@ def rotation(case):
     }
 
 
+def by_torch(function):
+    def reference(*values):
+        tensors = (torch.tensor(v.copy()) if isinstance(v, np.ndarray) else v for v in values)
+        return function(*tensors).numpy()
+
+    return reference
+
+
+def layer_norm(x, weight, bias, epsilon):
+    return functional.layer_norm(x, x.shape[-1:], weight, bias, epsilon)
+
+
+def group_norm(x, groups, weight, bias, epsilon):
+    return torch.group_norm(x.mT, groups, weight, bias, epsilon).mT
+
+
+def affine(case):
+    weights = {name: case.normal(case.width) for name in ("weight", "bias")}
+    return {"x": rows(case, 3), "epsilon": 0.1} | weights
+
+
+def grouped(case):
+    return affine(case) | {"groups": 2 - case.width % 2}
+
+
+def convolution(case):
+    weight = case.normal(case.width + 1, case.width, 3, 3)
+    return {
+        "x": case.normal(2, case.rows, 7, case.width),
+        "weight": weight,
+        "bias": case.normal(case.width + 1),
+    }
+
+
 OPERATORS = {
+    "silu": {"reference": by_torch(functional.silu)},
+    "gelu": {"reference": by_torch(lambda x, by: functional.gelu(x, approximate=by))},
+    "layer_norm": {"reference": by_torch(layer_norm), "arguments": affine, "sizes": SMALL},
+    "layer_norm_gelu": {
+        "reference": by_torch(
+            lambda *given: functional.gelu(layer_norm(*given[:4]), approximate=given[4])
+        ),
+        "arguments": lambda c: affine(c) | {"approximate": "tanh"},
+        "sizes": SMALL,
+    },
+    "group_norm": {"reference": by_torch(group_norm), "arguments": grouped, "sizes": SMALL},
+    "group_norm_silu": {
+        "reference": by_torch(lambda *given: functional.silu(group_norm(*given))),
+        "arguments": grouped,
+        "sizes": SMALL,
+    },
+    "add_rms_norm": {
+        "reference": lambda x, other, *rest: (_reference.rms_norm(x + other, *rest), x + other),
+        "arguments": lambda c: {
+            "x": rows(c),
+            "residual": rows(c),
+            "gamma": c.normal(c.width),
+            "epsilon": 0.1,
+        },
+        "sizes": SMALL,
+    },
+    "conv2d_3x3": {"arguments": convolution, "sizes": SMALL, "tolerances": {"fp32": 1e-4}},
     "sigmoid": {"reference": lambda x: 1 / (1 + np.exp(-x))},
     "rms_norm": {
         "reference": _reference.rms_norm,
@@ -128,7 +191,8 @@ OPERATORS = {
 
 
 def test_every_operator_is_listed():
-    assert {name.removesuffix("_backward") for name in BUILT_INS} == set(OPERATORS)
+    opaque = {"pack_conv2d_3x3"}  # whose result only conv2d_3x3 can judge
+    assert {name.removesuffix("_backward") for name in BUILT_INS} == set(OPERATORS) | opaque
 
 
 def types_of(op):
@@ -140,7 +204,7 @@ def test_on_each_instruction_set(op):
     check_op(op, **OPERATORS[op], dtypes=types_of(op), backends=lo.info()["available_isas"])
 
 
-@pytest.mark.parametrize("op", [op for op in OPERATORS if op != "attention"])
+@pytest.mark.parametrize("op", [op for op in OPERATORS if op not in ("attention", "conv2d_3x3")])
 def test_on_cuda(op, cuda):
     check_op(op, **OPERATORS[op] | {"sizes": SMALL}, dtypes=types_of(op), backends=["cuda"])
 

@@ -71,7 +71,18 @@ CALLS = [
     (OPS.rope_backward.default, (sample(3, 8), sample(3, 8), sample(8), sample(1, 8)), {}),
     (OPS.sigmoid.default, (trained(3, 8),), {}),
     (OPS.sigmoid_backward.default, (trained(3, 8), trained(3, 8)), {}),
+    (OPS.add_rms_norm.default, (trained(3, 8), trained(3, 8), trained(8)), {}),
+    (OPS.add_rms_norm_backward.default, (sample(3, 8), sample(3, 8), sample(8), sample(3, 8)), {}),
+    (OPS.pack_conv2d_3x3.default, (sample(2, 4, 3, 3),), {}),
+    (OPS.conv2d_3x3.default, (sample(2, 5, 6, 4), sample(2, 4, 3, 3), sample(2), 0), {}),
 ]
+for name, rest in {
+    **dict.fromkeys(["silu", "gelu"], ()),
+    **dict.fromkeys(["layer_norm", "layer_norm_gelu"], (sample(8), None)),
+    **dict.fromkeys(["group_norm", "group_norm_silu"], (2, None, sample(8))),
+}.items():
+    CALLS.append((getattr(OPS, name).default, (trained(2, 3, 8), *rest), {}))
+    CALLS.append((getattr(OPS, f"{name}_backward").default, (*[sample(2, 3, 8)] * 2, *rest), {}))
 
 
 def test_every_operator_has_a_sample_call():

@@ -52,12 +52,23 @@ def _element_wise(op: str) -> Workloads:
         yield partial(getattr(lo.ops, op), *[x] * inputs, out=np.empty_like(x))
 
 
+def _convolution() -> Workloads:
+    for side, channels in ((16, 640), (64, 320), (128, 128)):
+        weight = lo.pack_conv2d_3x3(_normal(channels, channels, 3, 3))
+        yield partial(lo.conv2d_3x3, _normal(1, side, side, channels, dtype="fp32"), weight)
+
+
 WORKLOADS: dict[str, Callable[[], Workloads]] = {
     "attention": _attention,
     "mla_attention": lambda: _mla(lo.mla_attention, *_sequence()),
     "sparse_mla_attention": lambda: _mla(lo.sparse_mla_attention, np.arange(2048)[None] * 4),
     "lightning_indexer": _indexer,
-    **{op: partial(_element_wise, op) for op in ("sigmoid", "sigmoid_backward")},
+    "conv2d_3x3": _convolution,
+    **{
+        op + way: partial(_element_wise, op + way)
+        for op in ("sigmoid", "silu", "gelu")
+        for way in ("", "_backward")
+    },
 }
 
 

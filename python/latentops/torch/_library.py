@@ -172,7 +172,10 @@ class _Overload:
     def _fake_output(self, output: Argument, values: Sequence[Any]) -> Any:
         if not output.is_computed:
             return _empty_output(output, values)
-        described = [_with_fixed_sizes(value, "from shapes" not in output.axes) for value in values]
+        described = [
+            _with_fixed_sizes(value, all(axis[2] != "shapes" for axis in output.axes))
+            for value in values
+        ]
         return _empty_output(output, values, self.schema.computed_sizes(output, described))
 
     def _check(self, values: Sequence[Any]) -> None:

@@ -31,7 +31,7 @@ struct Job {
   Indices positions;
   int64_t position_count;
 
-  Norm norm;
+  RmsNorm norm;
   bool norms_key;  // and not the latent
   Rotation rotation;
   Rows key, latent, cos, sin;
@@ -139,7 +139,7 @@ void fused_write(const FusedWrite& write, Queue& queue) {
                 .blocks_of_batch = ceil_div(write.length, std::max<int64_t>(layout.page_size, 1)),
                 .positions = {write.positions, "positions", queue},
                 .position_count = write.position_count,
-                .norm = write.gamma != nullptr ? Norm(*write.gamma, write.epsilon) : Norm(),
+                .norm = write.gamma != nullptr ? RmsNorm(*write.gamma, write.epsilon) : RmsNorm(),
                 .norms_key = has_value,
                 .rotation = {write.style, static_cast<int>(write.cos.width),
                              static_cast<int>(write.rotary_group)},

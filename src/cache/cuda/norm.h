@@ -13,10 +13,10 @@ struct Factors {
   float second = 1;
 };
 
-class Norm {
+class RmsNorm {
  public:
-  Norm() = default;
-  Norm(const Tensor& gamma, double epsilon)
+  RmsNorm() = default;
+  RmsNorm(const Tensor& gamma, double epsilon)
       : gamma_(TensorRows(gamma, gamma.shape)),
         weights_(static_cast<const std::byte*>(gamma.data)),
         epsilon_(epsilon),

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <numbers>
 
+#include "core/activation.h"
 #include "cpu/simd/simd.h"
 
 LATENTOPS_ISA_BEGIN
@@ -36,6 +37,10 @@ LATENTOPS_INLINE Real at_most(Real x, Real limit) {
 }
 LATENTOPS_INLINE Real at_least(Real x, Real limit) {
   LATENTOPS_EACH_CHAIN(at_least(x.v[i], limit.v[i]));
+}
+LATENTOPS_INLINE Real magnitude(Real x) { LATENTOPS_EACH_CHAIN(Vec(Words(x.v[i]) & 0x7fffffff)); }
+LATENTOPS_INLINE Real if_negative(Real x, Real yes, Real no) {
+  LATENTOPS_EACH_CHAIN(x.v[i] < 0 ? yes.v[i] : no.v[i]);
 }
 LATENTOPS_INLINE Real low_bits_as_exponent(Real x) {
   LATENTOPS_EACH_CHAIN(Vec(Words(x.v[i]) << 23));
@@ -71,6 +76,18 @@ LATENTOPS_INLINE void store_real(T* row, int64_t at, End end, Real values) {
       store_first(row + first, packed, std::min((end - first) * int64_t{sizeof(T)}, kVectorBytes));
     }
   }
+}
+
+template <class T, class End>
+LATENTOPS_INLINE void store_or_stream(T* row, int64_t at, End end, Real values, bool streams) {
+  if (kCanStream && std::is_same_v<End, Whole> && streams)
+    return store_real<StoreMode::stream>(row, at, end, values);
+  store_real(row, at, end, values);
+}
+
+LATENTOPS_INLINE Vec folded(Real values) {
+  static_assert(kChains == 4);
+  return (values.v[0] + values.v[1]) + (values.v[2] + values.v[3]);
 }
 
 LATENTOPS_ISA_END

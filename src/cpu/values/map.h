@@ -16,6 +16,16 @@ struct SigmoidGradient {
   LATENTOPS_INLINE static Real of(Real y, Real grad) { return grad * (y * (filled(1) - y)); }
 };
 
+template <Activation kActivation>
+struct Activate {
+  LATENTOPS_INLINE static Real of(Real x) { return activate<kActivation>(x); }
+};
+
+template <Activation kActivation>
+struct ActivationGradient {
+  LATENTOPS_INLINE static Real of(Real x, Real grad) { return grad * slope_of<kActivation>(x); }
+};
+
 template <class Function, class T>
 struct Map {
   static constexpr int64_t kStep = kRealLanes;
@@ -61,11 +71,14 @@ struct Map {
 
 inline MapValues pick_map(Formula formula, DType type) {
   return visit_float(type, [&]<class T>(T) -> MapValues {
-    switch (formula) {
-      case Formula::sigmoid: return Map<Sigmoid, T>::run;
-      case Formula::sigmoid_gradient: break;
-    }
-    return Map<SigmoidGradient, T>::run;
+    return visit_activation(formula.activation, [&]<Activation kActivation>() -> MapValues {
+      if constexpr (kActivation == Activation::none) {
+        return formula.is_gradient ? Map<SigmoidGradient, T>::run : Map<Sigmoid, T>::run;
+      } else {
+        return formula.is_gradient ? Map<ActivationGradient<kActivation>, T>::run
+                                   : Map<Activate<kActivation>, T>::run;
+      }
+    });
   });
 }
 

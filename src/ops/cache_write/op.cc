@@ -95,6 +95,10 @@ Declaration declare() {
   schema.autocast(Autocast::weight, args.gamma, args.cos, args.sin);
   schema.check(check);
   schema.check_indices(check_indices);
+  schema.fuses(
+      "latent = head(kv); normed = rms_norm(latent, gamma, epsilon);"
+      "key = tail(kv); rotated = rope(key, cos, sin, rope);"
+      "write_rows(cache_latent, normed, slots); write_rows(cache_rope, rotated, slots)");
   schema.reference(reference);
   add_fused_write_kernels<as_fused_write>(schema);
   return schema.finish();

@@ -2,6 +2,7 @@
 
 #include "core/builtins.h"
 #include "latentops/check.h"
+#include "norm/norm.h"
 
 namespace latentops::ops::rms_norm {
 namespace {
@@ -11,6 +12,10 @@ void check(const Args& args) {
   check_type_or_fp32("gamma", args.gamma, args.x.dtype);
   check_shape("gamma", args.gamma, {args.x.shape[-1]});
   check_epsilon(args.epsilon);
+}
+
+Norm as_norm(const Args& args) {
+  return {.x = args.x, .weight = args.gamma, .epsilon = args.epsilon, .out = args.out};
 }
 
 }  // namespace
@@ -29,15 +34,11 @@ Declaration declare() {
   schema.reference(reference);
   schema.fp64_by_reference();
   schema.kernel(DeviceType::cpu, run_on_cpu, cpu_workspace);
-
-  schema.differentiates(args.x, args.gamma);
-  schema.backward_cost([](const Args& given) { return for_each_value(given.x, 11); });
-  schema.backward_reference(backward_reference);
-  schema.backward_kernel(DeviceType::cpu, backward_on_cpu, backward_cpu_workspace);
 #ifdef LATENTOPS_HAS_CUDA
   cuda::add_kernel(schema, run_on_cuda);
-  cuda::add_backward_kernel(schema, backward_on_cuda, backward_cuda_workspace);
 #endif
+  schema.differentiates(args.x, args.gamma);
+  add_norm_backward<as_norm>(schema);
   return schema.finish();
 }
 

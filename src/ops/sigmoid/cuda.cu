@@ -24,7 +24,7 @@ template <class Function>
 void map(const cuda::Queue& queue, const Tensor& out, const Tensor& first, const Tensor& second) {
   if (out.dtype == DType::fp64)
     return cuda::map_elements<double>(queue.stream(), Function{}, out, first, second);
-  cuda::map_values<Function>(queue, out, first, second);
+  cuda::map_values(queue, Function{}, out, first, second);
 }
 
 }  // namespace

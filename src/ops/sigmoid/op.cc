@@ -26,13 +26,13 @@ void backward_reference(const Args& args, const Args& grad) {
 void run_on_cpu(const Args& args, const Context& context) {
   if (args.x.dtype == DType::fp64)
     return map_elements<double>(context, context.tiles[0], value_at, args.y, args.x);
-  cpu::map_values(context, cpu::Formula::sigmoid, args.y, args.x, args.x);
+  cpu::map_values(context, {}, args.y, args.x, args.x);
 }
 
 void backward_on_cpu(const Args& args, const Args& grad, const Context& context) {
   if (args.y.dtype == DType::fp64)
     return map_elements<double>(context, context.tiles[0], gradient_at, grad.x, args.y, grad.y);
-  cpu::map_values(context, cpu::Formula::sigmoid_gradient, grad.x, args.y, grad.y);
+  cpu::map_values(context, {.is_gradient = true}, grad.x, args.y, grad.y);
 }
 
 }  // namespace

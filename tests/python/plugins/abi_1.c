@@ -29,7 +29,7 @@ typedef struct {
 typedef struct {
   int32_t argument, axis;
   Hook compute;
-  int32_t reads_only_widths;
+  int32_t reads_only_widths, adds;
 } Axis;
 
 typedef struct {
@@ -65,6 +65,7 @@ typedef struct {
   Pass forward, backward;
   size_t tiles[2];
   int32_t fp64_by_reference;
+  size_t patterns[2];
 } Operator;
 
 typedef struct {

@@ -1,0 +1,124 @@
+// Norms of whole rows. A row is widened into a buffer as its sums are taken, and leaves from there.
+#pragma once
+
+#include "cpu/float_rows.h"
+#include "cpu/norms.h"
+#include "cpu/norms/wide.h"
+#include "cpu/values/functions.h"
+
+LATENTOPS_ISA_BEGIN
+
+// Past this width, sums in fp32 would lose accuracy.
+inline constexpr int64_t kWidestInFp32 = 256 * kLanes;
+
+struct Moments {
+  Vec sums;
+  Vec squares;
+};
+
+template <class T, bool kAdds>
+struct Widen {
+  const T* x;
+  const T* residual;
+  T* sum;
+  float* buffer;
+  Real sums = filled(0);
+  Real squares = filled(0);
+
+  template <class End>
+  LATENTOPS_INLINE void step(int64_t at, End end) {
+    Real values = load_real(x, at, end);
+    if constexpr (kAdds) {
+      values = values + load_real(residual, at, end);
+      store_real(sum, at, end, values);
+    }
+    store_real(buffer, at, Whole{}, values);
+    sums = sums + values;
+    squares = fma(values, values, squares);
+  }
+
+  LATENTOPS_INLINE static Moments row(const RowNormJob& job, int r, float* to) {
+    Widen widen{job.x.row<T>(r), job.residual.row<T>(r), job.sum.row<T>(r), to};
+    const int64_t width = job.width;
+    int64_t at = 0;
+    for (; at + kRealLanes <= width; at += kRealLanes) widen.step(at, Whole{});
+    if (at < width) widen.step(at, width);
+    return {folded(widen.sums), folded(widen.squares)};
+  }
+};
+
+// A normalised row is its buffer times `factor`, plus `offset`.
+struct Scales {
+  Four factor;
+  Four offset;
+};
+
+// The variance is the mean square less the mean's square, which is accurate only while the mean is
+// small. Other rows are normalised in float64, as are those whose squares leave fp32's range.
+template <class T>
+[[gnu::noinline]] Scales measure_rows(const RowNormJob& job) {
+  const int64_t pitch = padded_width(job.width);
+  Moments of[kGroup] = {};
+  for (int r = 0; r < job.count; ++r) {
+    float* const buffer = job.buffer + r * pitch;
+    of[r] = job.sum.data != nullptr ? Widen<T, true>::row(job, r, buffer)
+                                    : Widen<T, false>::row(job, r, buffer);
+  }
+  const float share = 1 / static_cast<float>(job.width);
+  const Four mean =
+      job.centres ? sums(of[0].sums, of[1].sums, of[2].sums, of[3].sums) * share : Four{};
+  const Four square = sums(of[0].squares, of[1].squares, of[2].squares, of[3].squares) * share;
+  const Four variance = square - mean * mean + static_cast<float>(job.epsilon);
+  const FourInts is_sound =
+      (mean * mean <= 2 * variance) & (variance >= 0x1p-100F) & (variance <= 0x1p120F);
+  Scales scales{1 / square_root(variance), {}};
+  scales.offset = -mean * scales.factor;
+  for (int r = 0; r < job.count; ++r) {
+    if (is_sound[r] != 0 && job.width <= kWidestInFp32) continue;
+    normalise_widely(job.buffer + r * pitch, job.width, job.centres, job.epsilon);
+    scales.factor[r] = 1;
+    scales.offset[r] = 0;
+  }
+  return scales;
+}
+
+template <class T, Activation kActivation>
+struct NormRows {
+  const float* buffer;
+  const float* weight;
+  const float* bias;
+  T* out;
+  Real factor;
+  Real offset;
+
+  template <class End>
+  LATENTOPS_INLINE void step(int64_t at, End end, bool streams) const {
+    const Real normal = fma(load_real(buffer, at, Whole{}), factor, offset);
+    const Real z = fma(normal, load_real(weight, at, Whole{}), load_real(bias, at, Whole{}));
+    store_or_stream(out, at, end, activate<kActivation>(z), streams);
+  }
+
+  // The next group's rows arrive while this one's are computed.
+  static void run(const RowNormJob& given) {
+    const Scales scales = measure_rows<T>(given);
+    const RowNormJob job = given;
+    for (int r = 0; r < job.count; ++r) {
+      const NormRows row{job.buffer + r * padded_width(job.width),
+                         job.weight,
+                         job.bias,
+                         job.out.row<T>(r),
+                         filled(scales.factor[r]),
+                         filled(scales.offset[r])};
+      int64_t at = 0;
+      for (; at + kRealLanes <= job.width; at += kRealLanes) {
+        prefetch<kRealLanes>(job.x.row<T>(r) + at, kGroup * job.x.stride);
+        if (job.sum.data != nullptr)
+          prefetch<kRealLanes>(job.residual.row<T>(r) + at, kGroup * job.residual.stride);
+        row.step(at, Whole{}, job.streams);
+      }
+      if (at < job.width) row.step(at, job.width, false);
+    }
+  }
+};
+
+LATENTOPS_ISA_END

@@ -1,0 +1,67 @@
+#include "ops/activation/op.h"
+
+#include "core/builtins.h"
+#include "core/elements.h"
+#include "cpu/values.h"
+
+namespace latentops::ops::activation {
+namespace {
+
+Activation activation_of(const GeluArgs& args) { return gelu_by(args.approximate); }
+Activation activation_of(const SiluArgs& /*args*/) { return Activation::silu; }
+
+template <class Args>
+Declaration with_kernels(Schema<Args>& schema) {
+  schema.output("out", schema.args.out, schema.args.x);
+  schema.tile(cpu::grain_tile());
+  schema.fp64_by_reference();
+  schema.cost([](const Args& args) { return for_each_value(args.x, 22); });
+  schema.reference([](const Args& args) {
+    for (int64_t i = 0; i < args.x.elements(); ++i)
+      write_value(args.out, i, activated(activation_of(args), read_value(args.x, i)));
+  });
+  schema.kernel(DeviceType::cpu, [](const Args& args, const Context& context) {
+    cpu::map_values(context, {activation_of(args)}, args.out, args.x, args.x);
+  });
+
+  schema.differentiates(schema.args.x);
+  schema.backward_cost([](const Args& args) { return for_each_value(args.x, 30); });
+  schema.backward_reference([](const Args& args, const Args& grad) {
+    for (int64_t i = 0; i < args.x.elements(); ++i)
+      write_value(grad.x, i,
+                  read_value(grad.out, i) * slope_of(activation_of(args), read_value(args.x, i)));
+  });
+  schema.backward_kernel(
+      DeviceType::cpu, [](const Args& args, const Args& grad, const Context& context) {
+        cpu::map_values(context, {activation_of(args), true}, grad.x, args.x, grad.out);
+      });
+#ifdef LATENTOPS_HAS_CUDA
+  cuda::add_kernel(schema, [](const Args& args, cuda::Queue& queue) {
+    run_on_cuda(activation_of(args), args.out, args.x, nullptr, queue);
+  });
+  cuda::add_backward_kernel(schema, [](const Args& args, const Args& grad, cuda::Queue& queue) {
+    run_on_cuda(activation_of(args), grad.x, args.x, &grad.out, queue);
+  });
+#endif
+  return schema.finish();
+}
+
+}  // namespace
+
+Declaration declare_gelu() {
+  Schema<GeluArgs> schema;
+  schema.input("x", schema.args.x, kDifferentiableTypes);
+  schema.option("approximate", schema.args.approximate, kApproximations);
+  return with_kernels(schema);
+}
+
+Declaration declare_silu() {
+  Schema<SiluArgs> schema;
+  schema.input("x", schema.args.x, kDifferentiableTypes);
+  return with_kernels(schema);
+}
+
+}  // namespace latentops::ops::activation
+
+void latentops::gelu(const GeluArgs& args, const Context& context) { run_builtin(args, context); }
+void latentops::silu(const SiluArgs& args, const Context& context) { run_builtin(args, context); }

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "latentops/ops.h"
+
+namespace latentops::ops::conv2d_3x3 {
+
+using Args = Conv2d3x3Args;
+
+Declaration declare();
+Declaration declare_pack();
+
+inline bool is_packed(const Tensor& weight) { return weight.rank() == 3; }
+
+// Of the result, on axis 1 or 2.
+inline int64_t side_of(const Args& args, int axis) {
+  return args.x.shape[axis] + 2 * args.padding - 2;
+}
+
+void reference(const Args& args);
+size_t cpu_workspace(const Args& args, const Context& context);
+void run_on_cpu(const Args& args, const Context& context);
+
+}  // namespace latentops::ops::conv2d_3x3

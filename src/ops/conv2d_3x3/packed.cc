@@ -1,0 +1,69 @@
+#include "ops/conv2d_3x3/packed.h"
+
+#include <algorithm>
+#include <array>
+
+#include "cpu/parallel.h"
+#include "latentops/check.h"
+#include "latentops/numbers.h"
+
+namespace latentops::ops::conv2d_3x3 {
+namespace {
+
+using namespace cpu;
+
+// A mark that changes with the layout, the two counts of channels, and the instruction set.
+constexpr float kMark = 0x1.4c4f02p-30F;
+std::array<float, 4> label_for(int64_t outputs, int64_t inputs, Isa isa) {
+  return {kMark, static_cast<float>(outputs), static_cast<float>(inputs), static_cast<float>(isa)};
+}
+
+}  // namespace
+
+PackedWeights::PackedWeights(const Tensor& weight, float* to, const Context& context)
+    : data_(to), outputs_(weight.shape[0]), inputs_(weight.shape[1]) {
+  if (outputs_ == 0) return;
+  const int workers = workers_for(panels(), width_ * inputs_ * kPoints * 4, context.threads);
+  parallel_for(context, workers, panels(), [&](int, int64_t begin, int64_t end) {
+    for (; begin < end; ++begin) transform(weight, begin);
+  });
+  std::fill_n(label(), outputs_ * kPoints, 0);
+  std::ranges::copy(label_for(outputs_, inputs_, isa_), label());
+}
+
+PackedWeights::PackedWeights(const Tensor& packed)
+    : data_(static_cast<float*>(packed.data)),
+      outputs_(packed.shape[0]),
+      inputs_(packed.shape[1] - 1) {
+  if (outputs_ == 0) return;
+  const auto expected = label_for(outputs_, inputs_, isa_);
+  require(is_dense(packed) && std::equal(expected.begin(), expected.end() - 1, label()), "weight",
+          "a whole result of pack_conv2d_3x3", "a part of one, or other values");
+  if (label()[3] != expected[3]) {
+    refuse(ErrorKind::value, "weight",
+           text("weights packed for the instruction set ", latentops::isa()),
+           "another's; pack them again");
+  }
+}
+
+void PackedWeights::transform(const Tensor& weight, int64_t panel) const {
+  const int64_t channels = channels_in(panel);
+  const auto kernel = winograd_kernels(isa_).taps;
+  const Dims& strides = weight.strides;
+  std::array<std::array<float, kMaxPanel>, 9> taps{};
+  visit_float(weight.dtype, [&]<class T>(T) {
+    for (int64_t input = 0; input < inputs_; ++input) {
+      for (int64_t c = 0; c < channels; ++c) {
+        const T* const nine = static_cast<const T*>(weight.data) +
+                              (panel * width_ + c) * strides[0] + input * strides[1];
+#pragma GCC unroll 9
+        for (int i = 0; i < 9; ++i)
+          taps[i][c] = to_float(nine[i / 3 * strides[2] + i % 3 * strides[3]]);
+      }
+      kernel({reinterpret_cast<const float*>(&taps), channels, at(panel, 0) + input * channels,
+              inputs_ * channels});
+    }
+  });
+}
+
+}  // namespace latentops::ops::conv2d_3x3

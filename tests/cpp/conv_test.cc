@@ -1,0 +1,120 @@
+#include "differences.h"
+
+namespace latentops::test {
+namespace {
+
+Values exact_convolution(const Array& x, const Array& weight, const Array& bias, const Dims& out,
+                         int64_t padding) {
+  const Values pixels = values_of(x);
+  const Values taps = values_of(weight);
+  const int64_t inputs = x.shape[3];
+  Values all;
+  for (int64_t at = 0; at < out[0] * out[1] * out[2]; ++at) {
+    for (int64_t channel = 0; channel < out[3]; ++channel) {
+      double sum = bias ? bias.get(channel) : 0;
+      for (int64_t tap = 0; tap < 9; ++tap) {
+        const int64_t row = at / out[2] % out[1] - padding + tap / 3;
+        const int64_t column = at % out[2] - padding + tap % 3;
+        if (row < 0 || row >= x.shape[1] || column < 0 || column >= x.shape[2]) continue;
+        const int64_t pixel = (at / (out[1] * out[2]) * x.shape[1] + row) * x.shape[2] + column;
+        for (int64_t c = 0; c < inputs; ++c)
+          sum += pixels[pixel * inputs + c] * taps[(channel * inputs + c) * 9 + tap];
+      }
+      all.push_back(sum);
+    }
+  }
+  return all;
+}
+
+Array packed(const Array& weight, const Context& context = {}) {
+  const Array out(DType::fp32, {weight.shape[0], weight.shape[1] + 1, 36});
+  pack_conv2d_3x3({weight, out}, context);
+  return out;
+}
+
+// fp32 arithmetic errs by a share of the results' typical size, and one rounding follows.
+void expect_right(const Array& out, const Values& exact_values) {
+  double squares = 0;
+  for (const double value : exact_values) squares += value * value;
+  const double typical = std::sqrt(squares / static_cast<double>(exact_values.size() + 1));
+  std::vector<int64_t> written;
+  for (int64_t i = 0; i < out.elements(); written.push_back(i++))
+    ASSERT_TRUE(is_close(out, i, {exact_values[i], 10 * typical + 1}));
+  EXPECT_TRUE(out.only_wrote(written));
+}
+
+using Convolution = OnBackend;
+LATENTOPS_ON_EACH_ISA(Convolution);
+
+TEST_P(Convolution, TakesAnyImageChannelsAndStrides) {
+  for_each_seed(120, [](Random& random) {
+    const DType type = kFloats[random.between(0, 2)];
+    const int64_t padding = random.between(0, 1);
+    const int64_t most_side = random.pick({3, 9, 22});
+    const auto side = [&] { return random.between(0, most_side); };
+    const auto channels = [&] { return random.between(0, 330 / most_side); };
+    const Dims shape = {random.pick({0, 1, 1, 1, 2, 3}), side(), side(), channels()};
+    const Array x = random_array(
+        type, {shape[0], shape[1] + 2 - 2 * padding, shape[2] + 2 - 2 * padding, channels()},
+        random);
+    const Array weight =
+        random_array(random.pick({type, DType::fp32}), {shape[3], x.shape[3], 3, 3}, random, -1, 1);
+    const Array bias = random.one_in(3) ? Array{} : random_array(type, {shape[3]}, random);
+    const Array out(type, shape, random.pick({Spacing::dense, Spacing::gaps}), random);
+    const bool packs = GetParam() != "reference" && random.one_in(2);
+    run_in_exact_workspace(Conv2d3x3Args{x, packs ? packed(weight) : weight, bias, padding, out},
+                           context());
+    expect_right(out, exact_convolution(x, weight, bias, shape, padding));
+  });
+}
+
+TEST_P(Convolution, GivesTheSameBitsWithAnyThreadsAndTiles) {
+  Random random(1);
+  for (const Dims& shape : {Dims{1, 45, 41, 20}, Dims{1, 5, 7, 170}}) {
+    const Array x = random_array(DType::fp32, shape, random);
+    const Array weight = random_array(DType::fp32, {shape[3], shape[3], 3, 3}, random);
+    const Array alone(DType::fp32, shape);
+    run_in_exact_workspace(Conv2d3x3Args{x, weight, {}, 1, alone}, context());
+    expect_right(alone, exact_convolution(x, weight, {}, shape, 1));
+    Context other = context(3);
+    other.tiles = {24, 32};
+    const Array shared(DType::fp32, shape);
+    run_in_exact_workspace(Conv2d3x3Args{x, weight, {}, 1, shared}, other);
+    EXPECT_TRUE(shared.bytes() == alone.bytes());
+  }
+}
+
+TEST(ConvolutionWorkspace, DoesNotGrowWithTheImage) {
+  const auto bytes_at = [](int64_t side) {
+    return workspace_size(Conv2d3x3Args{{nullptr, DType::fp32, {1, side, side, 128}},
+                                        {nullptr, DType::fp32, {128, 129, 36}}},
+                          {.threads = 2});
+  };
+  EXPECT_EQ(bytes_at(64), bytes_at(4096));
+  EXPECT_LT(bytes_at(64), size_t{4} << 20);
+}
+
+TEST(PackedWeights, AreRefusedFromAnotherInstructionSetOrCut) {
+  const std::string before(isa());
+  const Array x = Array(DType::fp32, {1, 4, 4, 3}).fill(1);
+  const Array out(DType::fp32, {1, 4, 4, 40});
+  const Array weight = packed(Array(DType::fp32, {40, 3, 3, 3}).fill(1));
+  const auto refused = [&](const Tensor& given) {
+    return refusal(ErrorKind::value,
+                   [&] { conv2d_3x3({x, given, {}, 1, out.slice(3, 0, given.shape[0])}); });
+  };
+  EXPECT_TRUE(refused(weight.slice(0, 0, 8)).starts_with("[conv2d_3x3] weight: expected"));
+  EXPECT_TRUE(
+      refused(Array(DType::fp32, weight.shape)).starts_with("[conv2d_3x3] weight: expected"));
+  set_max_isa("portable");
+  if (before != "portable") {
+    EXPECT_EQ(refused(weight),
+              "[conv2d_3x3] weight: expected weights packed for the instruction set portable, got "
+              "another's; pack them again");
+  }
+  set_max_isa(before);
+  EXPECT_TRUE(out.only_wrote({}));
+}
+
+}  // namespace
+}  // namespace latentops::test
