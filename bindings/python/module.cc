@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "call.h"
+#include "graph.h"
 #include "kit.h"
 #include "latentops/registry.h"
 #include "latentops/runtime.h"
@@ -91,4 +92,5 @@ NB_MODULE(_native, module) {
   module.def("streaming", streaming);
   module.def("set_streaming", set_streaming);
   bind_kit(module);
+  bind_graph(module);
 }

@@ -101,9 +101,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name != "testing":
+    if name not in ("graph", "testing"):
         raise AttributeError(f"module 'latentops' has no attribute {name!r}")
-    return importlib.import_module("latentops.testing")
+    return importlib.import_module(f"latentops.{name}")
 
 
 _plugins.load_entry_points()

@@ -61,13 +61,19 @@ size_t Operator::workspace_size(const void* args, const Context& context) const 
   });
 }
 
+CheckedCall prepare_call(const Operator& op, const Kernel& kernel, const void* args,
+                         const Context& context, Device device) {
+  CheckedCall call{op, kernel, args, completed(op, context, device), device};
+  call.workspace_size = bytes_for(kernel, args, call.context);
+  return call;
+}
+
 CheckedCall check_call(const Operator& op, const void* args, const Context& context) {
   CheckedArguments checked(op, args);
   const Kernel& kernel = checked.kernel(context.reference);
   checked.check_outputs();
   checked.check_memory();
-  CheckedCall call{op, kernel, args, completed(op, context, checked.device()), checked.device()};
-  call.workspace_size = bytes_for(kernel, args, call.context);
+  CheckedCall call = prepare_call(op, kernel, args, context, checked.device());
   if (context.workspace.data() != nullptr)
     checked.check_workspace(context.workspace, call.workspace_size);
   return call;

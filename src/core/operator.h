@@ -19,6 +19,9 @@ struct CheckedCall {
 
 // It reads no data, and so checks no index.
 CheckedCall check_call(const Operator& op, const void* args, const Context& context);
+// The same, for arguments like those that have passed.
+CheckedCall prepare_call(const Operator& op, const Kernel& kernel, const void* args,
+                         const Context& context, Device device);
 void launch(CheckedCall& call);
 
 // Unless it is null, it runs each call's kernel.

@@ -30,7 +30,8 @@ def test_a_function_has_its_schemas_arguments_and_defaults(name):
         ):
             inputs[owner] = None
         else:
-            inputs[argument.name] = None if argument.default == "none" else argument.default
+            is_none = argument.default == "none" and argument.name != "approximate"  # as in torch
+            inputs[argument.name] = None if is_none else argument.default
     assert (parameters.pop("out", None) is not None) == bool(schema.outputs)
     assert list(parameters) == list(inputs)
     for argument, parameter in parameters.items():

@@ -82,7 +82,9 @@ for name, rest in {
     **dict.fromkeys(["group_norm", "group_norm_silu"], (2, None, sample(8))),
 }.items():
     CALLS.append((getattr(OPS, name).default, (trained(2, 3, 8), *rest), {}))
-    CALLS.append((getattr(OPS, f"{name}_backward").default, (*[sample(2, 3, 8)] * 2, *rest), {}))
+    tensors_first = sorted(rest, key=lambda value: isinstance(value, int))
+    backward = getattr(OPS, f"{name}_backward").default
+    CALLS.append((backward, (*[sample(2, 3, 8)] * 2, *tensors_first), {}))
 
 
 def test_every_operator_has_a_sample_call():

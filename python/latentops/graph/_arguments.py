@@ -1,0 +1,64 @@
+"""A call's arguments: its tensors, and all that a plan for it depends on."""
+
+import enum
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, enum.Enum)
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class Arguments:
+    """`names` holds the position or the keyword of each tensor's argument."""
+
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.names: list[int | str] = []
+        self._parts: dict[int | str, tuple[list[Any], Any]] = {}
+        for name, value in (*enumerate(args), *kwargs.items()):
+            is_leaf = isinstance(value, (torch.Tensor, *_PLAIN))
+            leaves, _ = self._parts[name] = (
+                ([value], None) if is_leaf else pytree.tree_flatten(value)
+            )
+            for leaf in leaves:
+                if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+                    self.tensors.append(leaf)
+                    self.names.append(name)
+                elif not isinstance(leaf, _PLAIN):
+                    got = getattr(leaf, "layout", type(leaf).__name__)
+                    raise TypeError(
+                        f"[optimize] argument {name}: expected strided tensors and plain values,"
+                        f" or lists, tuples or dicts of them, got {got}"
+                    )
+
+    def key(self, weight_storages: Container[int]) -> Hashable:
+        """It covers layouts, plain values, and which tensors share memory."""
+        storages = [storage_of(tensor) for tensor in self.tensors]
+        sharing = tuple(
+            -each if each in weight_storages else storages.index(each) for each in storages
+        )
+        return sharing, *(
+            (name, structure, *map(_describe, leaves))
+            for name, (leaves, structure) in self._parts.items()
+        )
+
+    def with_tensors(self, tensors: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        left = iter(tensors)
+        values = {}
+        for name, (leaves, structure) in self._parts.items():
+            new = [next(left) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+            values[name] = new[0] if structure is None else pytree.tree_unflatten(new, structure)
+        args = [value for name, value in values.items() if isinstance(name, int)]
+        return args, {name: value for name, value in values.items() if isinstance(name, str)}
+
+
+def _describe(leaf: Any) -> Hashable:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.dtype, leaf.device, leaf.shape, leaf.stride()
+    return type(leaf), repr(leaf)  # 1 is not 1.0, nor 0.0 -0.0, and NaN is NaN

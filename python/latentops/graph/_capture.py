@@ -1,0 +1,91 @@
+"""A model as an exported graph of tensors, and the way back to its own kind of result."""
+
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from latentops.graph._arguments import Arguments
+
+Assemble = Callable[[Sequence[torch.Tensor]], Any]
+
+
+def _take_apart(leaf: Any, tensors: list[torch.Tensor]) -> Assemble:
+    """Add the leaf's tensors to the list. Objects such as transformers' caches are pickled."""
+    if isinstance(leaf, torch.Tensor):
+        tensors.append(leaf)
+        position = len(tensors) - 1
+        return lambda results: results[position]
+    if leaf is None or isinstance(leaf, (int, float, str)):
+        return lambda results: leaf
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            if not isinstance(value, torch.Tensor):
+                return None
+            tensors.append(value)
+            return len(tensors) - 1
+
+    class Reader(pickle.Unpickler):
+        def __init__(self, results: Sequence[torch.Tensor]) -> None:
+            super().__init__(io.BytesIO(skeleton.getvalue()))
+            self.results = results
+
+        def persistent_load(self, position: int) -> torch.Tensor:
+            return self.results[position]
+
+    skeleton = io.BytesIO()
+    Writer(skeleton).dump(leaf)
+    return lambda results: Reader(results).load()
+
+
+class _Flat(torch.nn.Module):
+    """The model, from tensors to tensors. `found` gets the function that puts its result together."""
+
+    def __init__(self, model: torch.nn.Module, arguments: Arguments, found: Callable[..., None]):
+        super().__init__()
+        self.model, self.with_tensors, self.found = model, arguments.with_tensors, found
+
+    def forward(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        args, kwargs = self.with_tensors(given)
+        leaves, structure = pytree.tree_flatten(self.model(*args, **kwargs))
+        tensors: list[torch.Tensor] = []
+        parts = [_take_apart(leaf, tensors) for leaf in leaves]
+        self.found(lambda results: pytree.tree_unflatten([p(results) for p in parts], structure))
+        return tuple(tensors)
+
+
+@dataclass
+class Captured:
+    module: GraphModule
+    inputs: list[Node]  # one for each of the call's tensors
+    state: dict[Node, Any]  # the model's own tensors
+    assemble: Assemble
+
+
+def capture(model: torch.nn.Module, arguments: Arguments) -> Captured:
+    found: list[Assemble] = []
+    examples = tuple(tensor.detach() for tensor in arguments.tensors)
+    try:
+        program = torch.export.export(_Flat(model, arguments, found.append), examples, strict=False)
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+        raise ValueError(
+            "[optimize] model: expected one that torch.export can follow with these arguments, got"
+            f' {reason}\ntorch.compile(model, backend="latentops") takes a model in parts.'
+        ) from error
+    owned = {**program.state_dict, **program.constants}
+    placeholders = program.graph.find_nodes(op="placeholder")
+    specs = list(zip(placeholders, program.graph_signature.input_specs, strict=True))
+    return Captured(
+        program.graph_module,
+        [node for node, spec in specs if spec.kind == InputKind.USER_INPUT],
+        {node: owned[spec.target] for node, spec in specs if spec.target is not None},
+        found[-1],
+    )

@@ -1,0 +1,106 @@
+"""The functions that rewritten graphs call. An offer is named after the operator that may claim it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def is_ours(target: Any) -> bool:
+    return getattr(target, "__module__", None) == __name__
+
+
+def pin(x: Tensor, strides: Sequence[int], copies: bool) -> Tensor:
+    """Return x with the strides that it had in the original model."""
+    if not copies and x.stride() == tuple(strides) and x.storage_offset() == 0:
+        return x
+    return x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+def wrap_index(index: Tensor, size: int) -> Tensor:
+    """Count negative entries from the end, as torch does. One out of range becomes very large."""
+    index = torch.where(index < 0, index + size, index).long()
+    return torch.where((index < 0) | (index >= size), 1 << 40, index)
+
+
+def write_rows(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+    """`cache` is [pages, P, D]."""
+    cache[slots // cache.shape[1], slots % cache.shape[1]] = rows.to(cache.dtype)
+
+
+def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, options: Sequence[Any]) -> Tensor:
+    """On channels-last images. `options` are the stride, padding, dilation and groups."""
+    x = x.contiguous().permute(0, 3, 1, 2)
+    bias = None if bias is None else bias.to(x.dtype)
+    if not weight.is_mkldnn:
+        return functional.conv2d(x, weight.to(x.dtype), bias, *options).permute(0, 2, 3, 1)
+    stride, padding, dilation, groups = options
+    convolve = torch.ops.mkldnn._convolution_pointwise
+    out: Tensor = convolve(x, weight, bias, padding, stride, dilation, groups, "none", [], "")
+    return out.permute(0, 2, 3, 1)
+
+
+def pack_for_conv2d(weight: Tensor, dtype: torch.dtype, options: Sequence[Any]) -> Tensor:
+    """Return weights in the order that torch would put them in at each call."""
+    weight = weight.to(dtype).contiguous(memory_format=torch.channels_last)
+    stride, padding, dilation, groups = options
+    if not weight.is_cpu or not torch.backends.mkldnn.is_available() or isinstance(padding, str):
+        return weight
+    onednn = torch.ops.mkldnn
+    if dtype != torch.float32 and not (
+        dtype == torch.bfloat16 and onednn._is_mkldnn_bf16_supported()
+    ):
+        return weight
+    packed: Tensor = onednn._reorder_convolution_weight(weight, padding, stride, dilation, groups)
+    return packed
+
+
+def options_3x3(padding: int) -> Sequence[Any]:
+    return [1, 1], [padding, padding], [1, 1], 1
+
+
+def conv2d_3x3(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+    return conv2d(x, weight, bias, options_3x3(padding))
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, mask: Tensor | None
+) -> Tensor:
+    heads_first = [each.transpose(1, 2) for each in (q, k, v)]
+    return functional.scaled_dot_product_attention(
+        *heads_first, mask, is_causal=causal, scale=scale, enable_gqa=q.shape[2] != k.shape[2]
+    ).transpose(1, 2)
+
+
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
+    return functional.layer_norm(x, x.shape[-1:], weight, bias, epsilon)
+
+
+def group_norm(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, epsilon: float
+) -> Tensor:
+    return functional.group_norm(x.movedim(-1, 1), groups, weight, bias, epsilon).movedim(1, -1)
+
+
+def rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], gamma.float(), epsilon).to(x.dtype)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, rope: str) -> Tensor:
+    a, b = x.chunk(2, -1) if rope == "halves" else (x[..., ::2], x[..., 1::2])
+    if rope == "pairs":
+        return (x * cos + torch.stack((-b, a), -1).flatten(-2) * sin).to(x.dtype)
+    return (torch.cat((a, b), -1) * cos + torch.cat((-b, a), -1) * sin).to(x.dtype)
+
+
+def gelu(x: Tensor, approximate: str) -> Tensor:
+    return functional.gelu(x, approximate=approximate)
+
+
+def silu(x: Tensor) -> Tensor:
+    return functional.silu(x)
+
+
+OFFERS = (attention, conv2d_3x3, gelu, group_norm, layer_norm, rms_norm, rope, silu)

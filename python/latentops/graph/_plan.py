@@ -1,0 +1,125 @@
+"""One kind of call, from the model to a function: capture, recognise, optimise and rebuild."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from latentops import _native
+from latentops.graph import _spell_attention, _spell_rope, _spell_values, _spell_writes, _tidy
+from latentops.graph._arguments import Arguments, storage_of
+from latentops.graph._capture import Captured, capture
+from latentops.graph._editor import Editor
+from latentops.graph._lower import CALL, FIXED, WEIGHTS, Lowered
+from latentops.graph._precision import lower_precision
+from latentops.graph._rebuild import Rebuilt
+from latentops.graph._report import NearMiss, Report
+from latentops.graph._stages import TRACING, Memo, Stages
+
+_SPELLINGS = (
+    _spell_values.activation,
+    _spell_values.norm,
+    _spell_values.scaled_rms_norm,
+    _spell_values.plain_rms_norm,
+    _spell_values.convolution,
+    _spell_attention.attention,
+    _spell_attention.written_out,
+    _spell_rope.rotation,
+    _spell_rope.complex_rotation,
+    _spell_values.without_widening,
+)
+
+
+class Settings(NamedTuple):
+    force: bool
+    precision: torch.dtype | None
+    inductor: bool
+    passes: tuple[str, ...]
+    constant: frozenset[str | int] = frozenset()
+
+
+class Shared:
+    """What the plans of one model share: folded weights, and an arena for each call in progress."""
+
+    def __init__(self) -> None:
+        self.memo = Memo()
+        self.spare_arenas: list[torch.Tensor] = []
+
+    def take_arena(self, size: int) -> torch.Tensor:
+        try:
+            if (arena := self.spare_arenas.pop()).numel() >= size:
+                return arena
+            del arena
+        except IndexError:
+            pass
+        with torch.inference_mode(False):
+            return torch.from_numpy(_native.new_pages(size))
+
+
+def _recognise(captured: Captured, arguments: Arguments, low: torch.dtype | None) -> Editor:
+    _tidy.inline_modes(captured.module)
+    editor = Editor(captured.module.graph)
+    given = {**captured.state, **dict(zip(captured.inputs, arguments.tensors, strict=True))}
+    tensors = {node: value for node, value in given.items() if isinstance(value, torch.Tensor)}
+    _tidy.tidy(editor, {node: storage_of(tensor) for node, tensor in tensors.items()})
+    for spelling in _SPELLINGS:
+        editor.sweep(spelling)
+    if low is not None:
+        lower_precision(editor, low)
+    _spell_writes.cache_writes(editor)
+    _tidy.merge_repeats(editor)
+    return editor
+
+
+def _stages_of(captured: Captured, arguments: Arguments, settings: Settings) -> dict[Node, int]:
+    stages = {}
+    for node, value in captured.state.items():
+        # torch does not count the changes to an inference tensor, so only a parameter is trusted.
+        is_counted = isinstance(value, torch.Tensor) and not value.is_inference()
+        stages[node] = WEIGHTS if is_counted or isinstance(value, torch.nn.Parameter) else CALL
+    for node, name in zip(captured.inputs, arguments.names, strict=True):
+        stages[node] = FIXED if name in settings.constant else CALL
+    return {node: CALL if _tidy.is_rigid(node) else stage for node, stage in stages.items()}
+
+
+class Plan:
+    def __init__(
+        self, model: torch.nn.Module, arguments: Arguments, settings: Settings, shared: Shared
+    ):
+        with TRACING:
+            captured = capture(model, arguments)
+            editor = _recognise(captured, arguments, settings.precision)
+        stages = _stages_of(captured, arguments, settings)
+        lowered = Lowered(editor.graph, stages)
+        fields = lowered.core.optimize(
+            settings.force, settings.inductor, settings.passes, editor.misses
+        )
+        self.report = Report(
+            **{**fields, "near_misses": [NearMiss(*m) for m in fields["near_misses"]]}
+        )
+        rebuilt = Rebuilt(lowered, stages, settings.inductor, "fold" in settings.passes)
+        state = {
+            new: captured.state[old]
+            if old in captured.state
+            else getattr(captured.module, str(old.target))
+            for old, new in rebuilt.placeholders.items()
+            if old not in captured.inputs
+        }
+        inputs = [rebuilt.placeholders[node] for node in captured.inputs]
+        self._stages = Stages(rebuilt, state, inputs, shared.memo, settings.inductor)
+        self._runs, self._assemble, self._shared = rebuilt.runs, captured.assemble, shared
+        self._device = lowered.device
+        self._arena_size = 0 if settings.inductor else lowered.core.arena_size
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
+        size = self._arena_size
+        if size == 0 or self._device.type != "cpu":
+            # On a GPU, torch's allocator knows the streams and the graphs that are being captured.
+            arena = torch.empty(size, dtype=torch.uint8, device=self._device) if size else None
+            return self._assemble(self._stages(arena, tensors))
+        arena = self._shared.take_arena(size)
+        try:
+            return self._assemble(self._stages(arena, tensors))
+        finally:
+            self._shared.spare_arenas.append(arena)

@@ -1,0 +1,50 @@
+"""Runs the products of an fp32 model in a 16-bit type.
+
+Each product's result is widened again, so every other step, such as a norm, a softmax or a residual
+sum, stays in fp32. Between two products the casts cancel, across views and activations.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from latentops.graph import _host
+from latentops.graph._editor import Editor
+from latentops.graph._nodes import aten, fake
+from latentops.graph._tidy import is_rigid
+
+_PRODUCTS = {
+    getattr(aten, name).default
+    for name in ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv1d", "conv3d")
+}
+_PRODUCTS |= {aten.conv_transpose2d.input, aten.scaled_dot_product_attention.default}
+# The arguments to narrow. A convolution's weights are packed from fp32.
+_OFFERS = {_host.attention: ("q", "k", "v"), _host.conv2d_3x3: ("x",), _host.conv2d: ("x",)}
+_PASSED = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, _host.gelu, _host.silu)
+
+
+def lower_precision(editor: Editor, low: torch.dtype) -> None:
+    def narrow_form(node: Any) -> Any:
+        is_widened = node.target is aten.to.dtype and fake(node.args[0]).dtype == low
+        return node.args[0] if is_widened and not is_rigid(node.args[0]) else None
+
+    def narrow(node: Node) -> Any:
+        is_wide = fake(node).dtype == torch.float32
+        return narrow_form(node) or editor.cast(node, low) if is_wide else node
+
+    def rule(editor: Editor, node: Node) -> Node | None:
+        if fake(node).dtype != torch.float32 or is_rigid(node):
+            return None
+        if node.target in _OFFERS:
+            names = _OFFERS[node.target]
+            args, kwargs = (), {k: narrow(v) if k in names else v for k, v in node.kwargs.items()}
+        elif node.target in _PRODUCTS or (
+            node.target in _PASSED and narrow_form(node.all_input_nodes[0])
+        ):
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), narrow)
+        else:
+            return None
+        return editor.cast(editor.add(node.target, *args, **kwargs), torch.float32)
+
+    editor.sweep(rule)

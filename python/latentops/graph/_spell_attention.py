@@ -1,0 +1,93 @@
+"""The spellings of attention: torch's own operator, and the softmax between two products."""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from latentops.graph import _host
+from latentops.graph._editor import DeclinedError, Editor
+from latentops.graph._match import Either, Step, anything, check_replaceable, matches, maybe_cast
+from latentops.graph._nodes import arguments, aten, fake, shape
+from latentops.graph._tidy import is_rigid
+
+_SWAP = [0, 2, 1, 3]
+_PRODUCT = Step(aten.matmul, "q", "keys")
+_SCALED = Either(
+    Step(aten.mul, _PRODUCT, "factor"),
+    Step(aten.mul, "factor", _PRODUCT),
+    Step(aten.div, _PRODUCT, "divisor"),
+    _PRODUCT,
+)
+_MASKED = Either(
+    Step(aten.add, _SCALED, "bias"), Step(aten.masked_fill, _SCALED, "hidden", -math.inf), _SCALED
+)
+_WEIGHTS = maybe_cast(Step(aten.softmax, maybe_cast(_MASKED), Either(-1, 3), anything))
+_WRITTEN_OUT = Step(aten.matmul, _WEIGHTS, "v")
+_REPEATED = Step(
+    aten.reshape, Step(aten.expand, Step(aten.reshape, "x", "split"), anything), anything
+)
+_INTERLEAVED = Step(aten.repeat_interleave.self_int, "x", anything, Either(1, -3))
+
+
+def _without_repeats(keys: Node) -> Node:
+    """Undo the repeat of each head of keys for its group of queries."""
+    for found in matches(Either(_REPEATED, _INTERLEAVED), keys):
+        x: Node = found["x"]
+        if fake(x).ndim != 4 or is_rigid(x) or is_rigid(keys):
+            continue
+        batch, heads, length, width = shape(x)
+        if "split" not in found:
+            return x
+        expanded = [batch, heads, shape(keys)[1] // max(heads, 1), length, width]
+        if (
+            found["split"] == [batch, heads, 1, length, width]
+            and shape(keys.all_input_nodes[0]) == expanded
+        ):
+            return x if shape(keys) == [batch, heads * expanded[2], length, width] else keys
+    return keys
+
+
+def _offer(editor: Editor, q: Node, k: Node, v: Node, **options: Any) -> Node:
+    if any(fake(each).ndim != 4 for each in (q, k, v)):
+        raise DeclinedError("attention", "its inputs are not [batch, heads, tokens, width]")
+    if shape(_without_repeats(k))[1] == shape(_without_repeats(v))[1]:
+        k, v = _without_repeats(k), _without_repeats(v)
+    q, k, v = (editor.permute(each, _SWAP) for each in (q, k, v))
+    return editor.permute(editor.offer(_host.attention, q=q, k=k, v=v, **options), _SWAP)
+
+
+def attention(editor: Editor, node: Node) -> Node | None:
+    if node.target is not aten.scaled_dot_product_attention.default:
+        return None
+    given = arguments(node)
+    q, k, v = given["query"], given["key"], given["value"]
+    if given["dropout_p"] != 0:
+        raise DeclinedError("attention", "it has dropout")
+    if given["is_causal"] and (shape(q)[-2] != shape(k)[-2] or given["attn_mask"] is not None):
+        raise DeclinedError("attention", "it is causal, with a mask or with unequal lengths")
+    options = {"scale": given["scale"], "causal": given["is_causal"], "mask": given["attn_mask"]}
+    return _offer(editor, q, k, v, **options)
+
+
+def written_out(editor: Editor, node: Node) -> Node | None:
+    for found in matches(_WRITTEN_OUT, node):
+        q, keys, mask = found["q"], found["keys"], found.get("bias")
+        factor, divisor = found.get("factor", 1), found.get("divisor", 1)
+        is_plain = all(isinstance(each, (int, float)) and each != 0 for each in (factor, divisor))
+        if not is_plain or not isinstance(mask, Node | None) or fake(keys).ndim != 4:
+            continue
+        if shape(node)[:-1] != shape(q)[:-1] or fake(node).dtype != fake(q).dtype:
+            continue
+        if mask is not None and fake(mask).dtype not in (fake(q).dtype, torch.float32):
+            continue
+        check_replaceable("attention", found)
+        if "hidden" in found:
+            mask = editor.add(aten.logical_not.default, found["hidden"])
+        if mask is not None and fake(mask).ndim < 2:
+            mask = editor.reshape(mask, [1, fake(mask).numel()])
+        transposed = next(matches(Step(aten.permute, "k", [0, 1, 3, 2]), keys), None)
+        k = transposed["k"] if transposed else editor.permute(keys, [0, 1, 3, 2])
+        return _offer(editor, q, k, found["v"], scale=factor / divisor, causal=False, mask=mask)
+    return None

@@ -1,0 +1,181 @@
+"""A rebuilt graph in three stages, of which the first two run only when their inputs change."""
+
+import hashlib
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from latentops.graph._lower import CALL, FIXED, WEIGHTS
+from latentops.graph._rebuild import Rebuilt
+
+# Folded weights by what they are computed from, so that the plans of one model share them.
+Memo = weakref.WeakValueDictionary[str, torch.Tensor]
+
+
+def _extract(
+    nodes: Iterable[Node],
+    inputs: Sequence[Node],
+    outputs: Sequence[Node],
+    buffers: Mapping[Node, Any],
+) -> GraphModule:
+    graph, owner = Graph(), torch.nn.Module()
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node, value in buffers.items():
+        if isinstance(value, torch.Tensor):
+            owner.register_buffer(node.name, value.detach())
+        else:
+            setattr(owner, node.name, value)
+        copies[node] = graph.get_attr(node.name)
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in outputs))
+    return GraphModule(owner, graph)
+
+
+def _version(value: Any) -> int:
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+
+
+def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """By bits, so that NaN is NaN, and -0 is not 0."""
+    return torch.equal(*(each.contiguous().reshape(-1).view(torch.uint8) for each in (a, b)))
+
+
+class _Folded(NamedTuple):
+    versions: list[int]
+    weights: dict[Node, Any]
+    run: Callable[..., Any]
+    fixed_inputs: list[torch.Tensor] | None = None  # copies of those that `fixed` comes from
+    fixed: Sequence[Any] = ()
+
+
+class Stages:
+    """`state` holds the model's tensors, and `inputs` the nodes for a call's."""
+
+    def __init__(
+        self,
+        rebuilt: Rebuilt,
+        state: Mapping[Node, Any],
+        inputs: Sequence[Node],
+        memo: Memo,
+        compiles: bool,
+    ) -> None:
+        self._state, self._memo, self._compiles = dict(state), memo, compiles
+        self._outputs = rebuilt.outputs
+        nodes = list(rebuilt.graph.nodes)
+        self._steps = [
+            [node for node in nodes if node.op != "placeholder" and node.meta["stage"] == stage]
+            for stage in (WEIGHTS, FIXED, CALL)
+        ]
+        self._kept = [
+            [node for node in nodes if node.meta["stage"] == stage and self._is_read_later(node)]
+            for stage in (WEIGHTS, FIXED)
+        ]
+        self._fixed_positions = [i for i, node in enumerate(inputs) if node.meta["stage"] == FIXED]
+        fixed_inputs = [inputs[i] for i in self._fixed_positions]
+        self._kept[FIXED] = [node for node in self._kept[FIXED] if node not in fixed_inputs]
+        self._fold_fixed = _extract(
+            self._steps[FIXED], [*fixed_inputs, *self._kept[WEIGHTS]], self._kept[FIXED], {}
+        ).forward
+        changing = [node for node in state if node.meta["stage"] == CALL]
+        self._changing = [state[node] for node in changing]
+        self._inputs = [
+            *([] if compiles else [rebuilt.arena]),
+            *inputs,
+            *changing,
+            *self._kept[FIXED],
+        ]
+        # Inductor's code holds packed copies of any weight. Otherwise only what is folded goes stale.
+        self._watched = [
+            value
+            for node, value in state.items()
+            if any(compiles or user.meta["stage"] != CALL for user in node.users)
+            and node.meta["stage"] == WEIGHTS
+        ]
+        self._lock = threading.Lock()
+        self._folded = self._fold_weights()
+
+    def _is_read_later(self, node: Node) -> bool:
+        return node in self._outputs or any(
+            user.meta["stage"] > node.meta["stage"] for user in node.users
+        )
+
+    def _keys(self) -> dict[Node, str]:
+        keys = {node: f"{id(value)}.{_version(value)}" for node, value in self._state.items()}
+        for node in self._steps[WEIGHTS]:
+            arguments = torch.fx.node.map_arg((node.args, node.kwargs), lambda each: [keys[each]])
+            meaning = repr((node.meta.get("meaning", node.target), arguments))
+            keys[node] = hashlib.sha256(meaning.encode()).hexdigest()
+        return keys
+
+    def _fold_weights(self) -> _Folded:
+        versions, keys = list(map(_version, self._watched)), self._keys()
+        found = {node: self._memo.get(keys[node]) for node in self._steps[WEIGHTS]}
+        known = {
+            **self._state,
+            **{node: value for node, value in found.items() if value is not None},
+        }
+        missing = [node for node in self._kept[WEIGHTS] if node not in known]
+        needed = set(missing)
+        for node in reversed(self._steps[WEIGHTS]):
+            if node in needed and node not in known:
+                needed.update(node.all_input_nodes)
+        steps = [node for node in self._steps[WEIGHTS] if node in needed and node not in known]
+        given = [node for node in known if node in needed]
+        with torch.inference_mode(False), torch.no_grad():
+            results = _extract(steps, given, missing, {}).forward(*(known[node] for node in given))
+        for node, value in zip(missing, results, strict=True):
+            known[node] = value
+            if isinstance(value, torch.Tensor):
+                self._memo[keys[node]] = value
+        weights = {node: known[node] for node in self._kept[WEIGHTS]}
+        return _Folded(versions, weights, self._last_stage(weights))
+
+    def _last_stage(self, weights: Mapping[Node, Any]) -> Callable[..., Any]:
+        if self._compiles:
+            return _compile_at_first_call(
+                _extract(self._steps[CALL], self._inputs, self._outputs, weights)
+            )
+        inputs, values = [*self._inputs, *weights], list(weights.values())
+        forward = _extract(self._steps[CALL], inputs, self._outputs, {}).forward
+        return lambda *given: forward(*given, *values)
+
+    def _current(self, tensors: Sequence[torch.Tensor]) -> _Folded:
+        given = [tensors[i] for i in self._fixed_positions]
+        with self._lock:
+            if self._folded.versions != list(map(_version, self._watched)):
+                self._folded = self._fold_weights()
+            copies = self._folded.fixed_inputs
+            if self._kept[FIXED] and (copies is None or not all(map(_is_same, given, copies))):
+                copies = [each.clone() for each in given]
+                fixed = self._fold_fixed(*copies, *self._folded.weights.values())
+                self._folded = self._folded._replace(fixed_inputs=copies, fixed=fixed)
+            return self._folded
+
+    def __call__(self, arena: torch.Tensor | None, tensors: Sequence[torch.Tensor]) -> Any:
+        folded = self._current(tensors)
+        first = () if self._compiles else (arena,)
+        return folded.run(*first, *tensors, *self._changing, *folded.fixed)
+
+
+# torch's tracers keep global state.
+TRACING = threading.RLock()
+
+
+def _compile_at_first_call(module: GraphModule) -> Callable[..., Any]:
+    compiled: list[Callable[..., Any]] = []
+
+    def run(*given: Any) -> Any:
+        if not compiled:
+            from torch._inductor import compile, config
+
+            with TRACING, config.patch(freezing=True):
+                if not compiled:
+                    compiled.append(compile(module, list(given)))
+        return compiled[0](*given)
+
+    return run

@@ -1,0 +1,52 @@
+#include "graph/values.h"
+
+namespace latentops::graph {
+
+Flow::Flow(const Graph& graph) : uses_(graph.values.size()), families_(graph.values.size()) {
+  find_families(graph);
+  for (int at = 0; at < std::ssize(graph.nodes); ++at) {
+    const Node& node = graph.nodes[at];
+    for (const Value value : node.tensors()) {
+      std::vector<int>& readers = uses_[number_of(value)].readers;
+      if (readers.empty() || readers.back() != at) readers.push_back(at);
+      families_[family(value)].last_use = at;
+      families_[family(value)].escapes |= node.has_effects;
+    }
+    for (const Value value : node.written) families_[family(value)].is_written = true;
+    for (const Value value : node.results) {
+      uses_[number_of(value)].producer = at;
+      families_[family(value)].last_use = at;
+    }
+  }
+  for (const Value value : graph.inputs)
+    families_[family(value)].is_callers |= graph[value].stage == Stage::call;
+  for (const Value value : graph.outputs)
+    uses_[number_of(value)].is_output = families_[family(value)].escapes = true;
+}
+
+// Union and find. A family is named by its lowest value.
+void Flow::find_families(const Graph& graph) {
+  for (size_t value = 0; value < uses_.size(); ++value) uses_[value].family = value;
+  const auto find = [&](size_t value) {
+    while (uses_[value].family != value)
+      value = uses_[value].family = uses_[uses_[value].family].family;
+    return value;
+  };
+  for (const Node& node : graph.nodes) {
+    for (const Value viewed : node.viewed) {
+      for (const Value result : node.results) {
+        const size_t a = find(number_of(viewed));
+        const size_t b = find(number_of(result));
+        uses_[std::max(a, b)].family = std::min(a, b);
+      }
+    }
+  }
+  for (Use& use : uses_) use.family = uses_[use.family].family;
+}
+
+bool Flow::may_share(Value a, Value b) const {
+  return family(a) == family(b) ||
+         (families_[family(a)].is_callers && families_[family(b)].is_callers);
+}
+
+}  // namespace latentops::graph

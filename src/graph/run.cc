@@ -1,0 +1,247 @@
+// Operators that are checked once and then replayed.
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "core/arena.h"
+#include "core/operator.h"
+#include "core/overlap.h"
+#include "graph/values.h"
+#include "latentops/graph_program.h"
+#include "latentops/loops.h"
+
+namespace latentops::graph {
+namespace {
+
+constexpr int kArena = -1;
+
+// Where a value lies at each call.
+struct Place {
+  int base = kArena;      // or one of the call's tensors
+  bool is_whole = false;  // that tensor as it comes
+  int64_t offset = 0;     // in bytes
+  Tensor layout{};
+};
+
+struct Step {
+  Call call;
+  std::vector<std::pair<size_t, Place>> tensors{};  // by position in the schema
+};
+
+// What the checks have found, and the layouts for which that holds.
+struct Checked {
+  std::vector<Tensor> layouts;
+  bool reference = false;
+  std::vector<std::pair<const Operator*, const Kernel*>> kernels;
+};
+
+// The kernels' workspace, kept from call to call. A kernel that starts another run finds it taken.
+class Scratch {
+ public:
+  Scratch() : memory_(std::move(kept)) {}
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() { kept = std::move(memory_); }
+
+  std::span<std::byte> of_size(size_t bytes) {
+    if (bytes > memory_.size()) memory_ = std::vector<std::byte>(bytes);
+    return memory_;
+  }
+
+ private:
+  static inline thread_local std::vector<std::byte> kept;
+  std::vector<std::byte> memory_;
+};
+
+}  // namespace
+
+class Run::Replay {
+ public:
+  Replay(const Graph& graph, size_t first) : device_(graph.device), arena_size_(graph.arena_size) {
+    const auto nodes = std::span(graph.nodes).subspan(first, end_of_run(graph, first) - first);
+    const std::map<Value, Place> places = find_places(graph, nodes);
+    for (const Node& node : nodes) {
+      if (node.is_view()) continue;
+      Step& step = steps_.emplace_back(Step{call_of(graph, *node.op, node.operands)});
+      auto result = node.results.begin();
+      for (size_t i = 0; i < node.op->arguments.size(); ++i) {
+        const Argument& argument = node.op->arguments[i];
+        const Value* value = argument.role != Role::output ? std::get_if<Value>(&node.operands[i])
+                             : step.call.wants(argument)   ? &*result++
+                                                           : nullptr;
+        if (value == nullptr) continue;
+        const Place& place = step.tensors.emplace_back(i, places.at(*value)).second;
+        if (argument.is_written() && place.base != kArena) is_written_[place.base] = true;
+      }
+    }
+  }
+
+  void run(std::span<const Tensor> tensors, std::span<std::byte> arena, Context context) {
+    check_tensors(tensors, arena);
+    context.workspace = {};
+    std::shared_ptr<const Checked> checked = last_checked();
+    if (checked == nullptr || !holds(*checked, tensors, context) || !lie_apart(tensors, arena))
+      checked = check(tensors, arena, context);
+    Scratch scratch;
+    for (size_t i = 0; i < steps_.size(); ++i) {
+      const auto [op, kernel] = checked->kernels[i];
+      const Call call = bound(steps_[i], *op, tensors, arena);
+      naming_errors(*op, [&, op = op, kernel = kernel] {
+        CheckedCall ready = prepare_call(*op, *kernel, call.args(), context, device_);
+        if (device_.type == DeviceType::cpu) {
+          if (op->check_indices) op->check_indices(call.args());
+          ready.context.workspace = scratch.of_size(ready.workspace_size);
+        }
+        launch(ready);
+      });
+    }
+  }
+
+  std::vector<Value> inputs;
+  std::vector<Value> results;
+
+ private:
+  std::map<Value, Place> find_places(const Graph& graph, std::span<const Node> nodes) {
+    std::map<Value, Place> places;
+    const auto add_tensor = [&](Value value, bool is_whole) {
+      places[value] = {static_cast<int>(likes_.size()), is_whole, 0, dense_tensor(graph, value)};
+      likes_.push_back(places[value].layout);
+      (is_whole ? inputs : results).push_back(value);
+    };
+    for (const Node& node : nodes) {
+      for (const Value value : node.tensors()) {
+        if (!places.contains(value)) add_tensor(value, true);
+      }
+      for (const Value value : node.results) places[value] = {};
+    }
+    for (const Node& node : nodes) {
+      for (const Value value : node.results) {
+        Place& place = places[value];
+        if (node.is_view()) {
+          place = places[source_of(node)];
+          if (node.kind == Kind::slice && dense_tensor(graph, value).elements() > 0)
+            place.offset += integer_at(node, 2) * size_of(place.layout.dtype) *
+                            place.layout.strides[static_cast<int>(integer_at(node, 1))];
+          place.layout = view_of(graph, node, place.layout);
+        } else if (graph[value].offset >= 0) {
+          place = {.offset = graph[value].offset, .layout = dense_tensor(graph, value)};
+          uses_arena_ = true;
+        } else {
+          add_tensor(value, false);
+        }
+      }
+    }
+    is_written_.resize(likes_.size());
+    return places;
+  }
+
+  void check_tensors(std::span<const Tensor> tensors, std::span<std::byte> arena) const {
+    if (tensors.size() != likes_.size())
+      refuse(ErrorKind::value, "[graph] tensors", text(likes_.size()), text(tensors.size()));
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      check_like("tensors", i, tensors[i], likes_[i]);
+      if (i >= inputs.size() && tensors[i].elements() > 0 && !is_dense(tensors[i]))
+        refuse(ErrorKind::value, text("[graph] tensors[", i, "]"), "a dense result",
+               text("strides ", tensors[i].strides));
+    }
+    const auto address = reinterpret_cast<uintptr_t>(arena.data());
+    if (uses_arena_ && (arena.size() < arena_size_ || address % Arena::kAlignment != 0))
+      refuse(ErrorKind::value, "[graph] arena", text(arena_size_, " bytes, from a multiple of 64"),
+             text(arena.size(), " bytes, with remainder ", address % Arena::kAlignment));
+  }
+
+  bool holds(const Checked& checked, std::span<const Tensor> tensors,
+             const Context& context) const {
+    const auto is_alike = [](const Tensor& now, const Tensor& then) {
+      const auto address = reinterpret_cast<uintptr_t>(now.data);
+      return now.strides == then.strides && now.read_only == then.read_only && address != 0 &&
+             address % size_of(now.dtype) == 0;
+    };
+    return checked.reference == context.reference &&
+           std::ranges::equal(tensors, checked.layouts, is_alike) &&
+           std::ranges::all_of(checked.kernels,
+                               [](const auto& each) { return each.first->replacement == nullptr; });
+  }
+
+  // If not, the operators' own checks say whether they really overlap. Inputs may lie in the arena.
+  bool lie_apart(std::span<const Tensor> tensors, std::span<std::byte> arena) const {
+    const auto extent = [&](size_t i) { return extent_of(tensors[i]).value_or(Extent{}); };
+    const auto start = reinterpret_cast<uintptr_t>(arena.data());
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (!is_written_[i]) continue;
+      const Extent written = extent(i);
+      if (written.meets({start, start + arena.size()})) return false;
+      for (size_t other = 0; other < tensors.size(); ++other) {
+        if (other != i && written.meets(extent(other))) return false;
+      }
+    }
+    return true;
+  }
+
+  static Call bound(const Step& step, const Operator& op, std::span<const Tensor> tensors,
+                    std::span<std::byte> arena) {
+    Call call(op);
+    std::memcpy(call.bytes(), step.call.args(), op.defaults.size());
+    for (const auto& [position, place] : step.tensors) {
+      Tensor& tensor = call.field<Tensor>(op.arguments[position]);
+      tensor = place.is_whole ? tensors[place.base] : place.layout;
+      if (place.is_whole) continue;
+      void* const base = place.base == kArena ? arena.data() : tensors[place.base].data;
+      tensor.data = base == nullptr ? nullptr : static_cast<std::byte*>(base) + place.offset;
+      tensor.read_only = place.base != kArena && tensors[place.base].read_only;
+    }
+    return call;
+  }
+
+  std::shared_ptr<const Checked> check(std::span<const Tensor> tensors, std::span<std::byte> arena,
+                                       const Context& context) {
+    auto checked = std::make_shared<Checked>();
+    checked->layouts.assign(tensors.begin(), tensors.end());
+    checked->reference = context.reference;
+    for (const Step& step : steps_) {
+      const Operator& op = step.call.op().latest();
+      const Call call = bound(step, op, tensors, arena);
+      checked->kernels.emplace_back(
+          &op, naming_errors(op, [&] { return &check_call(op, call.args(), context).kernel; }));
+    }
+    const std::scoped_lock lock(mutex_);
+    return checked_ = checked;
+  }
+
+  std::shared_ptr<const Checked> last_checked() {
+    const std::scoped_lock lock(mutex_);
+    return checked_;
+  }
+
+  Device device_;
+  size_t arena_size_;
+  bool uses_arena_ = false;
+  std::vector<Tensor> likes_;
+  std::vector<bool> is_written_;
+  std::vector<Step> steps_;
+  std::mutex mutex_;
+  std::shared_ptr<const Checked> checked_;
+};
+
+size_t end_of_run(const Graph& graph, size_t first) {
+  const int run = graph.nodes.at(first).run;
+  size_t end = first + 1;
+  while (run >= 0 && end < graph.nodes.size() && graph.nodes[end].run == run) ++end;
+  return end;
+}
+
+Run::Run(const Graph& graph, size_t first) {
+  require(first < graph.nodes.size() && graph.nodes[first].op != nullptr, "[graph] first",
+          "the position of an operator", first);
+  replay_ = std::make_shared<Replay>(graph, first);
+}
+
+const std::vector<Value>& Run::inputs() const { return replay_->inputs; }
+const std::vector<Value>& Run::results() const { return replay_->results; }
+
+void Run::operator()(std::span<const Tensor> tensors, std::span<std::byte> arena,
+                     const Context& context) const {
+  replay_->run(tensors, arena, context);
+}
+
+}  // namespace latentops::graph
