@@ -34,7 +34,7 @@ bool has_name(const Graph& graph, const Node& node, const std::string& name) {
 }
 
 // An operator's arguments that the step leaves out must have their defaults.
-bool bind(Match& match, const PatternStep& step, const Node& node,
+bool bind_names(Match& match, const PatternStep& step, const Node& node,
           const std::vector<Operand>& operands) {
   const size_t given = step.arguments.size();
   if (given > operands.size() || step.results.size() > node.results.size()) return false;
@@ -85,7 +85,7 @@ void Matcher::extend(const Match& match, int at) {
   for (int order = 0; order < (commutes ? 2 : 1) && tries_left_-- > 0; ++order) {
     if (order == 1) std::swap(operands[0], operands[1]);
     Match longer = match;
-    if (!bind(longer, step, node, operands)) continue;
+    if (!bind_names(longer, step, node, operands)) continue;
     longer.nodes.push_back(at);
     const bool is_whole = longer.nodes.size() == steps_.size();
     if (!best_.empty() && best_[0].nodes.size() < longer.nodes.size()) best_.clear();

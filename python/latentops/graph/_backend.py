@@ -31,7 +31,7 @@ class _WithWeights(torch.nn.Module):
 def backend(
     graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`options` may hold `force`, `precision`, `inductor` and `passes`, as `optimize` takes them."""
+    """`options` may hold `force`, `precision`, `inductor` and `passes`, as for `optimize`."""
     settings = settings_for(**(options or {}))
     positions = [i for i, each in enumerate(examples) if isinstance(each, torch.nn.Parameter)]
     others = sorted(set(range(len(examples))) - set(positions))

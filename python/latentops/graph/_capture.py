@@ -46,7 +46,7 @@ def _take_apart(leaf: Any, tensors: list[torch.Tensor]) -> Assemble:
 
 
 class _Flat(torch.nn.Module):
-    """The model, from tensors to tensors. `found` gets the function that puts its result together."""
+    """The model, from tensors to tensors. `found` gets what puts its result together."""
 
     def __init__(self, model: torch.nn.Module, arguments: Arguments, found: Callable[..., None]):
         super().__init__()

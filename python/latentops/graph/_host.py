@@ -1,4 +1,4 @@
-"""The functions that rewritten graphs call. An offer is named after the operator that may claim it."""
+"""What rewritten graphs call. An offer is named after the operator that may claim it."""
 
 from collections.abc import Sequence
 from typing import Any

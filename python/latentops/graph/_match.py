@@ -66,10 +66,10 @@ def _step_matches(step: Step, node: Any, found: Found) -> Iterator[Found]:
         return
     values, given = list(_nodes.arguments(node).values()), len(step.args)
     defaults = [each.default_value for each in target._schema.arguments]
-    if len(values) >= given and values[given:] == defaults[given:]:
-        if all(map(_nodes.is_static, (node, *node.all_input_nodes))):
-            named = {step.name: node} if step.name else {}
-            yield from _all(step.args, values, {**found, **named, _STEPS: [*found[_STEPS], node]})
+    fits = len(values) >= given and values[given:] == defaults[given:]
+    if fits and all(map(_nodes.is_static, (node, *node.all_input_nodes))):
+        named = {step.name: node} if step.name else {}
+        yield from _all(step.args, values, {**found, **named, _STEPS: [*found[_STEPS], node]})
 
 
 def _matches(pattern: Any, value: Any, found: Found) -> Iterator[Found]:

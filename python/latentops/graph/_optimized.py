@@ -70,7 +70,7 @@ class Optimized(torch.nn.Module):
         return self._planner.report
 
     def reset(self) -> None:
-        """Forget every plan. Call it after changing the model in a way that torch does not count."""
+        """Forget every plan, after a change to the model that torch does not count."""
         with self._planner.lock:
             self._planner.reset()
 

@@ -89,7 +89,7 @@ class Stages:
             *changing,
             *self._kept[FIXED],
         ]
-        # Inductor's code holds packed copies of any weight. Otherwise only what is folded goes stale.
+        # Inductor's code may hold a copy of any weight. Otherwise only what is folded goes stale.
         self._watched = [
             value
             for node, value in state.items()
