@@ -40,6 +40,7 @@ struct HostStep {
   std::vector<Value> written{};       // the operands that it changes
   std::vector<Value> viewed{};        // those whose memory its results may share
   bool has_effects = false;           // it draws random numbers, or keeps its operands
+  bool reads_data = true;             // which one that surely makes a view does not
   HostFunction function{};            // for a Program; without one, the host makes the results
 };
 
@@ -70,6 +71,7 @@ struct Node {
   std::vector<Value> written{};
   std::vector<Value> viewed{};
   bool has_effects = false;
+  bool reads_data = true;
   HostFunction function{};
   std::string label{};  // where it comes from, for reports
 
@@ -90,7 +92,6 @@ class LATENTOPS_API Graph {
 
   explicit Graph(Device where = {}) : device(where) {}
 
-  // Inputs of Stage::call may share memory with each other.
   Value input(const TensorSpec& spec, Stage stage = Stage::call);
   void output(Value value);
 
@@ -119,6 +120,9 @@ class LATENTOPS_API Graph {
   std::vector<ValueInfo> values;
   std::vector<Value> inputs;
   std::vector<Value> outputs;
+  // Whether an input that is written may share memory with another. Constants never do.
+  bool inputs_may_overlap = true;
+  bool is_planned = false;
   size_t arena_size = 0;
 
  private:

@@ -93,7 +93,7 @@ class Fusion {
     touched.insert(touched.end(), node.results.begin(), node.results.end());
     for (int at = replaced.front(); at < replaced.back(); ++at) {
       const Node& other = graph_.nodes[at];
-      if (other.is_view() || contains(replaced, at)) continue;
+      if (other.is_view() || !other.reads_data || contains(replaced, at)) continue;
       if (meets(other.written, touched))
         throw Obstacle{text(other.name, " writes one of its values between its steps")};
       if (meets(other.tensors(), node.written))

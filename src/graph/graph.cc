@@ -88,6 +88,7 @@ std::vector<Value> Graph::host(HostStep step) {
             .written = std::move(step.written),
             .viewed = std::move(step.viewed),
             .has_effects = step.has_effects,
+            .reads_data = step.reads_data,
             .function = std::move(step.function)};
   const std::vector<Value> tensors = node.tensors();
   for (const Value value : tensors) static_cast<void>((*this)[value]);

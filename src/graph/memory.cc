@@ -62,6 +62,7 @@ void reuse_memory(Graph& graph, const Options& options, Report& /*report*/) {
     return options.host_compiles && (run < 0 || graph.nodes[life.last].run != run);
   });
   std::ranges::stable_sort(lives, std::greater{}, &Lifetime::bytes);
+  graph.is_planned = true;
   std::vector<Placed> placed;
   for (const Lifetime& life : lives) {
     const size_t offset = best_gap(placed, life);

@@ -22,10 +22,6 @@ void drop_unused(Graph& graph) {
   graph.nodes = std::move(kept);
 }
 
-bool is_planned(const Graph& graph) {
-  return std::ranges::any_of(graph.values, [](const auto& value) { return value.offset >= 0; });
-}
-
 void count(const Graph& graph, Report& report) {
   size_t run_end = 0;
   for (size_t at = 0; at < graph.nodes.size(); ++at) {
@@ -61,7 +57,7 @@ Report optimize(Graph& graph, const Options& options, const std::vector<Pass>& p
   Report report;
   changed.validate();
   for (const Pass& pass : passes) {
-    if (is_planned(changed) || !pass.run)
+    if (changed.is_planned || !pass.run)
       refuse(ErrorKind::value, "[optimize] passes",
              pass.run ? "none after reuse_memory" : "a function for each", in_quotes(pass.name));
     drop_unused(changed);
@@ -72,7 +68,7 @@ Report optimize(Graph& graph, const Options& options, const std::vector<Pass>& p
         std::ranges::any_of(changed.nodes, [](const Node& node) { return node.run >= 0; });
     pass.run(changed, options, report);
     changed.validate();
-    if (is_planned(changed)) continue;
+    if (changed.is_planned) continue;
     drop_unused(changed);
     if (was_folded) fold(changed, options, report);
     if (was_sunk) sink(changed, options, report);

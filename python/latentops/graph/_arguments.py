@@ -7,7 +7,18 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from latentops._cache import Fields, LatentCache
+
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, enum.Enum)
+
+
+def _cache_of(fields: Any, context: None) -> LatentCache:
+    cache = LatentCache.__new__(LatentCache)
+    cache.fields = Fields(*fields)
+    return cache
+
+
+pytree.register_pytree_node(LatentCache, lambda cache: (list(cache.fields), None), _cache_of)
 
 
 def storage_of(tensor: torch.Tensor) -> int:

@@ -12,6 +12,7 @@ from latentops import _native
 from latentops.graph import _host, _nodes
 from latentops.graph._editor import schema_of
 from latentops.graph._nodes import aten, fake, is_static, shape
+from latentops.graph._tidy import is_rigid
 from latentops.torch._eager import type_name
 
 WEIGHTS, FIXED, CALL = range(3)  # the stages
@@ -106,5 +107,6 @@ class Lowered:
             [self._values[each] for each in _nodes.written(node)],
             [self._values[each] for each in _nodes.viewed(node)],
             _nodes.has_effects(node),
+            not (_nodes.shared(node) and is_rigid(node)) or bool(_nodes.written(node)),
         )
         self.sources[self._values[node]] = node

@@ -92,7 +92,7 @@ def _storages(value: Any) -> set[int]:
 
 def note_sharing(node: Node) -> None:
     """Record which arguments the result is a view of, while the fake tensors still say so."""
-    own = _storages(fake(node))
+    own = set() if node.target is aten.lift_fresh_copy.default else _storages(fake(node))
     node.meta["shares"] = [i for i, each in enumerate(leaves(node)) if own & _storages(fake(each))]
 
 

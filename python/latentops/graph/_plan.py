@@ -1,6 +1,6 @@
 """One kind of call, from the model to a function: capture, recognise, optimise and rebuild."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,12 +57,15 @@ class Shared:
             return torch.from_numpy(_native.new_pages(size))
 
 
-def _recognise(captured: Captured, arguments: Arguments, low: torch.dtype | None) -> Editor:
+def _storages(captured: Captured, arguments: Arguments) -> dict[Node, int]:
+    given = {**captured.state, **dict(zip(captured.inputs, arguments.tensors, strict=True))}
+    return {node: storage_of(t) for node, t in given.items() if isinstance(t, torch.Tensor)}
+
+
+def _recognise(captured: Captured, storages: Mapping[Node, int], low: torch.dtype | None) -> Editor:
     _tidy.inline_modes(captured.module)
     editor = Editor(captured.module.graph)
-    given = {**captured.state, **dict(zip(captured.inputs, arguments.tensors, strict=True))}
-    tensors = {node: value for node, value in given.items() if isinstance(value, torch.Tensor)}
-    _tidy.tidy(editor, {node: storage_of(tensor) for node, tensor in tensors.items()})
+    _tidy.tidy(editor, storages)
     for spelling in _SPELLINGS:
         editor.sweep(spelling)
     if low is not None:
@@ -89,9 +92,12 @@ class Plan:
     ):
         with TRACING:
             captured = capture(model, arguments)
-            editor = _recognise(captured, arguments, settings.precision)
+            storages = _storages(captured, arguments)
+            editor = _recognise(captured, storages, settings.precision)
         stages = _stages_of(captured, arguments, settings)
         lowered = Lowered(editor.graph, stages)
+        changing = [storage for node, storage in storages.items() if _tidy.is_rigid(node)]
+        lowered.core.inputs_may_overlap = len(set(changing)) < len(changing)
         fields = lowered.core.optimize(
             settings.force, settings.inductor, settings.passes, editor.misses
         )
@@ -108,7 +114,7 @@ class Plan:
         }
         inputs = [rebuilt.placeholders[node] for node in captured.inputs]
         self._stages = Stages(rebuilt, state, inputs, shared.memo, settings.inductor)
-        self._runs, self._assemble, self._shared = rebuilt.runs, captured.assemble, shared
+        self._assemble, self._shared = captured.assemble, shared
         self._device = lowered.device
         self._arena_size = 0 if settings.inductor else lowered.core.arena_size
 

@@ -13,7 +13,7 @@ from latentops.graph import _host
 from latentops.graph._editor import schema_of
 from latentops.graph._lower import CALL, WEIGHTS, Lowered
 from latentops.graph._nodes import aten
-from latentops.graph._runs import NativeRun, operator_arguments
+from latentops.graph._runs import NativeRun
 
 _OPERATION, _OFFER, _HOST, _PERMUTE, _SLICE = range(5)
 
@@ -40,7 +40,6 @@ class Rebuilt:
         self._core, self._sources, self._for_inductor = lowered.core, lowered.sources, for_inductor
         self._folds = folds
         self.graph = Graph()
-        self.runs: list[NativeRun] = []
         self.arena = self._staged(self.graph.placeholder("arena"), CALL)
         self.placeholders: dict[Node, Node] = {}
         self._nodes: dict[int, Node] = {}
@@ -87,19 +86,15 @@ class Rebuilt:
     def _add_run(self, first: int, steps: Sequence[_Step], needed: set[int]) -> None:
         made = [value for step in steps if step.kind == _OPERATION for value in step.results]
         written = {value for step in steps for value in step.written}
-        run = NativeRun(self._core, first, [value for value in made if value in needed], written)
-        self.runs.append(run)
+        run = NativeRun(self._core, first, made, needed, written)
         stage, inputs = steps[0].stage, [self._nodes[value] for value in run.inputs]
-        if stage == CALL and self._for_inductor:
-            node = self._add(
-                stage, torch.ops.latentops._run.default, *operator_arguments(run, inputs)
-            )
-        else:
+        is_operator = stage == CALL and self._for_inductor
 
-            def native(*tensors: Any) -> Any:
-                return run(*tensors)
+        def native(arena: Any, *tensors: Any) -> Any:
+            return run.as_operator(*tensors) if is_operator else run(arena, *tensors)
 
-            node = self._add(stage, native, self.arena if stage == CALL else None, *inputs)
+        arena = self.arena if stage == CALL and not is_operator else None
+        node = self._add(stage, native, arena, *inputs)
         if stage != CALL:  # Then it is one operator.
             operands = [
                 [run.inputs.index(o[0])] if isinstance(o, tuple) else o for o in steps[0].operands

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,14 +32,14 @@ class NativeRun:
     """`results` are the values that a call returns: new tensors, then views of the arena."""
 
     def __init__(
-        self, core: _native.Graph, first: int, read_later: Sequence[int], written: Container[int]
+        self, core: _native.Graph, first: int, made: Sequence[int], needed: Container[int], written: Container[int]
     ):
         self._run = _native.Run(core, first)
         self.inputs, fresh = self._run.inputs(), self._run.results()
-        placed = [value for value in read_later if value not in fresh]
+        placed = [value for value in made if value in needed and value not in fresh]
         self.results = fresh + placed
         self.written = [i for i, value in enumerate(self.inputs) if value in written]
-        self.arena_size = core.arena_size
+        self.arena_size = core.arena_size if any(core.value(v)[2] >= 0 for v in made) else 0
         self._fresh = [_describe(core, value) for value in fresh]
         self._placed = [_describe(core, value) for value in placed]
         self.number = next(_NUMBERS)
@@ -48,19 +48,30 @@ class NativeRun:
     def new_results(self, like: Tensor) -> list[Tensor]:
         return [like.new_empty(each.shape, dtype=each.dtype) for each in self._fresh]
 
-    def __call__(self, arena: Tensor | None, *inputs: Tensor) -> list[Tensor]:
-        results = self.new_results(inputs[0])
+    def fill(self, arena: Tensor | None, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        """Kernels are slow on a last axis with gaps, so such an input is copied first."""
         given = [
-            each
-            if i in self.written or each.ndim < 2 or each.stride(-1) <= 1
-            else each.contiguous()
-            for i, each in enumerate(inputs)
+            x if i in self.written or x.ndim < 2 or x.stride(-1) <= 1 else x.contiguous()
+            for i, x in enumerate(inputs)
         ]
         self._run(arena, *given, *results)
         if self.written:
             increment_versions([inputs[i] for i in self.written])
+
+    def __call__(self, arena: Tensor | None, *inputs: Tensor) -> list[Tensor]:
+        results = self.new_results(inputs[0])
+        self.fill(arena, inputs, results)
         if arena is not None:
             results += [arena.view(each.dtype).as_strided(*each[1:]) for each in self._placed]
+        return results
+
+    def as_operator(self, *inputs: Tensor) -> list[Tensor]:
+        """The same, for Inductor. `sizes` is there for its cache, which outlives the numbers."""
+        read = [x for i, x in enumerate(inputs) if i not in self.written]
+        if not self.written:
+            return list(torch.ops.latentops._run(self.number, repr(self._fresh), read))
+        results = self.new_results(inputs[0])
+        torch.ops.latentops._fill(self.number, read, [*(inputs[i] for i in self.written), *results])
         return results
 
 
@@ -69,25 +80,29 @@ _NUMBERS = itertools.count()
 _RUNS: weakref.WeakValueDictionary[int, NativeRun] = weakref.WeakValueDictionary()
 
 
-def _call(number: int, sizes: str, read: list[Tensor], written: list[Tensor]) -> list[Tensor]:
+def _fill(number: int, read: list[Tensor], written: list[Tensor]) -> None:
     run, inputs = _RUNS[number], list(read)
-    for position, tensor in zip(run.written, written, strict=True):
+    for position, tensor in zip(run.written, written, strict=False):
         inputs.insert(position, tensor)
     arena = inputs[0].new_empty(run.arena_size, dtype=torch.uint8) if run.arena_size else None
-    return run(arena, *inputs)
+    run.fill(arena, inputs, written[len(run.written) :])
 
 
-def _fake(number: int, sizes: str, read: list[Tensor], written: list[Tensor]) -> list[Tensor]:
-    return _RUNS[number].new_results([*read, *written][0])
+def _new_results(number: int, sizes: str, read: list[Tensor]) -> list[Tensor]:
+    return _RUNS[number].new_results(read[0])
 
 
+def _run(number: int, sizes: str, read: list[Tensor]) -> list[Tensor]:
+    results = _new_results(number, sizes, read)
+    _fill(number, read, results)
+    return results
+
+
+# An operator that writes may return no list.
 _LIBRARY = torch.library.Library("latentops", "FRAGMENT")
-_LIBRARY.define("_run(int number, str sizes, Tensor[] read, Tensor(a!)[] written) -> Tensor[]")
-_LIBRARY.impl("_run", _call, "CompositeExplicitAutograd")
-torch.library.register_fake("latentops::_run", _fake, lib=_LIBRARY)
-
-
-def operator_arguments(run: NativeRun, inputs: Sequence[Any]) -> tuple[Any, ...]:
-    """`sizes` is there for Inductor's cache, which outlives the numbers."""
-    read = [each for i, each in enumerate(inputs) if i not in run.written]
-    return run.number, repr(run._fresh), read, [inputs[i] for i in run.written]
+_LIBRARY.define("_run(int number, str sizes, Tensor[] read) -> Tensor[]")
+_LIBRARY.impl("_run", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("latentops::_run", _new_results, lib=_LIBRARY)
+_LIBRARY.define("_fill(int number, Tensor[] read, Tensor(a!)[] written) -> ()")
+_LIBRARY.impl("_fill", _fill, "CompositeExplicitAutograd")
+torch.library.register_fake("latentops::_fill", lambda *_: None, lib=_LIBRARY)

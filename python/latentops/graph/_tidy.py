@@ -85,9 +85,15 @@ def _out_of_place(editor: Editor, node: Node) -> Node | None:
     return new
 
 
-def _pinned(editor: Editor, node: Node, root: Node | None) -> Node:
+def _is_channels_last(node: Node) -> bool:
+    x = fake(node) if is_static(node) and fake(node).ndim == 4 else None
+    return x is not None and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
+
+
+def _pinned(editor: Editor, node: Node, root: Node | None, is_dense: bool = False) -> Node:
     """`root` owns the memory. If it may have become a view, the pin must copy."""
-    strides = list(torch.empty_like(fake(node)).stride())
+    layout = torch.contiguous_format if is_dense else torch.preserve_format
+    strides = list(torch.empty_like(fake(node), memory_format=layout).stride())
     copies = root is not None and (
         _name(root) in _COPIES
         or (root.target is not operator.getitem and bool(_nodes.viewed(root)))
@@ -115,13 +121,19 @@ def _pin_rigid_values(editor: Editor, storages: Mapping[Node, int]) -> None:
 
 
 def _pin_what_is_seen(editor: Editor) -> None:
+    # Whether an image inherits channels-last strides can turn on the stride of a batch of one, where
+    # the trace differs from eager mode. Unless the model asks for them, row-major is the safe guess.
+    is_asked = any(map(_is_channels_last, editor.graph.find_nodes(op="placeholder")))
     for node in list(editor.graph.nodes):
         is_result = node.op == "output"
         sees = node.target in _NEED_STRIDES or _nodes.is_random(node) or _nodes.is_foreign(node)
         for each in node.all_input_nodes if is_result or sees else ():
             root = _root(each)
             if is_static(each) and not is_rigid(each) and root.op == "call_function":
-                node.replace_input_with(each, _pinned(editor, each, root if is_result else None))
+                is_inherited = is_result and not is_asked and not _nodes.viewed(each)
+                is_dense = is_inherited and _is_channels_last(each) and _name(each) != "clone"
+                pinned = _pinned(editor, each, root if is_result else None, is_dense)
+                node.replace_input_with(each, pinned)
 
 
 def _axes(node: Node) -> list[int] | None:

@@ -1,0 +1,75 @@
+"""Whole models: Stable Diffusion 1.5's three, with random weights, and two pretrained ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+
+import diffusers
+
+_DIFFUSERS: Any = diffusers
+_TRANSFORMERS: Any = transformers
+
+
+@dataclass
+class Case:
+    model: torch.nn.Module
+    inputs: dict[str, Any]
+    at_least: float  # the target, against the faster of `peers`
+    peers: tuple[str, ...] = ("eager", "torch.compile")
+    constant: list[str] = field(default_factory=list)
+    is_convolutional: bool = False
+
+
+def text_encoder() -> Case:
+    config = _TRANSFORMERS.CLIPTextConfig(
+        hidden_size=768, intermediate_size=3072, num_attention_heads=12, eos_token_id=2
+    )
+    return Case(_TRANSFORMERS.CLIPTextModel(config), {"input_ids": torch.randint(49408, (2, 77))}, 1)
+
+
+def unet() -> Case:
+    """One step for an image of 512 x 512, with and without the prompt."""
+    inputs = {
+        "sample": torch.randn(2, 4, 64, 64),
+        "timestep": torch.tensor(500),
+        "encoder_hidden_states": torch.randn(2, 77, 768),
+    }
+    model = _DIFFUSERS.UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
+    return Case(model, inputs, 1.4, constant=["encoder_hidden_states"], is_convolutional=True)
+
+
+def vae_decoder() -> Case:
+    model = _DIFFUSERS.AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 4,
+        up_block_types=["UpDecoderBlock2D"] * 4,
+        block_out_channels=(128, 256, 512, 512),
+        layers_per_block=2,
+    )
+    return Case(model.decoder, {"sample": torch.randn(1, 4, 64, 64)}, 1.4, is_convolutional=True)
+
+
+def gpt2() -> Case:
+    model = _TRANSFORMERS.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    return Case(model, {"input_ids": torch.randint(50257, (1, 256)), "use_cache": False}, 1, ("eager",))
+
+
+def whisper() -> Case:
+    model = _TRANSFORMERS.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny")
+    inputs = {
+        "input_features": torch.randn(1, 80, 3000) / 2,
+        "decoder_input_ids": torch.randint(50257, (1, 32)),
+        "use_cache": False,
+    }
+    return Case(model, inputs, 1, ("eager",))
+
+
+CASES: dict[str, Callable[[], Case]] = {
+    "encoder": text_encoder,
+    "unet": unet,
+    "vae": vae_decoder,
+    "gpt2": gpt2,
+    "whisper": whisper,
+}

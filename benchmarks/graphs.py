@@ -1,0 +1,131 @@
+"""Times optimised models beside eager and compiled ones. docs/performance.md has the method."""
+
+import argparse
+import ctypes
+import gc
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from torch._inductor import config as inductor_config
+from torch.utils import _pytree as pytree
+
+import machine
+from graph_cases import CASES, Case
+from latentops.graph import PASSES, optimize
+from report import Ratio, ratios_table
+from turns import Run, Turns, seconds_of, take_turns
+
+GIB = 2**30
+VARIANTS: dict[str, dict[str, Any]] = {
+    **{f"without {off}": {"passes": [name for name in PASSES if name != off]} for off in PASSES},
+    "inductor=True": {"inductor": True},
+}
+
+
+def resident(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
+
+
+def settled_memory() -> int:
+    """Give freed memory back, and start the high-water mark again."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident("VmRSS")
+
+
+class Contestant:
+    """Making it checks its result, and finds the memory that it adds to the weights in a call."""
+
+    def __init__(self, case: Case, make: Callable[[], Any], expected: torch.Tensor | None = None):
+        before, start = settled_memory(), time.perf_counter()
+        self.model = make()
+        self.run: Run = lambda model=self.model: model(**case.inputs)  # type: ignore[misc]
+        self.result: torch.Tensor = pytree.tree_leaves(self.run())[0]
+        self.first_seconds = time.perf_counter() - start
+        expected = self.result if expected is None else expected
+        self.error = float((self.result - expected).norm() / expected.norm())
+        if not self.error < 1e-4:
+            raise SystemExit(f"a result is off by {self.error:.1e}")
+        settled_memory()
+        self.seconds = seconds_of(self.run)
+        self.peak_bytes = resident("VmHWM") - before
+
+
+def race(contestants: dict[str, Contestant], rounds: int) -> Turns:
+    runs = {name: each.run for name, each in contestants.items()}
+    if min(each.seconds for each in contestants.values()) < 1:
+        return take_turns(runs, 5 * rounds)
+    times = [[seconds_of(run) for run in runs.values()] for _ in range(rounds)]
+    return Turns({name: [each[i] for each in times] for i, name in enumerate(runs)})
+
+
+def optimized(case: Case, **options: Any) -> Callable[[], Any]:
+    return lambda: optimize(case.model, (), case.inputs, constant=case.constant, **options)
+
+
+def measure(name: str, options: argparse.Namespace, console: Console) -> Ratio:
+    case = CASES[name]()
+    case.model.eval()
+    if case.is_convolutional:  # torch's best layout
+        case.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    weights = sum(each.nbytes for each in case.model.parameters())
+    contestants = {"eager": Contestant(case, lambda: case.model)}
+    expected = contestants["eager"].result
+    ours = contestants["ours"] = Contestant(case, optimized(case), expected)
+    if "torch.compile" in case.peers:
+        with inductor_config.patch(freezing=True):
+            contestants["torch.compile"] = Contestant(case, lambda: torch.compile(case.model), expected)
+    with inductor_config.patch(freezing=True):
+        turns = race(contestants, options.rounds)
+    title = f"{name}, {torch.get_num_threads()} threads"
+    table = Table(title, "s", "/ ours", "peak GiB", "first call, s", "error", box=box.SIMPLE_HEAD)
+
+    def add_row(label: str, each: Contestant, timed: Turns) -> None:
+        figures = timed.median(label), timed.ratio(label, "ours"), (weights + each.peak_bytes) / GIB
+        cells = *(f"{figure:.3f}" for figure in figures), f"{each.first_seconds:.0f}"
+        table.add_row(label, *cells, f"{each.error:.0e}")
+
+    for label in list(contestants):
+        add_row(label, contestants.pop(label), turns)
+    torch.compiler.reset()
+    for label in VARIANTS if options.variants and "torch.compile" in case.peers else ():
+        variant = Contestant(case, optimized(case, **VARIANTS[label]), expected)
+        add_row(label, variant, race({label: variant, "ours": ours}, options.rounds))
+        del variant
+    console.print(table, str(ours.model.report), markup=False)
+    ratio = min(turns.ratio(peer, "ours") for peer in case.peers)
+    return Ratio(f"{title}: torch / ours", ratio, at_least=case.at_least)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=CASES, nargs="+", default=list(CASES))
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2][: os.cpu_count()])
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each contestant takes")
+    parser.add_argument("--variants", action="store_true", help="also leave out each pass in turn")
+    options = parser.parse_args()
+    if min(*options.threads, options.rounds) < 1:
+        parser.error("counts must be positive")
+    machine.need_vectorising_compiler()
+    machine.keep_freed_memory()
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    console, ratios = Console(width=120), []
+    console.print(machine.describe())
+    for threads in options.threads:
+        torch.set_num_threads(threads)
+        ratios += [measure(name, options, console) for name in options.only]
+    console.print(ratios_table(ratios))
+
+
+if __name__ == "__main__":
+    main()

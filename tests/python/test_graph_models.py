@@ -1,0 +1,129 @@
+"""Small models of the real classes match eager mode, with the expected replacements."""
+
+import diffusers
+import pytest
+import torch
+import transformers
+
+import latentops as lo
+from graph_models import assert_same, check, randomised
+
+# Winograd's error is some 1e-5 for each convolution.
+THROUGH_CONVOLUTIONS = 1e-4
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def count(model, kind, test=lambda module: True):
+    return sum(isinstance(module, kind) and test(module) for module in model.modules())
+
+
+def is_3x3(conv):
+    return conv.kernel_size == (3, 3) and conv.stride == (1, 1)
+
+
+def small_unet():
+    return diffusers.UNet2DConditionModel(
+        block_out_channels=(32, 64),
+        layers_per_block=1,
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        cross_attention_dim=24,
+        attention_head_dim=4,
+    )
+
+
+def test_stable_diffusions_text_encoder():
+    config = transformers.CLIPTextConfig(
+        vocab_size=99, hidden_size=32, intermediate_size=64, num_hidden_layers=2, eos_token_id=2
+    )
+    model = randomised(transformers.CLIPTextModel(config))
+    report = check(model, torch.randint(99, (2, 77)))
+    assert report.replaced == {"attention": 2, "layer_norm": 5}
+
+
+def test_stable_diffusions_unet():
+    model = randomised(small_unet())
+    inputs = torch.randn(2, 4, 16, 16), torch.tensor(500), torch.randn(2, 77, 24)
+    options = {"force": True, "constant": ["encoder_hidden_states"]}
+    report = check(model, *inputs, tolerance=THROUGH_CONVOLUTIONS, **options)
+    blocks = count(model, diffusers.models.attention.BasicTransformerBlock)
+    resnets = count(model, diffusers.models.resnet.ResnetBlock2D)
+    assert report.replaced == {
+        "attention": 2 * blocks,
+        "conv2d_3x3": count(model, torch.nn.Conv2d, is_3x3),
+        "gelu": blocks,
+        "group_norm": blocks,
+        "group_norm_silu": 2 * resnets + 1,
+        "layer_norm": 3 * blocks,
+        "silu": resnets + 1,
+    }
+    # The weights of each convolution, and the prompt's keys and values.
+    assert report.folded >= report.replaced["conv2d_3x3"] + 2 * blocks
+    assert report.native_calls < report.operators
+    assert report.bytes_after < report.bytes_before / 5
+
+
+def test_stable_diffusions_vae():
+    model = diffusers.AutoencoderKL(
+        block_out_channels=(32, 32),
+        down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+    )
+    report = check(randomised(model).decode, torch.randn(1, 4, 16, 16), tolerance=1e-4)
+    resnets = count(model.decoder, diffusers.models.resnet.ResnetBlock2D)
+    assert report.replaced == {
+        "attention": 1,
+        "conv2d_3x3": count(model.decoder, torch.nn.Conv2d, is_3x3) - 1,  # not from 4 channels
+        "group_norm_silu": 2 * resnets + 1,
+    }
+
+
+def small_llama(attention):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 99}
+    config = transformers.LlamaConfig(
+        **sizes, num_attention_heads=4, num_key_value_heads=2, attn_implementation=attention
+    )
+    return randomised(transformers.LlamaForCausalLM(config))
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_llama_and_the_cache_that_it_returns(attention):
+    model = small_llama(attention)
+    fast = lo.graph.optimize(model, torch.randint(99, (2, 20)))
+    expected = {"add_rms_norm": 4, "attention": 2, "rms_norm": 1, "rope": 4}
+    assert fast.report.replaced == expected
+    with torch.no_grad():
+        ids = torch.randint(99, (2, 33))  # a longer prompt
+        results = fast(ids), model(ids)
+        assert type(results[0]) is type(results[1])
+        assert_same(*(result.logits for result in results))
+        steps = (model(ids[:, :1], past_key_values=each.past_key_values) for each in results)
+        assert_same(*(step.logits for step in steps))
+
+
+def test_generation_through_the_compile_back_end():
+    model, ids = small_llama("sdpa"), torch.randint(99, (1, 20))
+    expected = model.generate(ids, max_new_tokens=3, do_sample=False)
+    model.compile(backend="latentops")
+    with lo.profile() as profile:
+        assert torch.equal(model.generate(ids, max_new_tokens=3, do_sample=False), expected)
+    assert sum(call.op == "add_rms_norm" for call in profile.calls) == 3 * 4
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 3e-2), ("fp16", 4e-3)])
+def test_a_unet_in_16_bits_takes_and_returns_fp32(precision, tolerance):
+    model = randomised(small_unet())
+    inputs = torch.randn(1, 4, 8, 8), torch.tensor(500), torch.randn(1, 7, 24)
+    fast = lo.graph.optimize(model, inputs, precision=precision, force=True)
+    with torch.no_grad():
+        assert_same(fast(*inputs), model(*inputs), tolerance)
+    drawing = fast.report.graphviz.splitlines()
+    nodes = {line.split()[0]: line for line in drawing if line.startswith("  n") and "->" not in line}
+    for op, dtype in ("conv2d_3x3", precision), ("attention", precision), ("layer_norm", "fp32"):
+        made = [x for x in drawing if "->" in x and f'label="{op}' in nodes.get(x.split()[0], "")]
+        assert made
+        assert all(dtype in line for line in made)
