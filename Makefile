@@ -8,7 +8,8 @@ WITH_DEV := PATH="$(CURDIR)/$(DEV):$$PATH"
 BENCH_FLAGS ?=
 
 .PHONY: help demo dev dev-cuda test test-mindspore test-sanitizers test-emulated test-cuda test-package test-full
-.PHONY: test-gpu lint format bench bench-write bench-attention bench-models bench-diffusion bench-build
+.PHONY: test-gpu lint format bench bench-write bench-attention bench-models bench-diffusion bench-graphs
+.PHONY: bench-build
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -57,7 +58,7 @@ lint: dev-cuda ## Run clang-format, clang-tidy, ruff and mypy
 format: dev ## Reformat the code
 	@$(WITH_DEV) tools/lint --fix
 
-bench: bench-write bench-attention bench-models bench-diffusion ## Run all the benchmarks
+bench: bench-write bench-attention bench-models bench-diffusion bench-graphs ## Run all the benchmarks
 
 bench-write: bench-build ## Time the fused write beside the memory floor and torch
 	@$(WITH_DEV) python benchmarks/fused_write.py $(BENCH_FLAGS)
@@ -70,6 +71,9 @@ bench-models: dev ## Time patched transformers models beside stock ones
 
 bench-diffusion: dev ## Time sigmoid, the norms and the convolution beside torch
 	@$(WITH_DEV) python benchmarks/diffusion.py $(BENCH_FLAGS)
+
+bench-graphs: dev ## Time optimised models beside eager and compiled ones
+	@$(WITH_DEV) python benchmarks/graphs.py $(BENCH_FLAGS)
 
 bench-build: dev
 	@$(WITH_DEV) tools/cmake-build build/bench -S benchmarks -Dlatentops_DIR="$$($(DEV)/latentops cmake-dir)"

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import diffusers
 import torch
 import transformers
-
-import diffusers
 
 _DIFFUSERS: Any = diffusers
 _TRANSFORMERS: Any = transformers
@@ -19,7 +18,7 @@ class Case:
     inputs: dict[str, Any]
     at_least: float  # the target, against the faster of `peers`
     peers: tuple[str, ...] = ("eager", "torch.compile")
-    constant: list[str] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
     is_convolutional: bool = False
 
 
@@ -27,7 +26,9 @@ def text_encoder() -> Case:
     config = _TRANSFORMERS.CLIPTextConfig(
         hidden_size=768, intermediate_size=3072, num_attention_heads=12, eos_token_id=2
     )
-    return Case(_TRANSFORMERS.CLIPTextModel(config), {"input_ids": torch.randint(49408, (2, 77))}, 1)
+    inputs = {"input_ids": torch.randint(49408, (2, 77))}
+    # It is nearly all matrix products, whose weights only Inductor packs.
+    return Case(_TRANSFORMERS.CLIPTextModel(config), inputs, 1, options={"inductor": True})
 
 
 def unet() -> Case:
@@ -38,7 +39,9 @@ def unet() -> Case:
         "encoder_hidden_states": torch.randn(2, 77, 768),
     }
     model = _DIFFUSERS.UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
-    return Case(model, inputs, 1.4, constant=["encoder_hidden_states"], is_convolutional=True)
+    return Case(
+        model, inputs, 1.4, options={"constant": ["encoder_hidden_states"]}, is_convolutional=True
+    )
 
 
 def vae_decoder() -> Case:
@@ -53,7 +56,9 @@ def vae_decoder() -> Case:
 
 def gpt2() -> Case:
     model = _TRANSFORMERS.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-    return Case(model, {"input_ids": torch.randint(50257, (1, 256)), "use_cache": False}, 1, ("eager",))
+    return Case(
+        model, {"input_ids": torch.randint(50257, (1, 256)), "use_cache": False}, 1, ("eager",)
+    )
 
 
 def whisper() -> Case:

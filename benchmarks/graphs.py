@@ -23,10 +23,13 @@ from report import Ratio, ratios_table
 from turns import Run, Turns, seconds_of, take_turns
 
 GIB = 2**30
-VARIANTS: dict[str, dict[str, Any]] = {
-    **{f"without {off}": {"passes": [name for name in PASSES if name != off]} for off in PASSES},
-    "inductor=True": {"inductor": True},
-}
+
+
+def variants(case: Case) -> dict[str, dict[str, Any]]:
+    if case.options.get("inductor"):
+        return {"inductor=False": {"inductor": False}}
+    without = {f"without {off}": {"passes": [p for p in PASSES if p != off]} for off in PASSES}
+    return without if case.is_convolutional else {}
 
 
 def resident(field: str) -> int:
@@ -69,7 +72,7 @@ def race(contestants: dict[str, Contestant], rounds: int) -> Turns:
 
 
 def optimized(case: Case, **options: Any) -> Callable[[], Any]:
-    return lambda: optimize(case.model, (), case.inputs, constant=case.constant, **options)
+    return lambda: optimize(case.model, (), case.inputs, **case.options | options)
 
 
 def measure(name: str, options: argparse.Namespace, console: Console) -> Ratio:
@@ -83,7 +86,9 @@ def measure(name: str, options: argparse.Namespace, console: Console) -> Ratio:
     ours = contestants["ours"] = Contestant(case, optimized(case), expected)
     if "torch.compile" in case.peers:
         with inductor_config.patch(freezing=True):
-            contestants["torch.compile"] = Contestant(case, lambda: torch.compile(case.model), expected)
+            contestants["torch.compile"] = Contestant(
+                case, lambda: torch.compile(case.model), expected
+            )
     with inductor_config.patch(freezing=True):
         turns = race(contestants, options.rounds)
     title = f"{name}, {torch.get_num_threads()} threads"
@@ -97,8 +102,8 @@ def measure(name: str, options: argparse.Namespace, console: Console) -> Ratio:
     for label in list(contestants):
         add_row(label, contestants.pop(label), turns)
     torch.compiler.reset()
-    for label in VARIANTS if options.variants and "torch.compile" in case.peers else ():
-        variant = Contestant(case, optimized(case, **VARIANTS[label]), expected)
+    for label, changes in variants(case).items() if options.variants else ():
+        variant = Contestant(case, optimized(case, **changes), expected)
         add_row(label, variant, race({label: variant, "ours": ours}, options.rounds))
         del variant
     console.print(table, str(ours.model.report), markup=False)

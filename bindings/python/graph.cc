@@ -70,11 +70,13 @@ std::vector<int32_t> add_operator(Graph& graph, std::string_view op, const nb::d
 std::vector<int32_t> add_host(Graph& graph, const std::string& name, const nb::list& operands,
                               const std::vector<std::pair<std::string, Sizes>>& results,
                               const std::vector<int32_t>& written,
-                              const std::vector<int32_t>& viewed, bool has_effects, bool reads_data) {
+                              const std::vector<int32_t>& viewed, bool has_effects,
+                              bool reads_data) {
   graph::HostStep step{.name = name,
                        .written = values(written),
                        .viewed = values(viewed),
-                       .has_effects = has_effects, .reads_data = reads_data};
+                       .has_effects = has_effects,
+                       .reads_data = reads_data};
   for (const nb::handle operand : operands) step.operands.push_back(to_operand(operand));
   for (const auto& [dtype, shape] : results) step.results.push_back(to_spec(dtype, shape));
   return numbers(graph.host(std::move(step)));

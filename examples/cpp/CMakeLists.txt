@@ -8,3 +8,6 @@ target_link_libraries(write_cache PRIVATE latentops::latentops)
 
 add_executable(write_cache_static write_cache.cc)
 target_link_libraries(write_cache_static PRIVATE latentops::latentops_static)
+
+add_executable(graph graph.cc)
+target_link_libraries(graph PRIVATE latentops::latentops)

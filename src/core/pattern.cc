@@ -1,6 +1,7 @@
 #include "core/pattern.h"
 
 #include <algorithm>
+#include <charconv>
 #include <set>
 
 #include "latentops/check.h"
@@ -9,6 +10,14 @@ namespace latentops {
 namespace {
 
 constexpr size_t kMostSteps = 16;
+
+bool is_well_formed(const std::string& literal) {
+  if (literal[0] == '\'') return literal.size() > 1 && literal.back() == '\'';
+  double number = 0;
+  const char* const end = literal.data() + literal.size();
+  const auto [stop, error] = std::from_chars(literal.data(), end, number);
+  return stop == end && error == std::errc{};
+}
 
 class Parser {
  public:
@@ -67,8 +76,8 @@ class Parser {
     }
     for (const PatternStep& step : steps) {
       for (const std::string& name : step.arguments)
-        expect(is_literal(name) || known.contains(name),
-               text("an argument or an earlier result for ", in_quotes(name)));
+        expect(is_literal(name) ? is_well_formed(name) : known.contains(name),
+               text("an argument, an earlier result or a literal for ", in_quotes(name)));
       for (const std::string& name : step.results)
         expect(!is_literal(name) && known.insert(name).second,
                text("a new name for ", in_quotes(name)));

@@ -19,7 +19,8 @@ Flow::Flow(const Graph& graph) : uses_(graph.values.size()), families_(graph.val
     }
   }
   for (const Value value : graph.inputs)
-    families_[family(value)].is_callers |= graph.inputs_may_overlap && graph[value].stage == Stage::call;
+    families_[family(value)].is_callers |=
+        graph.inputs_may_overlap && graph[value].stage == Stage::call;
   for (const Value value : graph.outputs)
     uses_[number_of(value)].is_output = families_[family(value)].escapes = true;
 }

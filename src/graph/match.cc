@@ -35,7 +35,7 @@ bool has_name(const Graph& graph, const Node& node, const std::string& name) {
 
 // An operator's arguments that the step leaves out must have their defaults.
 bool bind_names(Match& match, const PatternStep& step, const Node& node,
-          const std::vector<Operand>& operands) {
+                const std::vector<Operand>& operands) {
   const size_t given = step.arguments.size();
   if (given > operands.size() || step.results.size() > node.results.size()) return false;
   if (node.kind == Kind::host && given < operands.size()) return false;

@@ -1,6 +1,8 @@
 // Streams, graphs, devices and workspaces.
 #include <latentops/latentops.h>
 
+#include "latentops/graph_passes.h"
+#include "latentops/graph_program.h"
 #include "latentops/profile.h"
 #include "small_calls.h"
 
@@ -74,6 +76,28 @@ TEST_F(Queue, AGraphOfAWriteFollowsLaterSlots) {
   replay(DeviceCall(CacheWriteArgs{.cache = cache_, .kv = kv, .slots = slots}),
          [&] { slots.fill(4); });
   EXPECT_EQ(first_column(rows_), (Values{1, 2, 3, 4, 9, 6}));
+}
+
+TEST_F(Queue, AnOptimisedGraphIsCapturedWhole) {
+  const Array x = numbered({2, kWidth});
+  const Array y(x.dtype, x.shape);
+  DeviceCall call(SigmoidArgs{x, y});  // for its copies of the two tensors
+  graph::Graph steps({DeviceType::cuda, 0});
+  graph::Value value = steps.input({x.dtype, x.shape});
+  for (const char* op : {"layer_norm", "gelu", "sigmoid"})
+    value = steps.offer(op, {{"x", value}})[0];
+  steps.output(value);
+  const graph::Report report = graph::optimize(steps);
+  EXPECT_EQ(std::pair(report.operators, report.native_calls), std::pair(2, 1));
+  const graph::Program program(steps, {});
+  const DeviceMemory arena = device_memory(program.workspace_size());
+  const Context context{.workspace = {arena.get(), program.workspace_size()},
+                        .stream = call.stream()};
+  replay(
+      call, [&] { program({&call.tensor("x"), 1}, {&call.tensor("y"), 1}, context); },
+      [&] { x.fill([](int64_t i) { return i % 2 == 0 ? 7 : 5; }); });
+  const double gelu_of_one = (1 + std::erf(std::sqrt(0.5))) / 2;
+  EXPECT_NEAR(y.get(kWidth), 1 / (1 + std::exp(-gelu_of_one)), 0x1p-8);
 }
 
 // A page of 2^26 rows leaves room for the scores of one token at a time.

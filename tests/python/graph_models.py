@@ -2,7 +2,9 @@
 
 import copy
 
+import diffusers
 import torch
+import transformers
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -88,3 +90,32 @@ class Block(nn.Module):
 
 def block_inputs(side=16):
     return torch.randn(2, 32, side, side), torch.randn(2, 8)
+
+
+def small_text_encoder():
+    config = transformers.CLIPTextConfig(
+        vocab_size=99, hidden_size=32, intermediate_size=64, num_hidden_layers=2, eos_token_id=2
+    )
+    return randomised(transformers.CLIPTextModel(config))
+
+
+def small_unet():
+    model = diffusers.UNet2DConditionModel(
+        sample_size=16,
+        block_out_channels=(32, 64),
+        layers_per_block=1,
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        cross_attention_dim=32,
+        attention_head_dim=4,
+    )
+    return randomised(model)
+
+
+def small_vae():
+    model = diffusers.AutoencoderKL(
+        block_out_channels=(32, 32),
+        down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+    )
+    return randomised(model)

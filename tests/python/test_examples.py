@@ -3,11 +3,15 @@
 import re
 import sys
 
+import diffusers
+import numpy as np
+import PIL.Image
 import pytest
 import tokenizers
 import torch
 import transformers
 
+import graph_models
 import latentops as lo
 import models
 from support import ROOT, run
@@ -27,6 +31,10 @@ def test_an_example_builds_shared_and_static(language, tmp_path):
     run("cmake", "--build", tmp_path)
     assert run(tmp_path / "write_cache") == EXPECTED
     assert run(tmp_path / "write_cache_static") == EXPECTED
+    if language == "cpp":
+        printed = run(tmp_path / "graph")
+        assert "2 x group_norm_silu" in printed
+        assert printed.endswith("same results: yes\n")
 
 
 def test_the_int8_example_is_within_half_a_step():
@@ -61,6 +69,28 @@ def test_the_generate_example_prints_the_stock_models_text(model_folder):
         models.small_model("youtu"), input_ids=torch.tensor([[5, 9, 7]])
     ).sequences
     assert " ".join(f"w{number}" for number in ids[0, 3:]) in printed.splitlines()
+
+
+def test_the_text_to_image_example_draws_the_stock_pipelines_picture(tmp_path):
+    words = {"<|startoftext|>": 0, "a</w>": 1, "<|endoftext|>": 2}
+    pipeline = diffusers.StableDiffusionPipeline(
+        graph_models.small_vae(),
+        graph_models.small_text_encoder(),
+        transformers.CLIPTokenizer(words, [], model_max_length=77),
+        graph_models.small_unet(),
+        diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        None,
+        None,
+        requires_safety_checker=False,
+    )
+    pipeline.save_pretrained(tmp_path)
+    example, output = ROOT / "examples" / "text_to_image.py", tmp_path / "image.png"
+    assert "conv2d_3x3" in run(
+        sys.executable, example, tmp_path, "a", "--steps=3", f"--output={output}"
+    )
+    expected = pipeline("a", num_inference_steps=3, generator=torch.Generator().manual_seed(0))
+    difference = np.asarray(PIL.Image.open(output), int) - np.asarray(expected.images[0], int)
+    assert np.abs(difference).max() <= 1
 
 
 def test_the_readmes_python_runs(model_folder):

@@ -212,7 +212,9 @@ def test_control_flow_and_sizes_that_depend_on_data():
         return functional.silu(y[y[:, 0] > 0.3]), y.max(1).indices
 
     for sign in 1, -1:
-        assert check(model, sign * torch.arange(32.0).sin().view(4, 8)).replaced == {"layer_norm": 1}
+        assert check(model, sign * torch.arange(32.0).sin().view(4, 8)).replaced == {
+            "layer_norm": 1
+        }
 
 
 STEPS = [

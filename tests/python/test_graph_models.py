@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import latentops as lo
-from graph_models import assert_same, check, randomised
+from graph_models import assert_same, check, randomised, small_text_encoder, small_unet, small_vae
 
 # Winograd's error is some 1e-5 for each convolution.
 THROUGH_CONVOLUTIONS = 1e-4
@@ -25,29 +25,15 @@ def is_3x3(conv):
     return conv.kernel_size == (3, 3) and conv.stride == (1, 1)
 
 
-def small_unet():
-    return diffusers.UNet2DConditionModel(
-        block_out_channels=(32, 64),
-        layers_per_block=1,
-        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
-        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
-        cross_attention_dim=24,
-        attention_head_dim=4,
-    )
-
-
 def test_stable_diffusions_text_encoder():
-    config = transformers.CLIPTextConfig(
-        vocab_size=99, hidden_size=32, intermediate_size=64, num_hidden_layers=2, eos_token_id=2
-    )
-    model = randomised(transformers.CLIPTextModel(config))
+    model = small_text_encoder()
     report = check(model, torch.randint(99, (2, 77)))
     assert report.replaced == {"attention": 2, "layer_norm": 5}
 
 
 def test_stable_diffusions_unet():
-    model = randomised(small_unet())
-    inputs = torch.randn(2, 4, 16, 16), torch.tensor(500), torch.randn(2, 77, 24)
+    model = small_unet()
+    inputs = torch.randn(2, 4, 16, 16), torch.tensor(500), torch.randn(2, 77, 32)
     options = {"force": True, "constant": ["encoder_hidden_states"]}
     report = check(model, *inputs, tolerance=THROUGH_CONVOLUTIONS, **options)
     blocks = count(model, diffusers.models.attention.BasicTransformerBlock)
@@ -68,12 +54,8 @@ def test_stable_diffusions_unet():
 
 
 def test_stable_diffusions_vae():
-    model = diffusers.AutoencoderKL(
-        block_out_channels=(32, 32),
-        down_block_types=["DownEncoderBlock2D"] * 2,
-        up_block_types=["UpDecoderBlock2D"] * 2,
-    )
-    report = check(randomised(model).decode, torch.randn(1, 4, 16, 16), tolerance=1e-4)
+    model = small_vae()
+    report = check(model.decode, torch.randn(1, 4, 16, 16), tolerance=THROUGH_CONVOLUTIONS)
     resnets = count(model.decoder, diffusers.models.resnet.ResnetBlock2D)
     assert report.replaced == {
         "attention": 1,
@@ -116,13 +98,15 @@ def test_generation_through_the_compile_back_end():
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 3e-2), ("fp16", 4e-3)])
 def test_a_unet_in_16_bits_takes_and_returns_fp32(precision, tolerance):
-    model = randomised(small_unet())
-    inputs = torch.randn(1, 4, 8, 8), torch.tensor(500), torch.randn(1, 7, 24)
+    model = small_unet()
+    inputs = torch.randn(1, 4, 8, 8), torch.tensor(500), torch.randn(1, 7, 32)
     fast = lo.graph.optimize(model, inputs, precision=precision, force=True)
     with torch.no_grad():
         assert_same(fast(*inputs), model(*inputs), tolerance)
     drawing = fast.report.graphviz.splitlines()
-    nodes = {line.split()[0]: line for line in drawing if line.startswith("  n") and "->" not in line}
+    nodes = {
+        line.split()[0]: line for line in drawing if line.startswith("  n") and "->" not in line
+    }
     for op, dtype in ("conv2d_3x3", precision), ("attention", precision), ("layer_norm", "fp32"):
         made = [x for x in drawing if "->" in x and f'label="{op}' in nodes.get(x.split()[0], "")]
         assert made

@@ -34,27 +34,11 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, options: Sequence[Any
     """On channels-last images. `options` are the stride, padding, dilation and groups."""
     x = x.contiguous().permute(0, 3, 1, 2)
     bias = None if bias is None else bias.to(x.dtype)
-    if not weight.is_mkldnn:
-        return functional.conv2d(x, weight.to(x.dtype), bias, *options).permute(0, 2, 3, 1)
-    stride, padding, dilation, groups = options
-    convolve = torch.ops.mkldnn._convolution_pointwise
-    out: Tensor = convolve(x, weight, bias, padding, stride, dilation, groups, "none", [], "")
-    return out.permute(0, 2, 3, 1)
+    return functional.conv2d(x, weight.to(x.dtype), bias, *options).permute(0, 2, 3, 1)
 
 
-def pack_for_conv2d(weight: Tensor, dtype: torch.dtype, options: Sequence[Any]) -> Tensor:
-    """Return weights in the order that torch would put them in at each call."""
-    weight = weight.to(dtype).contiguous(memory_format=torch.channels_last)
-    stride, padding, dilation, groups = options
-    if not weight.is_cpu or not torch.backends.mkldnn.is_available() or isinstance(padding, str):
-        return weight
-    onednn = torch.ops.mkldnn
-    if dtype != torch.float32 and not (
-        dtype == torch.bfloat16 and onednn._is_mkldnn_bf16_supported()
-    ):
-        return weight
-    packed: Tensor = onednn._reorder_convolution_weight(weight, padding, stride, dilation, groups)
-    return packed
+def pack_for_conv2d(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype).contiguous(memory_format=torch.channels_last)
 
 
 def options_3x3(padding: int) -> Sequence[Any]:

@@ -33,6 +33,7 @@ class _Planner:
     def __init__(self, model: torch.nn.Module, settings: Settings) -> None:
         self.model, self.settings = model, settings
         self.lock = threading.Lock()
+        self.report: Report | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -67,6 +68,8 @@ class Optimized(torch.nn.Module):
     @property
     def report(self) -> Report:
         """The report for the shapes of the latest call."""
+        if self._planner.report is None:
+            raise RuntimeError("[optimize] has no report yet; call the model, or give an example")
         return self._planner.report
 
     def reset(self) -> None:
@@ -143,7 +146,7 @@ def _constants(model: Any, names: Sequence[str], given: Mapping[str, Any]) -> fr
 
 def optimize(
     model: Callable[..., Any],
-    example_inputs: Any = (),
+    example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     *,
     force: bool = False,
@@ -157,7 +160,8 @@ def optimize(
     Args:
         model: A module in `eval()` mode, or a function, that `torch.export` can follow.
         example_inputs: The positional arguments of a call: a tuple, or one tensor.
-        example_kwargs: Its keyword arguments. Calls of other shapes are planned when they come.
+        example_kwargs: Its keyword arguments. Calls of other shapes are planned when they come,
+            as is the first if there is no example.
         force: Use our operators wherever they match, even where torch's are faster.
         constant: The names of arguments that seldom change, such as a prompt's embedding. What
             depends on them and the weights alone is computed again only when they do.
@@ -167,8 +171,9 @@ def optimize(
     """
     if not callable(model):
         _refuse(TypeError, "model", "a module or a function", type(model).__name__)
-    if isinstance(example_inputs, torch.Tensor):
-        example_inputs = (example_inputs,)
+    has_example = example_inputs is not None or example_kwargs is not None
+    if isinstance(example_inputs, torch.Tensor | None):
+        example_inputs = () if example_inputs is None else (example_inputs,)
     if not isinstance(example_inputs, (tuple, list)):
         _refuse(TypeError, "example_inputs", "a tuple", type(example_inputs).__name__)
     if not isinstance(example_kwargs, Mapping | None):
@@ -180,6 +185,7 @@ def optimize(
     fast = Optimized(
         model, settings._replace(constant=_constants(model, _names("constant", constant), kwargs))
     )
-    with torch.no_grad(), torch._C._DisableAutocast():
-        fast._planner.plan_for(Arguments(tuple(example_inputs), kwargs))
+    if has_example:
+        with torch.no_grad(), torch._C._DisableAutocast():
+            fast._planner.plan_for(Arguments(tuple(example_inputs), kwargs))
     return fast

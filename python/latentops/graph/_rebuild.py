@@ -133,10 +133,10 @@ class Rebuilt:
     def _convolution(
         self, step: _Step, x: Node, weight: Node, bias: Any, options: Any = None, padding: int = 0
     ) -> Node:
-        """torch's own convolutions get their weights packed once too, if anything is folded."""
+        """torch's own convolutions get channels-last weights, if anything is folded."""
         options = options or _host.options_3x3(padding)
         name = self._core.value(step.results[0])[0]
         if weight.meta["stage"] < step.stage and self._folds and name != "no tensor":
             dtype = getattr(torch, long_name(name))
-            weight = self._add(weight.meta["stage"], _host.pack_for_conv2d, weight, dtype, options)
+            weight = self._add(weight.meta["stage"], _host.pack_for_conv2d, weight, dtype)
         return self._add(step.stage, _host.conv2d, x, weight, bias, options)

@@ -32,7 +32,12 @@ class NativeRun:
     """`results` are the values that a call returns: new tensors, then views of the arena."""
 
     def __init__(
-        self, core: _native.Graph, first: int, made: Sequence[int], needed: Container[int], written: Container[int]
+        self,
+        core: _native.Graph,
+        first: int,
+        made: Sequence[int],
+        needed: Container[int],
+        written: Container[int],
     ):
         self._run = _native.Run(core, first)
         self.inputs, fresh = self._run.inputs(), self._run.results()
@@ -48,7 +53,9 @@ class NativeRun:
     def new_results(self, like: Tensor) -> list[Tensor]:
         return [like.new_empty(each.shape, dtype=each.dtype) for each in self._fresh]
 
-    def fill(self, arena: Tensor | None, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    def fill(
+        self, arena: Tensor | None, inputs: Sequence[Tensor], results: Sequence[Tensor]
+    ) -> None:
         """Kernels are slow on a last axis with gaps, so such an input is copied first."""
         given = [
             x if i in self.written or x.ndim < 2 or x.stride(-1) <= 1 else x.contiguous()

@@ -87,7 +87,11 @@ def _out_of_place(editor: Editor, node: Node) -> Node | None:
 
 def _is_channels_last(node: Node) -> bool:
     x = fake(node) if is_static(node) and fake(node).ndim == 4 else None
-    return x is not None and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
+    return (
+        x is not None
+        and not x.is_contiguous()
+        and x.is_contiguous(memory_format=torch.channels_last)
+    )
 
 
 def _pinned(editor: Editor, node: Node, root: Node | None, is_dense: bool = False) -> Node:
@@ -121,8 +125,8 @@ def _pin_rigid_values(editor: Editor, storages: Mapping[Node, int]) -> None:
 
 
 def _pin_what_is_seen(editor: Editor) -> None:
-    # Whether an image inherits channels-last strides can turn on the stride of a batch of one, where
-    # the trace differs from eager mode. Unless the model asks for them, row-major is the safe guess.
+    # Whether an image inherits channels-last strides can turn on the stride of a batch of one,
+    # where the trace differs from eager mode. Unless they are asked for, row-major is the safe one.
     is_asked = any(map(_is_channels_last, editor.graph.find_nodes(op="placeholder")))
     for node in list(editor.graph.nodes):
         is_result = node.op == "output"
