@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import latentops as lo
 from graph_models import Block, assert_same, block_inputs, check, randomised, rms_norm
+from torch_support import misalign
 
 PASSES = lo.graph.PASSES
 
@@ -57,6 +58,10 @@ def test_the_original_is_unchanged_and_shared(block):
     assert_same(block.state_dict(), before, tolerance=0)
     assert fast.original is block
     assert fast.project is block.project
+
+
+def test_weights_may_start_at_any_byte(block):
+    assert check(misalign(block), *block_inputs()).replaced["conv2d_3x3"] == 2
 
 
 def test_other_shapes_are_planned_again_with_the_same_packed_weights(block):

@@ -29,6 +29,7 @@ from models import (
     stock_and_patched,
     tokens,
 )
+from torch_support import misalign
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 dense_and_sparse = pytest.mark.parametrize("family", ["deepseek_v3", "glm_moe_dsa"])
@@ -58,6 +59,12 @@ def test_a_left_padded_batch_generates_the_same(family, options):
     stock, patched = stock_and_patched(family)
     options = options | left_padded(13, 1, 22)
     assert_same_generation(generate(patched, **options), generate(stock, **options))
+
+
+@dense_and_sparse
+def test_weights_may_start_at_any_byte(family):
+    stock, patched = stock_and_patched(family)
+    assert_close(misalign(patched)(tokens(2, 9)).logits, stock(tokens(2, 9)).logits)
 
 
 @every_family

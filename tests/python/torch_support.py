@@ -32,3 +32,15 @@ def to_numpy(value):
 
 def assert_tensors_written(call):
     assert_written({name: to_numpy(value) for name, value in call.items()})
+
+
+def misalign(model):
+    """Start each parameter at an odd address, as one mapped from a safetensors file may."""
+    for parameter in model.parameters():
+        memory = bytearray(
+            b"-" + parameter.detach().contiguous().view(torch.uint8).numpy().tobytes()
+        )
+        parameter.data = torch.frombuffer(memory, dtype=parameter.dtype, offset=1).view(
+            parameter.shape
+        )
+    return model

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from latentops import _native
 from latentops._results import long_name
-from latentops.torch._eager import increment_versions
+from latentops.torch._eager import aligned, increment_versions
 
 
 class _Result(NamedTuple):
@@ -26,6 +26,11 @@ def _describe(core: _native.Graph, value: int) -> _Result:
     return _Result(
         dtype, sizes, torch.empty(sizes, device="meta").stride(), offset // dtype.itemsize
     )
+
+
+def _fit_to_read(x: Tensor) -> Tensor:
+    """Kernels are slow on a last axis with gaps, so such an input is copied."""
+    return aligned(x if x.ndim < 2 or x.stride(-1) <= 1 else x.contiguous())
 
 
 class NativeRun:
@@ -56,11 +61,7 @@ class NativeRun:
     def fill(
         self, arena: Tensor | None, inputs: Sequence[Tensor], results: Sequence[Tensor]
     ) -> None:
-        """Kernels are slow on a last axis with gaps, so such an input is copied first."""
-        given = [
-            x if i in self.written or x.ndim < 2 or x.stride(-1) <= 1 else x.contiguous()
-            for i, x in enumerate(inputs)
-        ]
+        given = [x if i in self.written else _fit_to_read(x) for i, x in enumerate(inputs)]
         self._run(arena, *given, *results)
         if self.written:
             increment_versions([inputs[i] for i in self.written])

@@ -36,6 +36,11 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """Weights that are mapped from a safetensors file may start at any byte. Copy such a one."""
+    return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
+
+
 def autocast_type(device: str) -> str:
     """Return the low type's name, or nothing if autocast is off on that kind of device."""
     is_on = _HAS_OPERATORS and torch.is_autocast_enabled(device)

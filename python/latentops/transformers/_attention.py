@@ -9,6 +9,7 @@ from torch import nn
 
 import latentops as lo
 from latentops._ops import RopeStyle
+from latentops.torch._eager import aligned
 from latentops.transformers._families import Family
 from latentops.transformers._forms import Operands, absorbed, expanded
 from latentops.transformers._step import Sizes, Step
@@ -89,7 +90,7 @@ class PagedAttention(nn.Module):
         self, hidden: torch.Tensor, positions: Any, step: Step, cos: torch.Tensor, sin: torch.Tensor
     ) -> Any:
         style = self.family.rope or ("pairs_to_halves" if self.config.rope_interleave else "halves")
-        gamma, scale = self.kv_a_layernorm.weight.float(), self.scaling
+        gamma, scale = aligned(self.kv_a_layernorm.weight.float()), self.scaling
         if self.family.scales_low_ranks:
             gamma, scale = gamma * self.mla_scale_kv_lora, scale * self.mla_scale_q_lora
         cache, kv = step.cache(self.layer_idx), self.kv_a_proj_with_mqa(hidden).flatten(0, 1)
