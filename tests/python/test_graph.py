@@ -91,6 +91,7 @@ def test_plain_arguments_and_structures():
         lambda block: setattr(block.convs[1], "weight", nn.Parameter(torch.randn(32, 32, 3, 3))),
         lambda block: block.convs.__setitem__(0, nn.Identity().eval()),
         lambda block: lo.set_max_isa("portable"),
+        lambda block: setattr(block.project, "bias", None),
     ],
 )
 def test_a_change_to_the_model_is_followed(block, change):
@@ -99,6 +100,73 @@ def test_a_change_to_the_model_is_followed(block, change):
     fast(*inputs)
     change(block)
     assert_same(fast(*inputs), block(*inputs))
+
+
+def test_what_is_added_or_switched_is_followed():
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Dropout(1)).eval()
+    x = torch.randn(2, 8)
+    fast = lo.graph.optimize(model, x)
+    for change in (
+        lambda: setattr(model[0], "bias", nn.Parameter(torch.randn(8))),
+        lambda: model.append(nn.ReLU()),
+        model[1].train,
+    ):
+        change()
+        assert_same(fast(x), model(x))
+
+
+def test_a_function_follows_the_modules_that_it_names(block):
+    inputs = block_inputs()
+    fast = lo.graph.optimize(lambda *given: block(*given) + 1, inputs)
+    block.load_state_dict(Block().state_dict())
+    assert_same(fast(*inputs), block(*inputs) + 1)
+    with torch.enable_grad(), pytest.warns(UserWarning, match="gradients are on"):
+        assert fast(*inputs).requires_grad
+    with pytest.raises(ValueError, match=r"eval\(\) mode"):
+        lo.graph.optimize(block.train().forward, inputs)
+
+
+def test_a_model_with_python_state_is_refused():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.position = 0
+
+        def forward(self, x):
+            self.position += 1
+            return x * self.position
+
+    model = Counting().eval()
+    with pytest.raises(ValueError, match="changes the attribute position of a Counting"):
+        lo.graph.optimize(model, torch.ones(2))
+    assert model.position == 0
+    with pytest.raises(ValueError, match="changes a list or a dict among its arguments"):
+        lo.graph.optimize(lambda x, cache: cache.append(x + 1), (torch.ones(2), []))
+
+
+def test_an_optimised_model_may_be_part_of_another(block):
+    inputs = block_inputs()
+    inner = lo.graph.optimize(block, inputs)
+    outer = lo.graph.optimize(lambda *given: inner(*given) * 2, inputs)
+    assert_same(outer(*inputs), block(*inputs) * 2)
+
+
+def test_an_opaque_region_gets_the_strides_that_it_had(block):
+    def model(x, prompt):
+        y = block.convs[0](x)
+        with torch.autocast("cpu"):
+            return y.view(2, -1) + 1
+
+    assert check(model, *block_inputs()).replaced == {"conv2d_3x3": 1}
+
+
+def test_angles_keep_their_precision():
+    def model(frequencies, positions):
+        with torch.autocast("cpu", enabled=False):
+            exact = frequencies.T @ frequencies
+        return (frequencies @ positions).sin(), exact
+
+    check(model, torch.rand(8, 1), torch.arange(1000.0)[None], precision="bf16", tolerance=0)
 
 
 def test_a_change_that_torch_does_not_count_needs_a_reset(block):

@@ -199,6 +199,27 @@ def test_a_cache_write(write, passes):
     assert report.replaced == ({"cache_write": 1} if passes else {})
 
 
+def test_a_cache_is_read_after_its_write_whatever_its_strides():
+    def step(cache, index, *token):
+        by_range(cache, index, *normed_and_rotated(*token))
+        return functional.layer_norm(cache.mT, [12])
+
+    assert check(step, *write_inputs()).replaced == {"cache_write": 1, "layer_norm": 1}
+
+
+def test_a_cast_that_loses_more_than_the_cache_does_is_kept():
+    def step(cache, index, *token):
+        latent, key = normed_and_rotated(*token)
+        by_range(cache, index, latent.to(torch.int8), key)
+
+    assert "cache_write" not in check(step, *write_inputs()).replaced
+
+
+def test_torchs_group_norm_is_not_taken_for_ours():
+    model = nn.Sequential(nn.GroupNorm(2, 8, eps=1e-6), nn.SiLU()).double().eval()
+    assert check(model, torch.randn(1, 8, 8, 8).double()).replaced == {}
+
+
 def test_writes_to_other_slots_are_not_fused():
     def step(cache, index, *token):
         by_slots(cache, index, *normed_and_rotated(*token))

@@ -22,7 +22,7 @@ pytree.register_pytree_node(LatentCache, lambda cache: (list(cache.fields), None
 
 
 def storage_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
 class Arguments:

@@ -45,6 +45,24 @@ def _take_apart(leaf: Any, tensors: list[torch.Tensor]) -> Assemble:
     return lambda results: Reader(results).load()
 
 
+def _python_state(model: torch.nn.Module, arguments: Any) -> dict[str, Any]:
+    """Return what a call could change, and a plan would not: counters, and what containers hold."""
+    leaves, structure = pytree.tree_flatten(arguments)
+    state: dict[str, Any] = {
+        "a list or a dict among its arguments": (structure, [*map(id, leaves)])
+    }
+    for module in model.modules():
+        for name, value in vars(module).items():
+            key = f"the attribute {name} of a {type(module).__name__} at {id(module):#x}"
+            if type(value) in (int, float):
+                state[key] = repr(value)
+            elif isinstance(value, torch.Tensor):
+                state[key] = id(value)
+            elif type(value) in (list, dict) and not name.startswith("_"):
+                state[key] = [*map(id, pytree.tree_leaves(value))]
+    return state
+
+
 class _Flat(torch.nn.Module):
     """The model, from tensors to tensors. `found` gets what puts its result together."""
 
@@ -54,7 +72,11 @@ class _Flat(torch.nn.Module):
 
     def forward(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
         args, kwargs = self.with_tensors(given)
+        before = _python_state(self.model, (args, kwargs))
         leaves, structure = pytree.tree_flatten(self.model(*args, **kwargs))
+        after = _python_state(self.model, (args, kwargs))
+        for name in (name for name, value in before.items() if after.get(name) != value):
+            raise RuntimeError(f"it changes {name}, which later calls would not")
         tensors: list[torch.Tensor] = []
         parts = [_take_apart(leaf, tensors) for leaf in leaves]
         self.found(lambda results: pytree.tree_unflatten([p(results) for p in parts], structure))

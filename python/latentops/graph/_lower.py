@@ -94,12 +94,12 @@ class Lowered:
         """A step whose arguments are all plain has its short name, by which patterns know it."""
         target, operands = node.target, list(node.args)
         is_aten = isinstance(target, OpOverload) and target.namespace == "aten"
-        name = getattr(target, "__name__", str(target))
+        name = getattr(target, "__name__", str(target)).partition(".")[0]
         is_plain = all(isinstance(each, (Node, int, float, str, type(None))) for each in operands)
-        if is_plain and not node.kwargs and (is_aten or target is _host.write_rows):
-            name = name.partition(".")[0]
-        else:
-            name, operands = f"torch.{name.partition('.')[0]}", list(_nodes.leaves(node))
+        # torch's group_norm is not ours, whose channels come last.
+        is_namesake = any(name == offer.__name__ for offer in _host.OFFERS)
+        if node.kwargs or is_namesake or not (is_plain and (is_aten or target is _host.write_rows)):
+            name, operands = f"torch.{name}", list(_nodes.leaves(node))
         (self._values[node],) = self.core.host(
             name,
             [self._operand(each) for each in operands],

@@ -1,7 +1,6 @@
 """The optimised model, which keeps a plan for each kind of call."""
 
 import inspect
-import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,18 +12,11 @@ from latentops import _native
 from latentops.graph._arguments import Arguments
 from latentops.graph._plan import Plan, Settings, Shared
 from latentops.graph._report import Report
-from latentops.graph._state import State
+from latentops.graph._stages import TRACING
+from latentops.graph._state import State, as_module
 
 _MOST_PLANS = 32
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-class _Function(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = function
-        self.owner = getattr(function, "__self__", None)  # so that a method's weights are seen
-        self.training = False
 
 
 class _Planner:
@@ -32,17 +24,17 @@ class _Planner:
 
     def __init__(self, model: torch.nn.Module, settings: Settings) -> None:
         self.model, self.settings = model, settings
-        self.lock = threading.Lock()
         self.report: Report | None = None
         self.reset()
 
     def reset(self) -> None:
-        self.plans: OrderedDict[Any, Plan] = OrderedDict()
-        self.shared = Shared()
-        self.state = State(self.model)
+        with TRACING:
+            self.plans: OrderedDict[Any, Plan] = OrderedDict()
+            self.shared = Shared()
+            self.state = State(self.model)
 
     def plan_for(self, arguments: Arguments) -> Plan:
-        with self.lock:
+        with TRACING:
             if not self.state.is_current():
                 self.reset()
             key = arguments.key(self.state.storages), _native.isa()
@@ -61,8 +53,7 @@ class Optimized(torch.nn.Module):
     def __init__(self, model: Any, settings: Settings) -> None:
         super().__init__()
         self.original = model
-        is_module = isinstance(model, torch.nn.Module)
-        self._planner = _Planner(model if is_module else _Function(model), settings)
+        self._planner = _Planner(as_module(model), settings)
         self.training = False
 
     @property
@@ -74,12 +65,13 @@ class Optimized(torch.nn.Module):
 
     def reset(self) -> None:
         """Forget every plan, after a change to the model that torch does not count."""
-        with self._planner.lock:
-            self._planner.reset()
+        self._planner.reset()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0:
+            return self.original(*args, **kwargs)  # A tracer has to see torch's operators.
         planner = self._planner
-        if planner.model.training:
+        if planner.state.is_training():
             reason = "the model is in training mode"
         elif torch._C._is_any_autocast_enabled():
             reason = "autocast is on (pass precision= instead)"
@@ -178,13 +170,13 @@ def optimize(
         _refuse(TypeError, "example_inputs", "a tuple", type(example_inputs).__name__)
     if not isinstance(example_kwargs, Mapping | None):
         _refuse(TypeError, "example_kwargs", "a dict", type(example_kwargs).__name__)
-    if isinstance(model, torch.nn.Module) and model.training:
-        _refuse(ValueError, "model", "one in eval() mode", "one in training mode")
     kwargs = dict(example_kwargs or {})
     settings = settings_for(force=force, precision=precision, inductor=inductor, passes=passes)
     fast = Optimized(
         model, settings._replace(constant=_constants(model, _names("constant", constant), kwargs))
     )
+    if fast._planner.state.is_training():
+        _refuse(ValueError, "model", "one in eval() mode", "one in training mode")
     if has_example:
         with torch.no_grad(), torch._C._DisableAutocast():
             fast._planner.plan_for(Arguments(tuple(example_inputs), kwargs))

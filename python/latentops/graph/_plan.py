@@ -15,7 +15,7 @@ from latentops.graph._lower import CALL, FIXED, WEIGHTS, Lowered
 from latentops.graph._precision import lower_precision
 from latentops.graph._rebuild import Rebuilt
 from latentops.graph._report import NearMiss, Report
-from latentops.graph._stages import TRACING, Memo, Stages
+from latentops.graph._stages import Memo, Stages
 
 _SPELLINGS = (
     _spell_values.activation,
@@ -90,10 +90,9 @@ class Plan:
     def __init__(
         self, model: torch.nn.Module, arguments: Arguments, settings: Settings, shared: Shared
     ):
-        with TRACING:
-            captured = capture(model, arguments)
-            storages = _storages(captured, arguments)
-            editor = _recognise(captured, storages, settings.precision)
+        captured = capture(model, arguments)
+        storages = _storages(captured, arguments)
+        editor = _recognise(captured, storages, settings.precision)
         stages = _stages_of(captured, arguments, settings)
         lowered = Lowered(editor.graph, stages)
         changing = [storage for node, storage in storages.items() if _tidy.is_rigid(node)]

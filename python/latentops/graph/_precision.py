@@ -14,6 +14,7 @@ from latentops.graph._editor import Editor
 from latentops.graph._nodes import aten, fake
 from latentops.graph._tidy import is_rigid
 
+_MATRIX_PRODUCTS = (aten.matmul.default, aten.mm.default, aten.bmm.default)
 _PRODUCTS = {
     getattr(aten, name).default
     for name in ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv1d", "conv3d")
@@ -34,7 +35,10 @@ def lower_precision(editor: Editor, low: torch.dtype) -> None:
         return narrow_form(node) or editor.cast(node, low) if is_wide else node
 
     def rule(editor: Editor, node: Node) -> Node | None:
-        if fake(node).dtype != torch.float32 or is_rigid(node):
+        if fake(node).dtype != torch.float32 or is_rigid(node) or "keeps_precision" in node.meta:
+            return None
+        # An outer product, such as that of positions and frequencies, has no sum to speed up.
+        if node.target in _MATRIX_PRODUCTS and fake(node.args[0]).shape[-1] == 1:
             return None
         if node.target in _OFFERS:
             names = _OFFERS[node.target]

@@ -33,20 +33,22 @@ def _same_rows(node: Any) -> Any:
     return node
 
 
-def _uncast(node: Any) -> Any:
+def _uncast(node: Any, dtype: torch.dtype) -> Any:
     node = _same_rows(node)
-    is_cast = node.target is aten.to.dtype and not is_rigid(node.args[0])
+    is_cast = (
+        node.target is aten.to.dtype and fake(node).dtype == dtype and not is_rigid(node.args[0])
+    )
     return _same_rows(node.args[0]) if is_cast and fake(node.args[0]).dtype in _FLOATS else node
 
 
-def _parts(value: Node) -> list[Any]:
+def _parts(value: Node, dtype: torch.dtype) -> list[Any]:
     """Return the norm or the rotation that `value` holds, or both side by side, or nothing."""
-    whole = _uncast(value)
+    whole = _uncast(value, dtype)
     is_joined = whole.target is aten.cat.default and arguments(whole)["dim"] in (
         -1,
         fake(whole).ndim - 1,
     )
-    parts = [_uncast(part) for part in whole.args[0]] if is_joined else [whole]
+    parts = [_uncast(part, dtype) for part in whole.args[0]] if is_joined else [whole]
     return parts if all(part.target in (_host.rms_norm, _host.rope) for part in parts) else []
 
 
@@ -128,7 +130,7 @@ def _write(editor: Editor, node: Node, known_slots: dict[Any, Node]) -> None:
     if (
         len(indices) not in (1, 2)
         or fake(cache).dtype not in _FLOATS
-        or not (parts := _parts(value))
+        or not (parts := _parts(value, fake(cache).dtype))
     ):
         return
     width = shape(cache)[-1]

@@ -162,7 +162,7 @@ class Stages:
         return folded.run(*first, *tensors, *self._changing, *folded.fixed)
 
 
-# torch's tracers keep global state.
+# torch's tracers keep global state, and swap a model's tensors for fake ones while they run.
 TRACING = threading.RLock()
 
 

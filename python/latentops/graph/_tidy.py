@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import GraphModule, Node
 
 from latentops.graph import _host, _nodes
@@ -55,10 +55,12 @@ def inline_modes(module: GraphModule) -> None:
             continue
         inner = getattr(module, body.target)
         inline_modes(inner)
-        for name, child in inner.named_children():
-            module.add_module(f"{body.target}_{name}", child)
-            for reader in inner.graph.find_nodes(op="get_attr", target=name):
-                reader.target = f"{body.target}_{name}"
+        for each in inner.graph.nodes if name == "wrap_with_autocast" else ():
+            each.meta["keeps_precision"] = True
+        for part, child in inner.named_children():
+            module.add_module(f"{body.target}_{part}", child)
+            for reader in inner.graph.find_nodes(op="get_attr", target=part):
+                reader.target = f"{body.target}_{part}"
         known = dict(zip(inner.graph.find_nodes(op="placeholder"), given, strict=True))
         with graph.inserting_before(node):
             results: Any = graph.graph_copy(inner.graph, known)
@@ -130,7 +132,8 @@ def _pin_what_is_seen(editor: Editor) -> None:
     is_asked = any(map(_is_channels_last, editor.graph.find_nodes(op="placeholder")))
     for node in list(editor.graph.nodes):
         is_result = node.op == "output"
-        sees = node.target in _NEED_STRIDES or _nodes.is_random(node) or _nodes.is_foreign(node)
+        is_opaque = isinstance(node.target, HigherOrderOperator) or _nodes.is_foreign(node)
+        sees = node.target in _NEED_STRIDES or _nodes.is_random(node) or is_opaque
         for each in node.all_input_nodes if is_result or sees else ():
             root = _root(each)
             if is_static(each) and not is_rigid(each) and root.op == "call_function":
