@@ -79,7 +79,7 @@ def measure(name: str, options: argparse.Namespace, console: Console) -> Ratio:
     case = CASES[name]()
     case.model.eval()
     if case.is_convolutional:  # torch's best layout
-        case.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        case.model.to(memory_format=torch.channels_last)
     weights = sum(each.nbytes for each in case.model.parameters())
     contestants = {"eager": Contestant(case, lambda: case.model)}
     expected = contestants["eager"].result

@@ -26,7 +26,8 @@ void sink(Graph& graph, const Options& /*options*/, Report& /*report*/) {
     if (joins && node.stage == Stage::call) {
       const auto is_stale = [&](Value value) {
         return run_of[number_of(value)] != run && !contains(written, value) &&
-               std::ranges::any_of(written, [&](Value each) { return flow.may_share(each, value); });
+               std::ranges::any_of(written,
+                                   [&](Value each) { return flow.may_share(each, value); });
       };
       if (!node.is_view() && std::ranges::any_of(node.tensors(), is_stale)) close();
       node.run = run;

@@ -32,7 +32,8 @@ class Arguments:
         self.tensors: list[torch.Tensor] = []
         self.names: list[int | str] = []
         self._parts: dict[int | str, tuple[list[Any], Any]] = {}
-        for name, value in (*enumerate(args), *kwargs.items()):
+        given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        for name, value in given:
             is_leaf = isinstance(value, (torch.Tensor, *_PLAIN))
             leaves, _ = self._parts[name] = (
                 ([value], None) if is_leaf else pytree.tree_flatten(value)
@@ -69,7 +70,7 @@ class Arguments:
         return args, {name: value for name, value in values.items() if isinstance(name, str)}
 
 
-def _describe(leaf: Any) -> Hashable:
+def _describe(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, torch.Tensor):
         return leaf.dtype, leaf.device, leaf.shape, leaf.stride()
     return type(leaf), repr(leaf)  # 1 is not 1.0, nor 0.0 -0.0, and NaN is NaN

@@ -52,9 +52,9 @@ def conv2d_3x3(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, mask: Tensor | None
 ) -> Tensor:
-    heads_first = [each.transpose(1, 2) for each in (q, k, v)]
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
     return functional.scaled_dot_product_attention(
-        *heads_first, mask, is_causal=causal, scale=scale, enable_gqa=q.shape[2] != k.shape[2]
+        q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     ).transpose(1, 2)
 
 

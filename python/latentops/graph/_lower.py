@@ -80,7 +80,9 @@ class Lowered:
             return False
         given, outputs = _nodes.arguments(node), schema_of(name).outputs
         wanted = [i for i, each in enumerate(outputs) if each.is_wanted(list(given.values()))]
-        readers = {user: user.args[1] for user in node.users if user.target is operator.getitem}
+        readers: dict[Node, Any] = {
+            user: user.args[1] for user in node.users if user.target is operator.getitem
+        }
         if len(outputs) > 1 and not set(readers.values()) <= set(wanted):
             return False
         results = self.core.operator(name, {k: self._operand(v) for k, v in given.items()}, False)

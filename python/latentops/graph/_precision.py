@@ -30,7 +30,7 @@ def lower_precision(editor: Editor, low: torch.dtype) -> None:
         is_widened = node.target is aten.to.dtype and fake(node.args[0]).dtype == low
         return node.args[0] if is_widened and not is_rigid(node.args[0]) else None
 
-    def narrow(node: Node) -> Any:
+    def narrow(node: Any) -> Any:
         is_wide = fake(node).dtype == torch.float32
         return narrow_form(node) or editor.cast(node, low) if is_wide else node
 
@@ -40,6 +40,7 @@ def lower_precision(editor: Editor, low: torch.dtype) -> None:
         # An outer product, such as that of positions and frequencies, has no sum to speed up.
         if node.target in _MATRIX_PRODUCTS and fake(node.args[0]).shape[-1] == 1:
             return None
+        args: Any
         if node.target in _OFFERS:
             names = _OFFERS[node.target]
             args, kwargs = (), {k: narrow(v) if k in names else v for k, v in node.kwargs.items()}

@@ -112,6 +112,8 @@ class Rebuilt:
             return self._add(step.stage, aten.permute.default, operands[0], operands[1:])
         if step.kind == _SLICE:
             return self._add(step.stage, aten.slice.Tensor, *operands)
+        args: Any
+        kwargs: dict[str, Any]
         if step.kind == _OFFER:
             target, args = getattr(_host, step.name), ()
             pairs = zip(schema_of(step.name).inputs, operands, strict=True)

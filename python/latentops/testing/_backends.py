@@ -126,9 +126,10 @@ class Setup:
             layout = {"mixed": _MIXTURE[i % 4], "remixed": _MIXTURE[(i + 1) % 4]}.get(
                 self.layout, self.layout
             )
-            is_tensor = isinstance(value, np.ndarray)
             placed.append(
-                _Placed(value, argument, layout, self.backend == "cuda") if is_tensor else value
+                _Placed(value, argument, layout, self.backend == "cuda")
+                if isinstance(value, np.ndarray)
+                else value
             )
         with self._settings(schema.name):
             _dispatch.operator(schema.name)(
