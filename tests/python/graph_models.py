@@ -119,3 +119,15 @@ def small_vae():
         up_block_types=["UpDecoderBlock2D"] * 2,
     )
     return randomised(model)
+
+
+def operators_run(call):
+    with lo.profile() as profile:
+        call()
+    return [each.op for each in profile.calls]
+
+
+def step_fused(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()

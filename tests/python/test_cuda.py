@@ -35,9 +35,10 @@ class Step:
         return lo.mla_attention(*q, self.cache, self.table, self.lengths, scale=1)[0][:, 0, 0]
 
 
-def test_every_operator_but_tiled_attention_has_a_kernel():
+def test_every_operator_but_tiled_attention_and_the_convolution_has_a_kernel():
+    cpu_only = {"attention", "conv2d_3x3", "pack_conv2d_3x3"}
     for name, backends in lo.list_ops().items():
-        has_kernel = "cuda" in lo.info()["backends"] and name != "attention"
+        has_kernel = "cuda" in lo.info()["backends"] and name not in cpu_only
         assert backends == ["cpu", "cuda"][: 1 + has_kernel]
 
 

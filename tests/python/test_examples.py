@@ -98,3 +98,9 @@ def test_the_readmes_python_runs(model_folder):
     assert blocks
     code = "\n".join(blocks).replace('"tencent/Youtu-LLM-2B"', repr(str(model_folder)))
     run(sys.executable, "-c", code)
+
+
+@pytest.mark.parametrize("page", ["diffusion.md", "graph.md"])
+def test_a_pages_first_example_runs(page):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+    assert "(1, 64, " in run(sys.executable, "-c", f"{code}\nprint(tuple(out.shape))")

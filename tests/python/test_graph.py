@@ -1,6 +1,5 @@
-"""An optimised model behaves like the original: plans, weights, results, threads and errors."""
+"""An optimised model behaves like the original: plans, results, threads and errors."""
 
-import copy
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,15 @@ from torch import nn
 from torch.nn import functional
 
 import latentops as lo
-from graph_models import Block, assert_same, block_inputs, check, randomised, rms_norm
+from graph_models import (
+    Block,
+    assert_same,
+    block_inputs,
+    check,
+    operators_run,
+    randomised,
+    rms_norm,
+)
 from torch_support import misalign
 
 PASSES = lo.graph.PASSES
@@ -28,12 +35,6 @@ def block():
     return randomised(Block())
 
 
-def operators_run(call):
-    with lo.profile() as profile:
-        call()
-    return [each.op for each in profile.calls]
-
-
 def test_the_report(block):
     report = check(block, *block_inputs())
     assert report.replaced == {"conv2d_3x3": 2, "group_norm_silu": 2}
@@ -49,15 +50,6 @@ def test_the_report(block):
 @pytest.mark.parametrize("passes", [*([p for p in PASSES if p != off] for off in PASSES), []])
 def test_each_pass_may_be_left_out(block, passes):
     check(block, *block_inputs(), passes=passes)
-
-
-def test_the_original_is_unchanged_and_shared(block):
-    before = copy.deepcopy(block.state_dict())
-    fast = lo.graph.optimize(block, block_inputs())
-    fast(*block_inputs())
-    assert_same(block.state_dict(), before, tolerance=0)
-    assert fast.original is block
-    assert fast.project is block.project
 
 
 def test_weights_may_start_at_any_byte(block):
@@ -83,67 +75,6 @@ def test_plain_arguments_and_structures():
         assert_same(fast(pair, **options), model(pair, **options))
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda block: block.load_state_dict(Block().state_dict()),
-        lambda block: block.convs[0].weight.mul_(2),
-        lambda block: setattr(block.convs[1], "weight", nn.Parameter(torch.randn(32, 32, 3, 3))),
-        lambda block: block.convs.__setitem__(0, nn.Identity().eval()),
-        lambda block: lo.set_max_isa("portable"),
-        lambda block: setattr(block.project, "bias", None),
-    ],
-)
-def test_a_change_to_the_model_is_followed(block, change):
-    inputs = block_inputs()
-    fast = lo.graph.optimize(block, inputs)
-    fast(*inputs)
-    change(block)
-    assert_same(fast(*inputs), block(*inputs))
-
-
-def test_what_is_added_or_switched_is_followed():
-    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Dropout(1)).eval()
-    x = torch.randn(2, 8)
-    fast = lo.graph.optimize(model, x)
-    for change in (
-        lambda: setattr(model[0], "bias", nn.Parameter(torch.randn(8))),
-        lambda: model.append(nn.ReLU()),
-        model[1].train,
-    ):
-        change()
-        assert_same(fast(x), model(x))
-
-
-def test_a_function_follows_the_modules_that_it_names(block):
-    inputs = block_inputs()
-    fast = lo.graph.optimize(lambda *given: block(*given) + 1, inputs)
-    block.load_state_dict(Block().state_dict())
-    assert_same(fast(*inputs), block(*inputs) + 1)
-    with torch.enable_grad(), pytest.warns(UserWarning, match="gradients are on"):
-        assert fast(*inputs).requires_grad
-    with pytest.raises(ValueError, match=r"eval\(\) mode"):
-        lo.graph.optimize(block.train().forward, inputs)
-
-
-def test_a_model_with_python_state_is_refused():
-    class Counting(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.position = 0
-
-        def forward(self, x):
-            self.position += 1
-            return x * self.position
-
-    model = Counting().eval()
-    with pytest.raises(ValueError, match="changes the attribute position of a Counting"):
-        lo.graph.optimize(model, torch.ones(2))
-    assert model.position == 0
-    with pytest.raises(ValueError, match="changes a list or a dict among its arguments"):
-        lo.graph.optimize(lambda x, cache: cache.append(x + 1), (torch.ones(2), []))
-
-
 def test_an_optimised_model_may_be_part_of_another(block):
     inputs = block_inputs()
     inner = lo.graph.optimize(block, inputs)
@@ -164,17 +95,24 @@ def test_angles_keep_their_precision():
     def model(frequencies, positions):
         with torch.autocast("cpu", enabled=False):
             exact = frequencies.T @ frequencies
-        return (frequencies @ positions).sin(), exact
+        outer = torch.einsum("i,j->ij", frequencies[:, 0], positions[0])
+        return (frequencies @ positions).sin(), outer, exact
 
     check(model, torch.rand(8, 1), torch.arange(1000.0)[None], precision="bf16", tolerance=0)
 
 
-def test_a_change_that_torch_does_not_count_needs_a_reset(block):
-    inputs = block_inputs()
-    fast = lo.graph.optimize(block, inputs)
-    block.convs[0].weight.data.mul_(-1)
-    fast.reset()
-    assert_same(fast(*inputs), block(*inputs))
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda q, m: torch.baddbmm(m, q, q.mT, beta=0.5).softmax(-1) @ q,
+        lambda q, m: torch.einsum("bid,bjd->bij", 300 * q, 300 * q).mul(1e-5).softmax(-1) @ q,
+        lambda q, m: functional.scaled_dot_product_attention(q[0], q[0], q[0], m[0]),
+    ],
+)
+def test_scores_and_masks_need_not_fit_fp16(attend):
+    mask = torch.zeros(2, 20, 20)
+    mask[:, 0] = -1e9
+    check(attend, torch.randn(2, 20, 8), mask, precision="fp16", tolerance=2e-3)
 
 
 def test_a_constant_input_is_folded_again_only_when_it_changes():
@@ -236,6 +174,26 @@ def test_a_call_that_needs_gradients_keeps_them(block):
             loss = fast(*inputs).sum()
         weight = block.convs[0].weight
         assert_same(*(torch.autograd.grad(y, weight) for y in (loss, block(*inputs).sum())))
+
+
+def test_other_kinds_of_gradient_are_kept():
+    def model(x):
+        with torch.enable_grad():
+            return functional.layer_norm(x, [8])
+
+    x = torch.randn(8)
+    fast = lo.graph.optimize(model, x)
+    assert operators_run(lambda: fast(x)) == ["layer_norm"]
+    with pytest.warns(UserWarning, match="turns gradients on"):
+        assert fast(x.clone().requires_grad_()).requires_grad
+    with pytest.warns(UserWarning, match="forward-mode"):
+        assert_same(*(torch.func.jvp(each, (x,), (x.sin(),)) for each in (fast, model)))
+
+
+def test_planning_without_end_is_a_warning():
+    fast = lo.graph.optimize(lambda x, n: x + n)
+    with pytest.warns(UserWarning, match="over 32 kinds of call"):
+        assert [fast(torch.ones(1), n).item() for n in range(33)] == list(range(1, 34))
 
 
 def test_inputs_that_share_memory():
@@ -336,17 +294,6 @@ def test_inductor_compiles_the_rest(block):
 
     report = check(Writing().eval(), *block_inputs(), inductor=True, constant=["prompt"])
     assert report.replaced == {"conv2d_3x3": 2, "group_norm_silu": 2}
-
-
-def test_the_compile_back_end_keeps_each_layers_weights_and_gradients():
-    blocks, inputs = [randomised(Block()) for _ in range(2)], block_inputs(4)
-    for block in blocks:
-        compiled = torch.compile(block, backend="latentops", options={"force": True})
-        assert_same(compiled(*inputs), block(*inputs))
-        assert operators_run(lambda: compiled(*inputs)) == ["group_norm_silu", "conv2d_3x3"] * 2  # noqa: B023
-    with torch.enable_grad(), pytest.warns(UserWarning, match="gradients are on"):
-        compiled(*inputs).sum().backward()
-    assert block.project.weight.grad.any()
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,9 @@ ATTENTIONS = {
     "tiles": lambda q, k, v, m: sdpa(q, k[:, :2].repeat(1, 2, 1, 1), repeated(v)),
     "written out": lambda q, k, v, m: (q @ k.mT / 3 + m).softmax(-1) @ v,
     "filled": lambda q, k, v, m: (q @ k.mT * 0.2).masked_fill(m > 1, -math.inf).softmax(-1) @ v,
+    "three axes": lambda q, k, v, m: sdpa(q[0], k[0], v[0], attn_mask=m),
+    "batched": lambda q, k, v, m: torch.baddbmm(m, q[0], k[0].mT, alpha=0.3).softmax(2).bmm(v[0]),
+    "unmasked": lambda q, k, v, m: torch.baddbmm(m, q[0], k[0].mT, beta=0).softmax(-1).bmm(v[0]),
 }
 
 
@@ -129,7 +132,10 @@ def test_attention_that_ours_would_change_is_left_alone():
     report = check(lambda q, k: sdpa(q, k, k, is_causal=True), q, k)
     assert "unequal lengths" in reasons(report, "attention")
     report = check(lambda q, k: ((w := (q @ k.mT).softmax(-1)) @ k, w), q, k)
-    assert "another reader" in reasons(report, "attention")
+    assert reasons(report, "attention") == "a step inside it has another reader: the caller"
+    for weigh in lambda s: s.softmax(2), lambda s: s.masked_fill(s > 1, -1e9).softmax(-1):
+        report = check(lambda q, k: weigh(q @ k.mT) @ k, q, k)  # noqa: B023
+        assert "unknown spelling" in reasons(report, "attention")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 from latentops._cache import Fields, LatentCache
 
-_PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, enum.Enum)
+PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, enum.Enum)
 
 
 def _cache_of(fields: Any, context: None) -> LatentCache:
@@ -34,7 +34,7 @@ class Arguments:
         self._parts: dict[int | str, tuple[list[Any], Any]] = {}
         given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         for name, value in given:
-            is_leaf = isinstance(value, (torch.Tensor, *_PLAIN))
+            is_leaf = isinstance(value, (torch.Tensor, *PLAIN))
             leaves, _ = self._parts[name] = (
                 ([value], None) if is_leaf else pytree.tree_flatten(value)
             )
@@ -42,7 +42,7 @@ class Arguments:
                 if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
                     self.tensors.append(leaf)
                     self.names.append(name)
-                elif not isinstance(leaf, _PLAIN):
+                elif not isinstance(leaf, PLAIN):
                     got = getattr(leaf, "layout", type(leaf).__name__)
                     raise TypeError(
                         f"[optimize] argument {name}: expected strided tensors and plain values,"

@@ -1,24 +1,34 @@
 """The optimiser as a back end of torch.compile."""
 
-import functools
+import copy
+import inspect
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.fx import GraphModule
 
-from latentops.graph._optimized import Optimized, settings_for
-
-# Dynamo shares a graph among layers of one class, and each has its own weights.
-_MOST_LAYERS = 256
+from latentops.graph._arguments import storage_of
+from latentops.graph._capture import CaptureError
+from latentops.graph._optimized import refuse, settings_for
+from latentops.graph._plan import Settings
+from latentops.graph._planner import Planner, warn_of_original
 
 
 class _WithWeights(torch.nn.Module):
-    """Dynamo passes a model's parameters as arguments. Here they are weights again."""
+    """Dynamo passes a model's parameters as arguments. Here they are weights again.
+
+    They are aliases, so that the model's own die with it.
+    """
 
     def __init__(self, graph: Callable[..., Any], weights: Mapping[int, torch.Tensor]) -> None:
         super().__init__()
         self.graph, self.positions = graph, list(weights)
-        self.weights = torch.nn.ParameterList(weights.values())
+        with torch.inference_mode(any(each.is_inference() for each in weights.values())):
+            self.weights = torch.nn.ParameterList(
+                torch.nn.Parameter(each.detach(), each.requires_grad) for each in weights.values()
+            )
         self.training = False
 
     def forward(self, *others: Any) -> Any:
@@ -28,21 +38,74 @@ class _WithWeights(torch.nn.Module):
         return self.graph(*arguments)
 
 
+def _with_plain_floats(
+    module: GraphModule, examples: Sequence[Any]
+) -> tuple[GraphModule, set[int]]:
+    """Dynamo wraps a float that may change in a tensor. Return a graph that takes such floats."""
+    graph, positions = copy.deepcopy(module.graph), set()
+    for position, node in enumerate(graph.find_nodes(op="placeholder")):
+        example = examples[position]
+        is_float = type(example) is torch.Tensor and example.dtype == torch.float64
+        if is_float and node.users and all(user.target == "item" for user in node.users):
+            positions.add(position)
+            for user in list(node.users):
+                user.replace_all_uses_with(node)
+                graph.erase_node(user)
+    return GraphModule(module, graph), positions
+
+
+class _Layer(NamedTuple):
+    storages: list[int]
+    planner: Planner
+    watchers: list[weakref.ref[torch.Tensor]]
+
+
+class _Compiled:
+    """Dynamo shares a graph among layers of one class, and each has its own weights."""
+
+    def __init__(self, graph: GraphModule, examples: Sequence[Any], settings: Settings) -> None:
+        self._graph, self._floats = _with_plain_floats(graph, examples)
+        self._settings = settings
+        self._weights = [i for i, each in enumerate(examples) if type(each) is torch.nn.Parameter]
+        self._others = sorted(set(range(len(examples))) - set(self._weights))
+        self._layers: dict[tuple[int, ...], _Layer] = {}
+        self._is_refused = False
+
+    def _planner(self, weights: Mapping[int, torch.Tensor]) -> Planner:
+        key, storages = tuple(map(id, weights.values())), list(map(storage_of, weights.values()))
+        layer = self._layers.get(key)
+        if layer is None or layer.storages != storages:
+            planner = Planner(_WithWeights(self._graph.forward, weights), self._settings)
+            watchers = [
+                weakref.ref(each, lambda _: self._layers.pop(key, None))
+                for each in weights.values()
+            ]
+            layer = self._layers[key] = _Layer(storages, planner, watchers)
+        return layer.planner
+
+    def call(self, *given: Any) -> Any:
+        arguments = [each.item() if i in self._floats else each for i, each in enumerate(given)]
+        if not self._is_refused:
+            planner = self._planner({i: arguments[i] for i in self._weights})
+            others = [arguments[i] for i in self._others]
+            try:
+                return planner.run(others, {}, lambda: self._graph.forward(*arguments))
+            except CaptureError as error:
+                self._is_refused = True
+                warn_of_original(f"torch.export cannot follow a part of it: {error.reason}")
+        return self._graph.forward(*arguments)
+
+
 def backend(
-    graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
+    graph: GraphModule,
+    examples: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     """`options` may hold `force`, `precision`, `inductor` and `passes`, as for `optimize`."""
-    settings = settings_for(**(options or {}))
-    positions = [i for i, each in enumerate(examples) if isinstance(each, torch.nn.Parameter)]
-    others = sorted(set(range(len(examples))) - set(positions))
-
-    # A tensor's hash is its identity, so equal keys hold the same objects.
-    @functools.lru_cache(_MOST_LAYERS)
-    def optimized(*weights: torch.Tensor) -> Optimized:
-        named = dict(zip(positions, weights, strict=True))
-        return Optimized(_WithWeights(graph.forward, named), settings)
-
-    def call(*arguments: Any) -> Any:
-        return optimized(*(arguments[i] for i in positions))(*(arguments[i] for i in others))
-
-    return call
+    if mode not in (None, "default"):
+        refuse(ValueError, "mode", "none, as the modes are Inductor's", repr(mode))
+    known = list(inspect.signature(settings_for).parameters)
+    for name in (options or {}).keys() - known:
+        refuse(ValueError, "options", f"some of {known}", repr(name))
+    return _Compiled(graph, examples, settings_for(**(options or {}))).call

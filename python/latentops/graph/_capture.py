@@ -11,9 +11,23 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
-from latentops.graph._arguments import Arguments
+from latentops.graph._arguments import PLAIN, Arguments
 
 Assemble = Callable[[Sequence[torch.Tensor]], Any]
+_EVERY_MODULES = frozenset(vars(torch.nn.Module()))
+
+
+class CaptureError(ValueError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return (
+            "[optimize] model: expected one that torch.export can follow with these arguments, got"
+            f" {self.reason}\nIf the model itself takes them, try"
+            ' torch.compile(model, backend="latentops"), which optimises it in parts.'
+        )
 
 
 def _take_apart(leaf: Any, tensors: list[torch.Tensor]) -> Assemble:
@@ -45,21 +59,19 @@ def _take_apart(leaf: Any, tensors: list[torch.Tensor]) -> Assemble:
     return lambda results: Reader(results).load()
 
 
+def _fingerprint(value: Any) -> Any:
+    leaves, structure = pytree.tree_flatten(list(value) if isinstance(value, set) else value)
+    return structure, [repr(each) if isinstance(each, PLAIN) else id(each) for each in leaves]
+
+
 def _python_state(model: torch.nn.Module, arguments: Any) -> dict[str, Any]:
-    """Return what a call could change, and a plan would not: counters, and what containers hold."""
-    leaves, structure = pytree.tree_flatten(arguments)
-    state: dict[str, Any] = {
-        "a list or a dict among its arguments": (structure, [*map(id, leaves)])
-    }
+    """Return what a call could change, and a plan would not: attributes, and their contents."""
+    state = {"a list or a dict among its arguments": _fingerprint(arguments)}
     for module in model.modules():
-        for name, value in vars(module).items():
-            key = f"the attribute {name} of a {type(module).__name__} at {id(module):#x}"
-            if type(value) in (int, float):
-                state[key] = repr(value)
-            elif isinstance(value, torch.Tensor):
-                state[key] = id(value)
-            elif type(value) in (list, dict) and not name.startswith("_"):
-                state[key] = [*map(id, pytree.tree_leaves(value))]
+        for name, value in {**vars(module), **module._buffers, **module._parameters}.items():
+            if name not in _EVERY_MODULES:
+                key = f"the attribute {name} of a {type(module).__name__} at {id(module):#x}"
+                state[key] = _fingerprint(value)
     return state
 
 
@@ -75,8 +87,8 @@ class _Flat(torch.nn.Module):
         before = _python_state(self.model, (args, kwargs))
         leaves, structure = pytree.tree_flatten(self.model(*args, **kwargs))
         after = _python_state(self.model, (args, kwargs))
-        for name in (name for name, value in before.items() if after.get(name) != value):
-            raise RuntimeError(f"it changes {name}, which later calls would not")
+        for name in (name for name in before | after if after.get(name) != before.get(name)):
+            raise RuntimeError(f"it changes {name}; if only its first call does, make that first")
         tensors: list[torch.Tensor] = []
         parts = [_take_apart(leaf, tensors) for leaf in leaves]
         self.found(lambda results: pytree.tree_unflatten([p(results) for p in parts], structure))
@@ -98,10 +110,7 @@ def capture(model: torch.nn.Module, arguments: Arguments) -> Captured:
         program = torch.export.export(_Flat(model, arguments, found.append), examples, strict=False)
     except Exception as error:
         reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
-        raise ValueError(
-            "[optimize] model: expected one that torch.export can follow with these arguments, got"
-            f' {reason}\ntorch.compile(model, backend="latentops") takes a model in parts.'
-        ) from error
+        raise CaptureError(reason) from error
     owned = {**program.state_dict, **program.constants}
     placeholders = program.graph.find_nodes(op="placeholder")
     specs = list(zip(placeholders, program.graph_signature.input_specs, strict=True))

@@ -28,6 +28,7 @@ class Editor:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.misses: list[NearMiss] = []
+        self.declined: set[Node] = set()
         self._mode = detect_fake_mode([fake(node) for node in graph.nodes]) or FakeTensorMode()
         self._origin: dict[str, Any] = {}
 
@@ -60,6 +61,7 @@ class Editor:
         try:
             yield
         except DeclinedError as error:
+            self.declined.add(node)
             self.misses.append(NearMiss(error.args[0], _nodes.label(node), error.args[1]))
 
     def add(self, target: Any, *args: Any, **kwargs: Any) -> Node:

@@ -1,8 +1,6 @@
-"""The optimised model, which keeps a plan for each kind of call."""
+"""The optimised model, and the checks of what is asked for."""
 
 import inspect
-import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -10,57 +8,42 @@ import torch
 
 from latentops import _native
 from latentops.graph._arguments import Arguments
-from latentops.graph._plan import Plan, Settings, Shared
+from latentops.graph._plan import Settings
+from latentops.graph._planner import Planner
 from latentops.graph._report import Report
-from latentops.graph._stages import TRACING
-from latentops.graph._state import State, as_module
 
-_MOST_PLANS = 32
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-class _Planner:
-    """It is no module, so the model's parameters are not found through it."""
-
-    def __init__(self, model: torch.nn.Module, settings: Settings) -> None:
-        self.model, self.settings = model, settings
-        self.report: Report | None = None
-        self.reset()
-
-    def reset(self) -> None:
-        with TRACING:
-            self.plans: OrderedDict[Any, Plan] = OrderedDict()
-            self.shared = Shared()
-            self.state = State(self.model)
-
-    def plan_for(self, arguments: Arguments) -> Plan:
-        with TRACING:
-            if not self.state.is_current():
-                self.reset()
-            key = arguments.key(self.state.storages), _native.isa()
-            if key not in self.plans:
-                self.plans[key] = Plan(self.model, arguments, self.settings, self.shared)
-                if len(self.plans) > _MOST_PLANS:
-                    self.plans.popitem(last=False)
-            self.plans.move_to_end(key)
-            self.report = self.plans[key].report
-            return self.plans[key]
+# With these a module stands in for another: in its parent's parameters, and in a checkpoint.
+_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+_METHODS = ("state_dict", "load_state_dict", "_load_from_state_dict")
 
 
 class Optimized(torch.nn.Module):
     """Called like the model, whose weights and other attributes it shares."""
 
+    _planner: Planner
+
     def __init__(self, model: Any, settings: Settings) -> None:
         super().__init__()
-        self.original = model
-        self._planner = _Planner(as_module(model), settings)
-        self.training = False
+        own = vars(self)
+        own["_planner"] = Planner(model, settings)
+        own["training"] = False
+        if isinstance(model, torch.nn.Module):
+            own.update({name: getattr(model, name) for name in _TABLES + _METHODS})
+            del own["training"]
+
+    @property
+    def original(self) -> Any:
+        return self._planner.original
 
     @property
     def report(self) -> Report:
         """The report for the shapes of the latest call."""
         if self._planner.report is None:
-            raise RuntimeError("[optimize] has no report yet; call the model, or give an example")
+            raise RuntimeError(
+                "[optimize] has no report yet; call the model itself, as its other methods are not"
+                " optimised, or give an example"
+            )
         return self._planner.report
 
     def reset(self) -> None:
@@ -68,39 +51,32 @@ class Optimized(torch.nn.Module):
         self._planner.reset()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0:
-            return self.original(*args, **kwargs)  # A tracer has to see torch's operators.
-        planner = self._planner
-        if planner.state.is_training():
-            reason = "the model is in training mode"
-        elif torch._C._is_any_autocast_enabled():
-            reason = "autocast is on (pass precision= instead)"
-        elif torch.is_grad_enabled() and planner.state.needs_gradients(args, kwargs):
-            reason = "gradients are on (call it under torch.no_grad())"
-        else:
-            arguments = Arguments(args, kwargs)
-            with torch.no_grad():
-                return planner.plan_for(arguments)(arguments.tensors)
-        warnings.warn(f"[optimize] running the original model, as {reason}", stacklevel=4)
-        return self.original(*args, **kwargs)
+        return self._planner.run(args, kwargs, lambda: self.original(*args, **kwargs))
 
     def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or name == "original":
-                raise
-            return getattr(self.original, name)
+        if name.startswith("__") or "_planner" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or hasattr(type(self), name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.original, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy makes its own plans."""
+        return Optimized, (self.original, self._planner.settings)
 
 
-def _refuse(error: type[Exception], argument: str, expected: str, got: object) -> NoReturn:
+def refuse(error: type[Exception], argument: str, expected: str, got: object) -> NoReturn:
     raise error(f"[optimize] {argument}: expected {expected}, got {got}")
 
 
 def _names(argument: str, given: Iterable[str]) -> tuple[str, ...]:
     names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (0,)
     if not all(isinstance(name, str) for name in names):
-        _refuse(TypeError, argument, "a list of names", repr(given))
+        refuse(TypeError, argument, "a list of names", repr(given))
     return tuple(map(str, names))
 
 
@@ -112,10 +88,10 @@ def settings_for(
     passes: Iterable[str] = _native.PASSES,
 ) -> Settings:
     if precision is not None and precision not in list(_PRECISIONS):
-        _refuse(ValueError, "precision", '"bf16", "fp16" or None', repr(precision))
+        refuse(ValueError, "precision", '"bf16", "fp16" or None', repr(precision))
     for name, flag in ("force", force), ("inductor", inductor):
         if not isinstance(flag, bool):
-            _refuse(TypeError, name, "True or False", repr(flag))
+            refuse(TypeError, name, "True or False", repr(flag))
     names = _names("passes", passes)
     _native.Graph(None).optimize(force, inductor, names, [])  # refuses an unknown name
     return Settings(force, _PRECISIONS.get(precision or ""), inductor, names)
@@ -131,7 +107,7 @@ def _constants(model: Any, names: Sequence[str], given: Mapping[str, Any]) -> fr
     known = [*(p.name for p in named), *given]
     for name in names:
         if name not in known:
-            _refuse(ValueError, "constant", f"one of the model's arguments {known}", repr(name))
+            refuse(ValueError, "constant", f"one of the model's arguments {known}", repr(name))
     positions = [i for i, p in enumerate(named) if p.name in names and p.kind != p.KEYWORD_ONLY]
     return frozenset([*names, *positions])
 
@@ -162,22 +138,22 @@ def optimize(
         passes: The names of the passes to run, in order.
     """
     if not callable(model):
-        _refuse(TypeError, "model", "a module or a function", type(model).__name__)
+        refuse(TypeError, "model", "a module or a function", type(model).__name__)
     has_example = example_inputs is not None or example_kwargs is not None
     if isinstance(example_inputs, torch.Tensor | None):
         example_inputs = () if example_inputs is None else (example_inputs,)
     if not isinstance(example_inputs, (tuple, list)):
-        _refuse(TypeError, "example_inputs", "a tuple", type(example_inputs).__name__)
+        refuse(TypeError, "example_inputs", "a tuple", type(example_inputs).__name__)
     if not isinstance(example_kwargs, Mapping | None):
-        _refuse(TypeError, "example_kwargs", "a dict", type(example_kwargs).__name__)
+        refuse(TypeError, "example_kwargs", "a dict", type(example_kwargs).__name__)
     kwargs = dict(example_kwargs or {})
     settings = settings_for(force=force, precision=precision, inductor=inductor, passes=passes)
     fast = Optimized(
         model, settings._replace(constant=_constants(model, _names("constant", constant), kwargs))
     )
     if fast._planner.state.is_training():
-        _refuse(ValueError, "model", "one in eval() mode", "one in training mode")
+        refuse(ValueError, "model", "one in eval() mode", "one in training mode")
     if has_example:
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch._C._DisableAutocast():
             fast._planner.plan_for(Arguments(tuple(example_inputs), kwargs))
     return fast

@@ -68,6 +68,7 @@ def _recognise(captured: Captured, storages: Mapping[Node, int], low: torch.dtyp
     _tidy.tidy(editor, storages)
     for spelling in _SPELLINGS:
         editor.sweep(spelling)
+    editor.sweep(_spell_attention.unrecognised)
     if low is not None:
         lower_precision(editor, low)
     _spell_writes.cache_writes(editor)
@@ -91,6 +92,7 @@ class Plan:
         self, model: torch.nn.Module, arguments: Arguments, settings: Settings, shared: Shared
     ):
         captured = capture(model, arguments)
+        self.enables_gradients = _tidy.enables_gradients(captured.module)
         storages = _storages(captured, arguments)
         editor = _recognise(captured, storages, settings.precision)
         stages = _stages_of(captured, arguments, settings)

@@ -13,7 +13,7 @@ from latentops.graph._nodes import arguments, aten, fake, shape
 from latentops.graph._tidy import is_rigid
 
 _SWAP = [0, 2, 1, 3]
-_PRODUCT = Step(aten.matmul, "q", "keys")
+_PRODUCT = Either(Step(aten.matmul, "q", "keys"), Step(aten.bmm, "q", "keys"))
 _SCALED = Either(
     Step(aten.mul, _PRODUCT, "factor"),
     Step(aten.mul, "factor", _PRODUCT),
@@ -21,10 +21,14 @@ _SCALED = Either(
     _PRODUCT,
 )
 _MASKED = Either(
-    Step(aten.add, _SCALED, "bias"), Step(aten.masked_fill, _SCALED, "hidden", -math.inf), _SCALED
+    Step(aten.add, _SCALED, "bias"),
+    Step(aten.masked_fill, _SCALED, "hidden", -math.inf),
+    Step(aten.baddbmm, "bias", "q", "keys", 1, "factor"),
+    Step(aten.baddbmm, anything, "q", "keys", 0, "factor"),
+    _SCALED,
 )
-_WEIGHTS = maybe_cast(Step(aten.softmax, maybe_cast(_MASKED), Either(-1, 3), anything))
-_WRITTEN_OUT = Step(aten.matmul, _WEIGHTS, "v")
+_WEIGHTS = maybe_cast(Step(aten.softmax, maybe_cast(_MASKED), "axis", anything))
+_WRITTEN_OUT = Either(Step(aten.matmul, _WEIGHTS, "v"), Step(aten.bmm, _WEIGHTS, "v"))
 _REPEATED = Step(
     aten.reshape, Step(aten.expand, Step(aten.reshape, "x", "split"), anything), anything
 )
@@ -50,6 +54,10 @@ def _without_repeats(keys: Node) -> Node:
 
 
 def _offer(editor: Editor, q: Node, k: Node, v: Node, **options: Any) -> Node:
+    if all(fake(each).ndim == 3 for each in (q, k, v)):  # Each entry of the batch is a head.
+        heads = (editor.reshape(each, [1, *shape(each)]) for each in (q, k, v))
+        out = _offer(editor, *heads, **options)
+        return editor.reshape(out, shape(out)[1:])
     if any(fake(each).ndim != 4 for each in (q, k, v)):
         raise DeclinedError("attention", "its inputs are not [batch, heads, tokens, width]")
     if shape(_without_repeats(k))[1] == shape(_without_repeats(v))[1]:
@@ -76,7 +84,11 @@ def written_out(editor: Editor, node: Node) -> Node | None:
         q, keys, mask = found["q"], found["keys"], found.get("bias")
         factor, divisor = found.get("factor", 1), found.get("divisor", 1)
         is_plain = all(isinstance(each, (int, float)) and each != 0 for each in (factor, divisor))
-        if not is_plain or not isinstance(mask, Node | None) or fake(keys).ndim != 4:
+        if not is_plain or not isinstance(mask, Node | None):
+            continue
+        if (rank := fake(node).ndim) < 3 or fake(keys).ndim != rank:
+            continue
+        if found["axis"] not in (-1, rank - 1) or fake(found["v"]).ndim != rank:
             continue
         if shape(node)[:-1] != shape(q)[:-1] or fake(node).dtype != fake(q).dtype:
             continue
@@ -87,7 +99,18 @@ def written_out(editor: Editor, node: Node) -> Node | None:
             mask = editor.add(aten.logical_not.default, found["hidden"])
         if mask is not None and fake(mask).ndim < 2:
             mask = editor.reshape(mask, [1, fake(mask).numel()])
-        transposed = next(matches(Step(aten.permute, "k", [0, 1, 3, 2]), keys), None)
-        k = transposed["k"] if transposed else editor.permute(keys, [0, 1, 3, 2])
+        swap = [*range(rank - 2), rank - 1, rank - 2]
+        transposed = next(matches(Step(aten.permute, "k", swap), keys), None)
+        k = transposed["k"] if transposed else editor.permute(keys, swap)
         return _offer(editor, q, k, found["v"], scale=factor / divisor, causal=False, mask=mask)
     return None
+
+
+def unrecognised(editor: Editor, node: Node) -> None:
+    """Report a softmax that weighs something, unless a reason has been given already."""
+    products = (aten.matmul.default, aten.bmm.default, aten.einsum.default)
+    if node.target not in products or node in editor.declined:
+        return
+    weights = maybe_cast(Step(aten.softmax, anything, anything, anything))
+    if any(any(matches(weights, each)) for each in node.all_input_nodes):
+        raise DeclinedError("attention", "its products, scale or mask have an unknown spelling")

@@ -3,12 +3,15 @@
 import hashlib
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from latentops.graph._arguments import storage_of
 from latentops.graph._lower import CALL, FIXED, WEIGHTS
 from latentops.graph._rebuild import Rebuilt
 
@@ -36,8 +39,22 @@ def _extract(
     return GraphModule(owner, graph)
 
 
+# torch's fused optimisers write weights without counting it. These are their steps, by address.
+_fused_steps: Counter[int] = Counter()
+
+
+def _count_fused_step(optimiser: torch.optim.Optimizer, *arguments: Any) -> None:
+    weights = (each for g in optimiser.param_groups if g.get("fused") for each in g["params"])
+    _fused_steps.update(storage_of(each) for each in weights if type(each) is torch.nn.Parameter)
+
+
+register_optimizer_step_post_hook(_count_fused_step)
+
+
 def _version(value: Any) -> int:
-    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+    if not isinstance(value, torch.Tensor) or value.is_inference():
+        return 0
+    return value._version + (_fused_steps[storage_of(value)] if _fused_steps else 0)
 
 
 def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:

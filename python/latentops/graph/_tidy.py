@@ -42,6 +42,15 @@ def _root(node: Node) -> Node:
     return node
 
 
+def enables_gradients(module: GraphModule) -> bool:
+    return any(
+        getattr(node.target, "__name__", "") == "wrap_with_set_grad_enabled" and node.args[0]
+        for each in module.modules()
+        if isinstance(each, GraphModule)
+        for node in each.graph.nodes
+    )
+
+
 def inline_modes(module: GraphModule) -> None:
     """Open the regions that only switch gradients, or switch autocast off."""
     graph = module.graph
