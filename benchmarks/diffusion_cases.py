@@ -133,6 +133,8 @@ def _convolution(
 
 def convolutions() -> Iterator[Case]:
     for dtype, name in _NAMES.items():
+        if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            continue  # There is no peer: oneDNN refuses it on this CPU.
         for side, channels in ((64, 320), (64, 512), (256, 128)):
             yield _convolution(f"Winograd, {name}", side, channels, channels, dtype)
 
