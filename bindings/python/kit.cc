@@ -17,7 +17,7 @@ namespace nb = nanobind;
 std::string path_in(const nb::bytes& path) { return {path.c_str(), path.size()}; }
 
 template <class Body>
-auto without_gil(Body body) {
+auto without_gil(const Body& body) {
   const nb::gil_scoped_release unlocked;
   return body();
 }
@@ -51,8 +51,9 @@ nb::list describe_calls(const Profile& profile) {
 }  // namespace
 
 nb::object lenient_text(std::string_view words) {
+  const char* const first = words.data();
   nb::object decoded =
-      nb::steal(PyUnicode_DecodeUTF8(words.data(), std::ssize(words), "backslashreplace"));
+      nb::steal(PyUnicode_DecodeUTF8(first, std::ssize(words), "backslashreplace"));
   if (!decoded.is_valid()) throw nb::python_error();
   return decoded;
 }

@@ -100,15 +100,16 @@ class Schema {
   // The parts of an output's shape.
   Axis axis(const Tensor& input, int number) const { return {position_of(&input), number}; }
   // Its size plus a number, which may depend only on options.
-  Axis axis(const Tensor& input, int number, std::function<int64_t(const Args&)> plus) const {
+  Axis axis(const Tensor& input, int number,
+            const std::function<int64_t(const Args&)>& plus) const {
     return {position_of(&input), number, untyped(plus), true, true};
   }
   Axis all_axes(const Tensor& input) const { return axis(input, Axis::kAll); }
   Axis all_but_last_axis(const Tensor& input) const { return axis(input, Axis::kAllButLast); }
-  static Axis computed(std::function<int64_t(const Args&)> size) {
+  static Axis computed(const std::function<int64_t(const Args&)>& size) {
     return {.compute = untyped(size)};
   }
-  static Axis computed_from_widths(std::function<int64_t(const Args&)> size) {
+  static Axis computed_from_widths(const std::function<int64_t(const Args&)>& size) {
     return {.compute = untyped(size), .reads_only_widths = true};
   }
 
@@ -130,8 +131,8 @@ class Schema {
     add_output(name, field, {.like = position_of(choice), .axes = axes}, nullptr);
   }
 
-  void check(std::function<void(const Args&)> function) { op_.check = untyped(function); }
-  void check_indices(std::function<void(const Args&)> function) {
+  void check(const std::function<void(const Args&)>& function) { op_.check = untyped(function); }
+  void check_indices(const std::function<void(const Args&)>& function) {
     op_.check_indices = untyped(function);
   }
   template <class... Tensors>
@@ -145,11 +146,13 @@ class Schema {
     op_.forward.backends.push_back({device, kernel_of(run, bytes)});
   }
   // The plain definition, on the CPU.
-  void reference(std::function<void(const Args&)> run) {
+  void reference(const std::function<void(const Args&)>& run) {
     op_.forward.reference = kernel_of([run](const Args& given, const Context&) { run(given); }, {});
   }
   void fp64_by_reference() { op_.fp64_by_reference = true; }
-  void cost(std::function<Cost(const Args&)> function) { op_.forward.cost = untyped(function); }
+  void cost(const std::function<Cost(const Args&)>& function) {
+    op_.forward.cost = untyped(function);
+  }
 
   // Steps that the graph optimiser may replace with this operator, as in
   // "n = layer_norm(x, weight, bias, epsilon); out = gelu(n, approximate)". See docs/graph.md.
@@ -169,13 +172,13 @@ class Schema {
   void backward_kernel(DeviceType device, const Backward& run, const Workspace& bytes = {}) {
     op_.backward.backends.push_back({device, kernel_of(with_gradients(run), bytes)});
   }
-  void backward_reference(std::function<void(const Args& args, const Args& grad)> run) {
+  void backward_reference(const std::function<void(const Args& args, const Args& grad)>& run) {
     const Backward plain = [run](const Args& given, const Args& grad, const Context&) {
       run(given, grad);
     };
     op_.backward.reference = kernel_of(with_gradients(plain), {});
   }
-  void backward_cost(std::function<Cost(const Args&)> function) {
+  void backward_cost(const std::function<Cost(const Args&)>& function) {
     op_.backward.cost = untyped(function);
   }
 

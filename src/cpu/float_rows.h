@@ -55,7 +55,6 @@ class DenseRows {
  public:
   DenseRows(const Tensor& tensor, int most_rows, Arena& arena)
       : tensor_(tensor),
-        is_dense_(!tensor || tensor.shape[-1] == 1 || tensor.strides[-1] == 1),
         copies_(arena.take(is_dense_ ? 0 : most_rows * tensor.shape[-1] * size_of(tensor.dtype))) {}
 
   Rows read(const std::byte* first, int64_t stride, int count) const {
@@ -75,7 +74,7 @@ class DenseRows {
 
  private:
   const Tensor& tensor_;
-  bool is_dense_;
+  bool is_dense_ = !tensor_ || tensor_.shape[-1] == 1 || tensor_.strides[-1] == 1;
   std::byte* copies_;
 };
 

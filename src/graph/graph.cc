@@ -105,7 +105,7 @@ Value Graph::permute(Value x, const Dims& axes) {
   const Dims shape = spec.shape;
   std::vector<int64_t> all(shape.rank());
   std::iota(all.begin(), all.end(), 0);
-  require(std::is_permutation(all.begin(), all.end(), axes.begin(), axes.end()), "[permute] axes",
+  require(std::ranges::is_permutation(all, axes), "[permute] axes",
           text("each axis of ", shape, " once"), axes);
   for (int axis = 0; axis < shape.rank(); ++axis)
     spec.shape[axis] = shape[static_cast<int>(axes[axis])];

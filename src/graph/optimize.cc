@@ -11,12 +11,13 @@ void drop_unused(Graph& graph) {
   std::vector<bool> is_used(graph.values.size());
   for (const Value value : graph.outputs) is_used[number_of(value)] = true;
   std::vector<Node> kept;
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    if (!node->has_effects && node->written.empty() &&
-        std::ranges::none_of(node->results, [&](Value value) { return is_used[number_of(value)]; }))
+  std::ranges::reverse(graph.nodes);
+  for (Node& node : graph.nodes) {
+    if (!node.has_effects && node.written.empty() &&
+        std::ranges::none_of(node.results, [&](Value value) { return is_used[number_of(value)]; }))
       continue;
-    for (const Value value : node->tensors()) is_used[number_of(value)] = true;
-    kept.push_back(std::move(*node));
+    for (const Value value : node.tensors()) is_used[number_of(value)] = true;
+    kept.push_back(std::move(node));
   }
   std::ranges::reverse(kept);
   graph.nodes = std::move(kept);

@@ -84,9 +84,10 @@ class Run::Replay {
       checked = check(tensors, arena, context);
     Scratch scratch;
     for (size_t i = 0; i < steps_.size(); ++i) {
-      const auto [op, kernel] = checked->kernels[i];
+      const Operator* const op = checked->kernels[i].first;
+      const auto* const kernel = checked->kernels[i].second;
       const Call call = bound(steps_[i], *op, tensors, arena);
-      naming_errors(*op, [&, op = op, kernel = kernel] {
+      naming_errors(*op, [&] {
         CheckedCall ready = prepare_call(*op, *kernel, call.args(), context, device_);
         if (device_.type == DeviceType::cpu) {
           if (op->check_indices) op->check_indices(call.args());
@@ -183,7 +184,7 @@ class Run::Replay {
     Call call(op);
     std::memcpy(call.bytes(), step.call.args(), op.defaults.size());
     for (const auto& [position, place] : step.tensors) {
-      Tensor& tensor = call.field<Tensor>(op.arguments[position]);
+      auto& tensor = call.field<Tensor>(op.arguments[position]);
       tensor = place.is_whole ? tensors[place.base] : place.layout;
       if (place.is_whole) continue;
       void* const base = place.base == kArena ? arena.data() : tensors[place.base].data;

@@ -43,7 +43,7 @@ void cancel_transposes(Graph& graph, const Options& /*options*/, Report& report)
     if (is_permute) {
       const Value result = node.results[0];
       const Dims axes = composed(origin.axes, axes_of(node));
-      const bool is_identity = std::is_sorted(axes.begin(), axes.end());
+      const bool is_identity = std::ranges::is_sorted(axes);
       report.transposes_cancelled += (origin.axes.rank() > 0 ? 1 : 0) + (is_identity ? 1 : 0);
       origins[number_of(result)] = {origin.value, is_identity ? Dims{} : axes};
       if (is_identity) names[number_of(result)] = origin.value;

@@ -50,6 +50,7 @@ inline std::vector<double> results_of(const Graph& graph, uint64_t seed = 0) {
   std::vector<Tensor> constants;
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
+  outputs.reserve(graph.outputs.size());
   for (const Value value : graph.outputs)
     outputs.push_back(arrays.emplace_back(graph[value].spec.dtype, graph[value].spec.shape));
   for (const Value value : graph.inputs) {

@@ -26,7 +26,7 @@ TEST_P(Sigmoid, IsWithinThreeUnitsInTheLastPlaceOfFp32) {
 }
 
 TEST_P(Sigmoid, IsRightAtTheEnds) {
-  const std::array<double, 6> ends = {-INFINITY, -100, 0, 100, INFINITY, NAN};
+  const std::array<float, 6> ends = {-INFINITY, -100, 0, 100, INFINITY, NAN};
   for (const DType type : kFloats) {
     const Array y(type, {6});
     run(sigmoid, {Array(type, {6}).fill([&](int64_t i) { return ends.at(i); }), y}, context());

@@ -64,7 +64,7 @@ LATENTOPS_INLINE Real load_real(const T* row, int64_t at, End end) {
 // Rounded to T. Only whole vectors can stream.
 template <StoreMode kMode = StoreMode::cached, class T, class End>
 LATENTOPS_INLINE void store_real(T* row, int64_t at, End end, Real values) {
-  constexpr int kVectors = sizeof(float) / sizeof(T);  // in one store
+  constexpr int kVectors = sizeof(T) == 2 ? 2 : 1;  // in one store
 #pragma GCC unroll 8
   for (int i = 0; i < kChains; i += kVectors) {
     const int64_t first = at + i * kLanes;

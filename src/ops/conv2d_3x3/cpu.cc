@@ -65,7 +65,6 @@ class Worker {
         pitch_(spread(plan.inputs)),
         patch_stride_(spread(plan.block * pitch_)),
         product_stride_(spread(plan.block * plan.channels)),
-        is_dense_(plan.inputs <= 1 || plan.args.x.strides[3] == 1),
         patches_(arena.take<float>(kPoints * patch_stride_)),
         products_(arena.take<float>(kPoints * product_stride_)),
         rows_(arena.take<const std::byte*>(plan.block)),
@@ -200,7 +199,7 @@ class Worker {
   int64_t pitch_;
   int64_t patch_stride_;
   int64_t product_stride_;
-  bool is_dense_;
+  bool is_dense_ = plan_.inputs <= 1 || plan_.args.x.strides[3] == 1;
   float* patches_;   // [36, tiles, Cin]
   float* products_;  // [36, panels, tiles, a panel]
   const std::byte** rows_;
