@@ -15,7 +15,7 @@ void print_row(const char* name, const float* row) {
 
 }  // namespace
 
-int main() {
+int main() try {
   constexpr auto kFp32 = lo::DType::fp32;
   const std::array<float, 8> token = {3, -3, 3, -3, /* the latent, then the key: */ 1, 2, 3, 4};
   const std::array<float, 4> gamma = {1, 2, 3, 4};
@@ -50,4 +50,7 @@ int main() {
   } catch (const lo::Error& error) {
     std::printf("refused: %s\n", error.what());
   }
+} catch (const lo::Error& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
 }

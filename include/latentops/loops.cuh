@@ -32,7 +32,7 @@ class Elements {
     const Dims& shape = tensors[0]->shape;
     for (size_t t = 0; t < kCount; ++t) data_[t] = static_cast<std::byte*>(tensors[t]->data);
     const bool is_flat = RowWalk<kCount>(tensors, 0, -1).run() == tensors[0]->elements();
-    for (int axis = -1; axis >= -shape.rank() && !(is_flat && rank_ == 1); --axis) {
+    for (int axis = -1; axis >= -shape.rank() && (!is_flat || rank_ != 1); --axis) {
       if (shape[axis] == 1) continue;
       for (size_t t = 0; t < kCount; ++t) strides_[rank_][t] = byte_stride(*tensors[t], axis);
       sizes_[rank_++] = shape[axis];
