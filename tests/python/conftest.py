@@ -2,6 +2,7 @@ import os
 import platform
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 os.environ["LATENTOPS_TUNING"] = ""  # before latentops reads the user's own
@@ -68,3 +69,17 @@ def backend(request, monkeypatch):
     else:
         _use_isa(request.param)
     return request.param
+
+
+@pytest.fixture
+def seeded_inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def block(seeded_inference):
+    from graph_models import Block, randomised  # which need diffusers, unlike the GPU's tests
+
+    return randomised(Block())

@@ -10,12 +10,10 @@ from torch.nn import functional
 
 import latentops as lo
 from graph_models import (
-    Block,
     assert_same,
     block_inputs,
     check,
     operators_run,
-    randomised,
     rms_norm,
 )
 from torch_support import misalign
@@ -23,16 +21,7 @@ from torch_support import misalign
 PASSES = lo.graph.PASSES
 
 
-@pytest.fixture(autouse=True)
-def _without_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
-
-
-@pytest.fixture
-def block():
-    return randomised(Block())
+pytestmark = pytest.mark.usefixtures("seeded_inference")
 
 
 def test_the_report(block):

@@ -12,11 +12,8 @@ from graph_models import Block, assert_same, block_inputs, operators_run, random
 
 
 @pytest.fixture(autouse=True)
-def _fresh_and_without_gradients():
+def _fresh_compiler(seeded_inference):
     torch.compiler.reset()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 def test_each_layer_keeps_its_weights_and_gradients():

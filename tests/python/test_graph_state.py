@@ -10,17 +10,7 @@ from torch import nn
 import latentops as lo
 from graph_models import Block, assert_same, block_inputs, randomised, step_fused
 
-
-@pytest.fixture(autouse=True)
-def _without_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
-
-
-@pytest.fixture
-def block():
-    return randomised(Block())
+pytestmark = pytest.mark.usefixtures("seeded_inference")
 
 
 def test_the_original_is_unchanged_and_shared(block):

@@ -60,8 +60,9 @@ def _offer(editor: Editor, q: Node, k: Node, v: Node, **options: Any) -> Node:
         return editor.reshape(out, shape(out)[1:])
     if any(fake(each).ndim != 4 for each in (q, k, v)):
         raise DeclinedError("attention", "its inputs are not [batch, heads, tokens, width]")
-    if shape(_without_repeats(k))[1] == shape(_without_repeats(v))[1]:
-        k, v = _without_repeats(k), _without_repeats(v)
+    fewer_k, fewer_v = _without_repeats(k), _without_repeats(v)
+    if shape(fewer_k)[1] == shape(fewer_v)[1]:
+        k, v = fewer_k, fewer_v
     q, k, v = (editor.permute(each, _SWAP) for each in (q, k, v))
     return editor.permute(editor.offer(_host.attention, q=q, k=k, v=v, **options), _SWAP)
 
