@@ -4,6 +4,7 @@ project(latentops VERSION 0.1.0 LANGUAGES C CXX)
 option(LATENTOPS_TESTS "Build the C++ tests" OFF)
 option(LATENTOPS_PYTHON "Build the Python module" OFF)
 option(LATENTOPS_WERROR "Treat warnings as errors" OFF)
+option(LATENTOPS_PRECOMPILE "For tests: build sooner, with precompiled headers" OFF)
 option(LATENTOPS_EMULATE_AVX512 "For tests: run the AVX-512 kernels, slowly, on AVX2" OFF)
 set(LATENTOPS_PLUGINS "" CACHE STRING "Folders of plug-ins' sources, to compile into the library")
 set(LATENTOPS_SKIP_ISAS "" CACHE STRING "Vector instruction sets to leave out, as in AVX512.*")
@@ -24,6 +25,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 include(GNUInstallDirs)
+include(cmake/precompile.cmake)
 find_package(Threads REQUIRED)
 
 # For all of the project's own code. Multiplies and adds are fused only where the source says so,
@@ -59,6 +61,9 @@ foreach(isa IN LISTS isas)
   target_compile_definitions(latentops_${isa} PRIVATE LATENTOPS_ISA_${isa})
   # The kernels are unrolled by hand. -O3 only makes them larger.
   target_compile_options(latentops_${isa} PRIVATE $<$<CONFIG:Release>:-O2>)
+  # ASan's checks as calls: inline, they take the unrolled loops twice as long to compile.
+  target_compile_options(latentops_${isa} PRIVATE
+    $<$<AND:$<CONFIG:Sanitized>,$<CXX_COMPILER_ID:GNU>>:--param=asan-instrumentation-with-call-threshold=0>)
   # On Arm, GCC would hoist the micro-kernels' loads until their sums spill.
   target_compile_options(latentops_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   # GCC 12 and 13 warn about the undefined values inside their own AVX-512 intrinsics.
@@ -76,6 +81,7 @@ add_library(latentops_common OBJECT ${sources})
 target_compile_definitions(latentops_common PRIVATE
   LATENTOPS_VERSION="${PROJECT_VERSION}" LATENTOPS_BUILT_ISAS=${built_isas})
 target_link_libraries(latentops_common PRIVATE latentops_options)
+precompile(latentops_common <latentops/check.h> <latentops/registry.h> <latentops/schema.h>)
 list(APPEND objects $<TARGET_OBJECTS:latentops_common>)
 
 include(cmake/cuda.cmake)

@@ -18,6 +18,7 @@ else()
 endif()
 target_include_directories(latentops_tests PRIVATE .)
 target_link_libraries(latentops_tests PRIVATE latentops_static)
+precompile(latentops_tests <gtest/gtest.h> <random> <latentops/ops.h>)
 
 if(TARGET emulated_two_streams)
   add_tests(emulator_tests ../cuda/emulator/tests/*.cc)

@@ -13,8 +13,9 @@ target_link_libraries(latentops_cuda_runtime PRIVATE latentops_options ${CMAKE_D
 
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
 add_library(latentops_cuda OBJECT ${cuda_sources})
-target_compile_options(latentops_cuda PRIVATE -fno-strict-aliasing -Wno-unknown-pragmas)
+target_compile_options(latentops_cuda PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
 target_link_libraries(latentops_cuda PRIVATE latentops_options latentops_cuda_runtime)
+precompile(latentops_cuda <cuda/launch.h>)
 
 add_executable(emulated_two_streams examples/cuda/two_streams.cc)
 target_link_libraries(emulated_two_streams PRIVATE latentops_static latentops_cuda_runtime)
