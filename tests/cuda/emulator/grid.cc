@@ -37,6 +37,7 @@ bool is_same(Site a, Site b) {
          (a.file_name() == b.file_name() || std::strcmp(a.file_name(), b.file_name()) == 0);
 }
 
+// NOLINTNEXTLINE(bugprone-random-generator-seed): each launch seeds it, so that a fault repeats.
 class Scheduler {
  public:
   Thread& thread() { return threads_[current_]; }
