@@ -45,8 +45,10 @@ const CodecKernels& codec_kernels(Isa isa) {
 }
 
 const TileKernels& tile_kernels(bool may_round_to_bf16, Isa isa) {
+  // CPUs with AMX run the vector bf16 dot slower than the fp32 multiply-adds that it replaces.
+  const bool in_bf16 = may_round_to_bf16 && !has_matrix_unit();
   return pick_among<LATENTOPS_BUILT_ISAS>(
-      isa, [&]<Isa kIsa>() -> auto& { return tile_kernels_for<kIsa>(may_round_to_bf16); });
+      isa, [&]<Isa kIsa>() -> auto& { return tile_kernels_for<kIsa>(in_bf16); });
 }
 
 }  // namespace latentops::cpu

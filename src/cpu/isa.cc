@@ -81,10 +81,14 @@ constinit Setting chosen("LATENTOPS_ISA", [](std::string_view name, std::string_
 Isa active_isa() { return Isa{chosen.get()}; }
 
 bool has_matrix_unit() {
-#if defined(__x86_64__)
-  std::array<unsigned, 4> leaf{};
-  __get_cpuid_count(7, 0, leaf.data(), &leaf[1], &leaf[2], &leaf[3]);
-  return (leaf[3] >> 22 & 1) != 0;
+#if defined(__x86_64__) && !defined(LATENTOPS_EMULATE_AVX512)
+  // Asked once: in a virtual machine, cpuid takes microseconds.
+  static const bool has_amx = [] {
+    std::array<unsigned, 4> leaf{};
+    __get_cpuid_count(7, 0, leaf.data(), &leaf[1], &leaf[2], &leaf[3]);
+    return (leaf[3] >> 22 & 1) != 0;
+  }();
+  return has_amx;
 #else
   return false;
 #endif

@@ -1,5 +1,7 @@
 """Attention from Python, against torch in float64: eager, compiled and exported."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
@@ -92,6 +94,15 @@ def test_attention_matches_sdpa(isa, dtype):
     heads_first = (t.double().transpose(1, 2) for t in (q, k, v))
     exact = scaled_dot_product_attention(*heads_first, seen, enable_gqa=True).transpose(1, 2)
     assert_close(lo.attention(q, k, v, causal=True, mask=mask), exact)
+
+
+@pytest.mark.parametrize("isa", ["avx512_bf16"], indirect=True)
+def test_attention_takes_the_bf16_dot_unless_the_cpu_has_amx(isa):
+    q, k, v = torch.randn(3, 1, 100, 2, 64).bfloat16()
+    best = lo.attention(q, k, v)
+    lo.set_max_isa("avx512")
+    has_amx = "amx_bf16" in Path("/proc/cpuinfo").read_text().split()
+    assert torch.equal(best, lo.attention(q, k, v)) == has_amx
 
 
 def test_the_indexer_selects_the_best_of_real_scores(backend):
