@@ -20,7 +20,7 @@ struct WrittenRows {
   }
 };
 
-// Whole rows, a group at a time. Each is read once, into the buffer.
+// Whole rows, a group at a time. Each is read from memory once.
 struct RowNormJob {
   Rows x{};
   Rows residual{};  // with `sum`, or neither

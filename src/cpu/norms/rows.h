@@ -1,5 +1,8 @@
 // Norms of whole rows. A row is widened into a buffer as its sums are taken, and leaves from there.
+// A plain fp32 row is its own buffer.
 #pragma once
+
+#include <algorithm>
 
 #include "cpu/float_rows.h"
 #include "cpu/norms.h"
@@ -32,7 +35,7 @@ struct Widen {
       values = values + load_real(residual, at, end);
       store_real(sum, at, end, values);
     }
-    store_real(buffer, at, Whole{}, values);
+    if constexpr (kAdds || sizeof(T) == 2) store_real(buffer, at, Whole{}, values);
     sums = sums + values;
     squares = fma(values, values, squares);
   }
@@ -47,8 +50,9 @@ struct Widen {
   }
 };
 
-// A normalised row is its buffer times `factor`, plus `offset`.
+// A normalised row is its values times `factor`, plus `offset`.
 struct Scales {
+  const float* values[kGroup];
   Four factor;
   Four offset;
 };
@@ -58,12 +62,13 @@ struct Scales {
 template <class T>
 [[gnu::noinline]] Scales measure_rows(const RowNormJob& job) {
   const int64_t pitch = padded_width(job.width);
-  Moments of[kGroup] = {};
+  const bool adds = job.sum.data != nullptr;
+  Moments of[kGroup];  // GCC would zero it with a slow string instruction
   for (int r = 0; r < job.count; ++r) {
     float* const buffer = job.buffer + r * pitch;
-    of[r] = job.sum.data != nullptr ? Widen<T, true>::row(job, r, buffer)
-                                    : Widen<T, false>::row(job, r, buffer);
+    of[r] = adds ? Widen<T, true>::row(job, r, buffer) : Widen<T, false>::row(job, r, buffer);
   }
+  for (int r = job.count; r < kGroup; ++r) of[r] = of[0];
   const float share = 1 / static_cast<float>(job.width);
   const Four mean =
       job.centres ? sums(of[0].sums, of[1].sums, of[2].sums, of[3].sums) * share : Four{};
@@ -71,11 +76,15 @@ template <class T>
   const Four variance = square - mean * mean + static_cast<float>(job.epsilon);
   const FourInts is_sound =
       (mean * mean <= 2 * variance) & (variance >= 0x1p-100F) & (variance <= 0x1p120F);
-  Scales scales{1 / square_root(variance), {}};
+  Scales scales{.values = {}, .factor = 1 / square_root(variance), .offset = {}};
   scales.offset = -mean * scales.factor;
   for (int r = 0; r < job.count; ++r) {
+    float* const buffer = job.buffer + r * pitch;
+    scales.values[r] = adds || sizeof(T) == 2 ? buffer : job.x.row<float>(r);
     if (is_sound[r] != 0 && job.width <= kWidestInFp32) continue;
-    normalise_widely(job.buffer + r * pitch, job.width, job.centres, job.epsilon);
+    if (scales.values[r] != buffer) std::copy_n(scales.values[r], job.width, buffer);
+    normalise_widely(buffer, job.width, job.centres, job.epsilon);
+    scales.values[r] = buffer;
     scales.factor[r] = 1;
     scales.offset[r] = 0;
   }
@@ -84,7 +93,7 @@ template <class T>
 
 template <class T, Activation kActivation>
 struct NormRows {
-  const float* buffer;
+  const float* values;
   const float* weight;
   const float* bias;
   T* out;
@@ -93,7 +102,7 @@ struct NormRows {
 
   template <class End>
   LATENTOPS_INLINE void step(int64_t at, End end, bool streams) const {
-    const Real normal = fma(load_real(buffer, at, Whole{}), factor, offset);
+    const Real normal = fma(load_real(values, at, end), factor, offset);
     const Real z = fma(normal, load_real(weight, at, Whole{}), load_real(bias, at, Whole{}));
     store_or_stream(out, at, end, activate<kActivation>(z), streams);
   }
@@ -103,7 +112,7 @@ struct NormRows {
     const Scales scales = measure_rows<T>(given);
     const RowNormJob job = given;
     for (int r = 0; r < job.count; ++r) {
-      const NormRows row{job.buffer + r * padded_width(job.width),
+      const NormRows row{scales.values[r],
                          job.weight,
                          job.bias,
                          job.out.row<T>(r),
