@@ -73,8 +73,20 @@ class Worker {
     store_ = row_kernels().store({.to = attention_.out.type});
   }
 
-  const Footprint& footprint() const { return plan_.footprint; }
   std::byte* spare_state() const { return spare_state_; }
+
+  // After a task's last tile come its results, and the queries of the task that this worker is
+  // likely to get next. With few keys, those are most of the traffic. A lone block is cached
+  // anyway.
+  void list_ahead(const Task& task, const KeyTile& next, PrefetchList& ahead) const {
+    plan_.footprint.list(next, task.key_head, ahead);
+    const int64_t all_rows = task.queries * plan_.scoring.group();
+    if (next.count > 0 || all_rows <= plan_.block) return;
+    list_rows(attention_.out, task, 0, task.rows, ahead);
+    const int first = task.rows * plan_.schedule.workers();
+    const auto count = std::clamp<int64_t>(all_rows - task.first_row - first, 0, task.rows);
+    list_rows(plan_.scoring.queries[0], task, first, static_cast<int>(count), ahead);
+  }
 
   void start(const Task& task) {
     scorer_.pack_queries(task);
@@ -156,6 +168,15 @@ class Worker {
 
   Softmax softmax_of(std::byte* state, int first_row, int width) const {
     return {{reinterpret_cast<float*>(state) + first_row * plan_.state_rows, width}};
+  }
+
+  void list_rows(const CachePart& part, const Task& task, int first, int count,
+                 PrefetchList& ahead) const {
+    if (!part.layout.rows_are_contiguous()) return;
+    const int64_t bytes = part.row_bytes();
+    for_each_row(task, plan_.scoring.group(), first, count, [&](int, int64_t query, int64_t head) {
+      ahead.add(part.layout.row(task.page, task.first_query + query, head), bytes);
+    });
   }
 
   // Copying pays if several panels read the rows. fp32 values must be evenly spaced. The value of

@@ -14,7 +14,7 @@ namespace latentops::cpu {
 
 // Runs tickets until none is left. Of a Worker it needs:
 //   start(task), clear(task, state), add(task, tile, state, ahead), fold(task, total, state),
-//   finish(task, total), footprint(), and spare_state().
+//   finish(task, total), list_ahead(task, next tile, ahead), and spare_state().
 template <class Worker>
 void work_on(Schedule& schedule, const Scoring& scoring, int tile_keys, PrefetchList& ahead,
              Worker& worker) {
@@ -39,7 +39,7 @@ void work_on(Schedule& schedule, const Scoring& scoring, int tile_keys, Prefetch
         find(*next, tile->end, part);
         is_last = next->count == 0;
         if (is_last) find(*next, task.start_of(next_part), next_part);
-        worker.footprint().list(*next, task.key_head, ahead);
+        worker.list_ahead(task, *next, ahead);
         worker.add(task, *tile, state, ahead);
       }
       // The parts before this one were given out earlier, so running threads hold them.

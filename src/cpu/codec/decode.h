@@ -49,8 +49,11 @@ struct Decode {
 #pragma GCC unroll 2
     for (; at + kStep <= end; at += kStep) step<kFolded>(row + at * sizeof(From), at, to);
     if (at == end) return;
-    Packed rest[2] = {};
-    std::memcpy(rest, row + at * sizeof(From), (end - at) * sizeof(From));
+    const std::byte* const from = row + at * sizeof(From);
+    const int64_t bytes = (end - at) * int64_t{sizeof(From)};
+    const Packed rest[2] = {
+        load_first(from, std::min(bytes, kVectorBytes)),
+        bytes > kVectorBytes ? load_first(from + kVectorBytes, bytes - kVectorBytes) : Packed{}};
     step<kFolded>(rest, at, to);
   }
 

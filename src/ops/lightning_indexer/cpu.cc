@@ -57,7 +57,9 @@ class Worker {
     scales_.fill(1);
   }
 
-  const Footprint& footprint() const { return plan_.footprint; }
+  void list_ahead(const Task& task, const KeyTile& next, PrefetchList& ahead) const {
+    plan_.footprint.list(next, task.key_head, ahead);
+  }
   std::byte* spare_state() const { return spare_state_; }
 
   void start(const Task& task) {
