@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from latentops import _results
 from latentops._cache import Format, LatentCache
 
 Mask = NDArray[np.bool_]
@@ -19,10 +20,18 @@ class PagedBatch:
     Tokens arrive as columns, one for each sequence. A token has a row here unless it is padding or
     belongs to another rank; the ranks take P columns each in turn. Sequences may share pages, and
     one that writes to a shared page gets a copy first. A page is free if the table lacks it.
+
+    Pickles name this class and its attributes; see docs/compatibility.md.
     """
+
+    _has_loaded_buffers = False
 
     def __init__(self, page_size: int, rank: int = 0, ranks: int = 1) -> None:
         self.page_size, self.rank, self.ranks = page_size, rank, ranks
+        self.clear()
+
+    def clear(self) -> None:
+        """Drop every sequence, and free the buffers."""
         self.capacity = 0
         self.buffers: dict[Hashable, torch.Tensor] = {}
         self._wrapped: dict[Hashable, LatentCache] = {}
@@ -83,6 +92,8 @@ class PagedBatch:
 
     def append(self, real: Mask, reserved: Integers | None = None) -> None:
         """Make room for more columns, in none of the pages that the table `reserved` has."""
+        if self._has_loaded_buffers:
+            self._move_buffers(self.capacity)
         lengths = self.lengths + self._among_ours(real, self.columns).sum(1)
         users = self._users(self.table)
         self._provide_pages(lengths, users if reserved is None else users + self._users(reserved))
@@ -114,6 +125,35 @@ class PagedBatch:
             self.real, self.lengths, self.table = before
             raise
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self._compacted())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Loaded tensors may be inference tensors, or map a file, so `append` first copies them.
+        # That cannot be done here: from a file in its old format, torch.load fills them later.
+        vars(self).update(state, _wrapped={}, _has_loaded_buffers=True)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PagedBatch":
+        return self._compacted()
+
+    def _compacted(self) -> "PagedBatch":
+        """Return a copy with only the pages in use, and with zeros in the rows that no token has.
+
+        Here, such rows may still hold tokens that were cropped, or those of dropped sequences.
+        """
+        used = np.flatnonzero(self._users(self.table))
+        copy = PagedBatch(self.page_size, self.rank, self.ranks)
+        copy.capacity, copy.real, copy.lengths = len(used), self.real.copy(), self.lengths.copy()
+        copy.table = np.where(self.table < 0, -1, np.searchsorted(used, self.table))
+        is_unused = np.ones(len(used) * self.page_size, bool)
+        is_unused[copy.slots()[copy.has_row()]] = False
+        unused = torch.from_numpy(np.flatnonzero(is_unused))
+        for name, rows in self.buffers.items():
+            kept = copy.buffer(name, rows.shape[-1], rows.dtype)
+            torch.index_select(rows, 0, torch.from_numpy(used), out=kept)
+            kept.flatten(0, 1)[unused] = 0
+        return copy
+
     def _among_ours(self, tokens: Mask, first: int) -> Mask:
         if self.ranks == 1:
             return tokens
@@ -143,7 +183,7 @@ class PagedBatch:
 
         free = np.flatnonzero(users == 0)
         if count > len(free):
-            self._grow((self.capacity + count - len(free)) * 3 // 2)
+            self._move_buffers((self.capacity + count - len(free)) * 3 // 2)
             free = np.concatenate([free, np.arange(len(users), self.capacity)])
         old, new = self.table[wanted], free[:count]
         if (shared := old >= 0).any():
@@ -152,15 +192,15 @@ class PagedBatch:
                 rows[targets] = rows[sources]
         self.table[wanted] = new
 
-    def _grow(self, capacity: int) -> None:
+    def _move_buffers(self, capacity: int) -> None:
         self._wrapped.clear()
         for name, rows in self.buffers.items():
             self.buffers[name] = self._allocate(capacity, rows.shape[-1], rows.dtype)
             self.buffers[name][: self.capacity] = rows[: self.capacity]
-        self.capacity = capacity
+        self.capacity, self._has_loaded_buffers = capacity, False
 
     def _allocate(self, pages: int, width: int, dtype: torch.dtype) -> torch.Tensor:
-        # Pages that were never written take no memory. An inference tensor could not be written
-        # once that mode is left.
-        with torch.inference_mode(False):
-            return torch.empty(pages, self.page_size, width, dtype=dtype, device="cpu")
+        # Unlike torch's zeros, NumPy's take no memory until they are written.
+        memory = _results.zeros(None, [pages * self.page_size * width * dtype.itemsize], "uint8")
+        with torch.inference_mode(False):  # An inference tensor could be written only in that mode.
+            return torch.from_numpy(memory).view(dtype).view(pages, self.page_size, width)

@@ -1,5 +1,8 @@
 """The page allocator, against lists."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -46,6 +49,14 @@ def test_any_history_keeps_each_sequences_own_tokens(rank, ranks, seed, page_siz
             ours = [v for j, v in enumerate(values) if v and j // page_size % ranks == rank]
             slots = pages.slots_of(sequence, np.arange(pages.lengths[sequence]))
             assert rows[slots].tolist() == ours
+
+        # A copy holds the tokens that are left and no others, and the history may go on with it.
+        saved = pickle.loads(pickle.dumps(pages)) if random.random() < 0.5 else copy.deepcopy(pages)
+        left = expected[:, np.arange(expected.shape[1]) // page_size % ranks == rank]
+        assert {0, *saved.buffers["values"].flatten().tolist()} == {0, *left.flat}
+        assert saved.buffers["values"].nbytes == saved.used_bytes == pages.used_bytes
+        if random.random() < 0.2:
+            pages = saved
 
 
 def test_freed_pages_are_used_again():

@@ -195,6 +195,13 @@ def test_a_paged_caches_layers_read_and_an_empty_one_fills(release, file):
     assert caches["empty"].get_seq_length() == samples.PROMPT.shape[1]
 
 
+def test_a_paged_cache_that_is_saved_again_loses_the_memory_that_was_never_written(release):
+    cache = opened(release, "paged_caches.pt")["youtu", "fp32"]  # where that memory is NaN
+    again = pickle.loads(pickle.dumps(cache))
+    assert all(rows.isfinite().all() for rows in again.pages.buffers.values())
+    assert torch.equal(again.layers[1].keys, cache.layers[1].keys)
+
+
 # For each instruction set: its number in the label of packed weights, and a set of x86-64 whose
 # panels are as wide. That one's weights stand in where the recording machine lacked the set.
 PACKED_AS = {
