@@ -51,6 +51,45 @@ def test_another_architecture():
             call("tencent/Youtu-LLM-2B")
 
 
+def test_a_model_without_mla_is_told_so():
+    config = transformers.LlamaConfig(
+        vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
+    )
+    message = r"got LlamaForCausalLM, which has no multi-head latent attention \(MLA\)$"
+    assert_refused(transformers.LlamaForCausalLM(config).eval(), TypeError, message)
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        ("transformers_modules.someone.modeling", "load it without trust_remote_code"),
+        (__name__, "decoder Mine is a subclass or a copy"),
+    ],
+)
+def test_an_mla_model_of_another_class_is_told_why(module, message):
+    model = small_model()
+    model.model.__class__ = type("Mine", (v3.DeepseekV3Model,), {"__module__": module})
+    assert_refused(model, TypeError, message)
+
+
+def test_a_part_of_a_model():
+    assert_refused(small_model().model.layers[0], TypeError, "has MLA, but no whole decoder")
+
+
+def test_generate_batch_is_named_as_the_cause():
+    model = patch(small_model("youtu"))
+    config = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+    try:
+        results = model.generate_batch(
+            [[3, 4]], max_new_tokens=2, continuous_batching_config=config
+        )
+        (error,) = (result.error for result in results.values())  # from an older version's thread
+    except TypeError as raised:
+        error = str(raised)
+    assert "got continuous batching (generate_batch)" in error
+    assert_close(model(tokens(1, 3)).logits, small_model("youtu")(tokens(1, 3)).logits)
+
+
 def quantise(attention):
     attention.kv_b_proj.weight = nn.Parameter(attention.kv_b_proj.weight.char(), False)
 

@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 
 from latentops.transformers._cache import FLOAT_FORMATS
-from latentops.transformers._families import Family
+from latentops.transformers._families import FAMILIES, Family
 
 TESTED = "5.17 to 5.27"
 
@@ -26,6 +26,23 @@ def refuse(
 def refuse_layout(problem: str) -> NoReturn:
     got = f"{transformers.__version__}, where {problem}"
     refuse("transformers", f"the layout of versions {TESTED}", got)
+
+
+def refuse_architecture(model: nn.Module) -> NoReturn:
+    """Say why no part of a model is a decoder that we know."""
+    kinds = dict.fromkeys(type(module) for module in model.modules())
+    known = {f"{family.prefix}Model" for family in FAMILIES.values()}
+    imitations = [kind for kind in kinds if known & {base.__name__ for base in kind.__mro__}]
+    if not any(hasattr(module, "kv_b_proj") for module in model.modules()):
+        why = "which has no multi-head latent attention (MLA)"
+    elif any(kind.__module__.startswith("transformers_modules.") for kind in kinds):
+        why = "whose code came with the checkpoint; load it without trust_remote_code"
+    elif imitations:
+        why = f"whose decoder {imitations[0].__name__} is a subclass or a copy of transformers' own"
+    else:
+        why = "which has MLA, but no whole decoder of those families"
+    expected = f"one of transformers' MLA families ({', '.join(FAMILIES)})"
+    refuse("model", expected, f"{type(model).__name__}, {why}", TypeError)
 
 
 def attentions_of(decoder: Any, family: Family) -> dict[str, Any]:
@@ -53,6 +70,11 @@ def attentions_of(decoder: Any, family: Family) -> dict[str, Any]:
 
 
 def check_options(config: Any, call: dict[str, Any]) -> None:
+    # First, as continuous batching also sets several of the options below.
+    caches = call.get("cache"), call.get("past_key_values")
+    if any(".continuous_batching" in type(cache).__module__ for cache in caches):
+        got = "continuous batching (generate_batch), which has its own cache; call unpatch(model)"
+        refuse("model", "a call of generate or of forward", got, TypeError)
     if call.get("output_attentions", config.output_attentions):
         refuse("output_attentions", "False, as the weights are never formed", True)
     if call.get("is_causal", getattr(config, "is_causal", None)) is False:

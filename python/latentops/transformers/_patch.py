@@ -8,9 +8,15 @@ from torch import nn
 from latentops._cache import Format, LatentCache
 from latentops._ranks import Ranks
 from latentops.transformers._attention import PagedAttention
-from latentops.transformers._checks import attentions_of, check_options, check_weights, refuse
+from latentops.transformers._checks import (
+    attentions_of,
+    check_options,
+    check_weights,
+    refuse,
+    refuse_architecture,
+)
 from latentops.transformers._decoder import PagedForward
-from latentops.transformers._families import FAMILIES, family_of
+from latentops.transformers._families import family_of
 from latentops.transformers._trial import try_on_twin
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -38,9 +44,7 @@ def patch(
     """
     decoders = [(m, family) for m in _modules_of("patch", model) if (family := family_of(m))]
     if not decoders:
-        kind = type(model)
-        expected = f"transformers' own {', '.join(FAMILIES)}, loaded without trust_remote_code"
-        refuse("model", expected, f"{kind.__module__}.{kind.__name__}", TypeError)
+        refuse_architecture(model)
     ranks = None if group is None else Ranks("patch", group)
     forwards = []
     for decoder, family in decoders:
