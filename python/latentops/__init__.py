@@ -101,7 +101,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in ("graph", "testing"):
+    if name not in ("distributed", "graph", "testing", "transformers"):
         raise AttributeError(f"module 'latentops' has no attribute {name!r}")
     return importlib.import_module(f"latentops.{name}")
 

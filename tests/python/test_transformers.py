@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import io
 import weakref
 from functools import partial
@@ -111,6 +112,99 @@ def test_a_family_in_another_configuration(family, changes):
     stock, patched = stock_and_patched(family, **changes)
     options = {"input_ids": tokens(2, 9)}
     assert_same_generation(generate(patched, **options), generate(stock, **options))
+
+
+@torch.no_grad()
+def rescaled(model, factors):
+    """Make the latents smaller by `factors`, and kv_b_proj larger. The function stays the same."""
+    for layer in model.model.layers:
+        layer.self_attn.kv_b_proj.weight *= factors
+        layer.self_attn.kv_a_layernorm.weight /= factors
+        layer.self_attn.q_b_proj.weight *= 4
+    return model
+
+
+FACTORS = {
+    "small latents": 2.0**13,
+    "large latents": 2.0**-13,
+    "some of each": torch.tensor([2.0**14, 1, 2.0**-13, 1]).repeat(32),
+}
+
+
+@dense_and_sparse
+@pytest.mark.parametrize("factors", FACTORS.values(), ids=FACTORS)
+@pytest.mark.parametrize(
+    ("dtype", "format"), [(torch.float16, None), (torch.float32, "fp16")], ids=["fp16", "autocast"]
+)
+def test_fp16_decodes_as_stock_wherever_the_scale_lies(family, factors, dtype, format):
+    stock = rescaled(small_model(family), factors).half().to(dtype)
+    patched = patch(copy.deepcopy(stock), format)
+    ids, sizes = tokens(48, 16), [12, 1, 1, 2]
+    exact = copy.deepcopy(stock).float()(ids).logits[:, 12:].detach()
+
+    def errors(model):
+        with torch.autocast("cpu", torch.float16, enabled=format is not None):
+            logits = logits_in_chunks(model, ids, sizes)[0][:, 12:]
+        assert logits.isfinite().all()
+        return (logits - exact).norm(dim=-1) / exact.norm(dim=-1)
+
+    # Medians, as rounding may change what an indexer selects.
+    assert errors(patched).median() < 1.25 * errors(stock).median()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_fp16_queries_do_not_overflow_over_an_8_bit_cache(autocast):
+    def logits(factor):
+        model = rescaled(small_model(), factor)
+        model = patch(model if autocast else model.half(), "int8_tiled")
+        with torch.autocast("cpu", torch.float16, enabled=autocast):
+            return logits_in_chunks(model, tokens(2, 14), [12, 1, 1])[0][:, 12:]
+
+    exact = rescaled(small_model(), 1)(tokens(2, 14)).logits[:, 12:].detach()
+    assert error_of(logits(2.0**15), exact) < 1.25 * error_of(logits(1), exact)
+
+
+@torch.no_grad()
+def test_fp16_queries_do_not_overflow_through_the_key_projection_alone():
+    stock = small_model("youtu", num_hidden_layers=1)
+    attention = stock.model.layers[0].self_attn
+    attention.kv_a_layernorm.weight /= 2**15
+    attention.kv_b_proj.weight.unflatten(0, (4, -1))[:, :24] *= 2**16
+    attention.q_b_proj.weight *= 4
+    stock, ids = stock.half(), tokens(2, 9)
+    got = logits_in_chunks(patch(copy.deepcopy(stock)), ids, [8, 1])[0]
+    assert error_of(got, stock(ids).logits) < 0.004
+
+
+@torch.no_grad()
+def test_the_mean_of_many_small_latents_does_not_underflow():
+    stock = rescaled(small_model("youtu", num_hidden_layers=1), 2.0**14)
+    attention = stock.model.layers[0].self_attn
+    attention.q_b_proj.weight.zero_()  # Each token then attends to all others alike.
+    stock, ids = stock.half(), tokens(1, 400)
+
+    def attended(model):
+        seen = []
+        projection = model.model.layers[0].self_attn.o_proj
+        with projection.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+            logits_in_chunks(model, ids, [399, 1])
+        return seen[-1]
+
+    exact = attended(copy.deepcopy(stock).float())
+    got = attended(patch(copy.deepcopy(stock)))
+    assert error_of(got, exact) < 1.25 * error_of(attended(stock), exact)
+
+
+@torch.no_grad()
+def test_an_ordinary_fp16_model_reads_its_cache_where_it_lies():
+    model = patch(small_model(dtype=torch.float16))
+    cache = model(tokens(1, 9))[CACHE]
+    with lo.profile() as profile:
+        model(tokens(1, 1), **{CACHE: cache})
+    reads = [
+        call.tensors["cache_latent"][0] for call in profile.calls if call.op == "mla_attention"
+    ]
+    assert reads == ["fp16", "fp16"]
 
 
 def as_stored(latent, format):
@@ -252,6 +346,48 @@ def test_a_cache_may_be_repeated_selected_and_cropped(family):
     cache.crop(-3)
     expected = stock(torch.cat([ids[[1, 0, 0], :11], more], dim=1)).logits[:, 11:]
     assert_close(patched(more, **{CACHE: cache}).logits, expected)
+
+
+@pytest.mark.parametrize("count", [0, -3, -9, -20, 4, 20, torch.tensor(-2)])
+def test_crop_is_the_installed_versions(count):
+    def cropped(model):
+        cache = logits_in_chunks(model, tokens(2, 9), [9])[1]
+        try:
+            cache.crop(count)
+            refusal = None
+        except ValueError as error:
+            refusal = str(error)
+        cache.batch_repeat_interleave(2)
+        return refusal, cache.get_seq_length(), cache.is_initialized, cache.layers[0].keys.shape
+
+    stock, patched = stock_and_patched("youtu")
+    assert cropped(patched) == cropped(stock)
+
+
+@torch.no_grad()
+def test_reset_frees_the_memory_and_keeps_the_layers():
+    stock, patched = stock_and_patched()
+    cache = patched(tokens(2, 9))[CACHE]
+    layers, memory = list(cache.layers), weakref.ref(cache.pages.buffers[0])
+    cache.reset()
+    assert memory() is None
+    assert (len(cache), cache.get_seq_length(), cache.nbytes, cache.batch_size) == (2, 0, 0, -1)
+    assert not cache.is_initialized
+    assert [(layer.keys, layer.values) for layer in layers] == [(None, None)] * 2
+    cache.early_initialization(1, 1, 128, torch.float32, "cpu")
+    patched(tokens(1, 4), **{CACHE: cache})
+    assert all(ours is held for ours, held in zip(cache.layers, layers, strict=True))
+    assert_close(layers[1].keys, stock(tokens(1, 4))[CACHE].layers[1].keys)
+    cache.reset()
+    other = patch(small_model("youtu", kv_lora_rank=64))
+    assert other(tokens(3, 2), **{CACHE: cache})[CACHE].layers[0].keys.shape == (3, 1, 2, 64)
+
+
+@pytest.mark.parametrize("name", ["transformers", "distributed"])
+def test_the_submodule_loads_itself(name, monkeypatch):
+    module = importlib.import_module(f"latentops.{name}")
+    monkeypatch.delattr(lo, name)
+    assert getattr(lo, name) is module
 
 
 def test_a_caches_layers_read_as_the_stock_ones():

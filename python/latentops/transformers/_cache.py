@@ -1,4 +1,7 @@
-"""The paged cache, as the Cache that transformers passes around."""
+"""The paged cache, as the Cache that transformers passes around.
+
+Pickles name this module's classes and their attributes; see docs/compatibility.md.
+"""
 
 import operator
 from dataclasses import dataclass, field
@@ -6,7 +9,7 @@ from typing import Any, Literal, NoReturn, cast
 
 import numpy as np
 import torch
-from transformers.cache_utils import DynamicCache
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from latentops._cache import Format, LatentCache, cache_read, cache_write
 from latentops._pages import Mask, PagedBatch
@@ -46,19 +49,26 @@ class _Layer:
     storage: Storage
     index: int
     is_compileable = is_sliding = False
-    is_croppable = is_initialized = supports_early_init = True
+    is_croppable = supports_early_init = True
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.pages.batch > 0
 
     @property
     def batch_size(self) -> int:
-        return self.pages.batch
+        return self.pages.batch if self.is_initialized else -1
 
     @property
-    def keys(self) -> torch.Tensor:
-        return self._read()[0]
+    def keys(self) -> torch.Tensor | None:
+        return self._read()[0] if self.is_initialized else None
 
     @property
-    def values(self) -> torch.Tensor:
-        return self._read()[1]
+    def values(self) -> torch.Tensor | None:
+        return self._read()[1] if self.is_initialized else None
+
+    def lazy_initialization(self, *states: torch.Tensor) -> None:
+        """Do nothing: pages are allocated when the model is called."""
 
     def get_seq_length(self) -> int:
         return self.pages.columns
@@ -87,7 +97,7 @@ class PagedCache(DynamicCache):
     def __init__(self, *, config: object = None) -> None:
         """`config` is taken as DynamicCache takes it, but the first call gives the sizes."""
         super().__init__()
-        self.reset()
+        self.storage, self.pages = None, PagedBatch(page_size=1)
 
     @classmethod
     def convert(cls, cache: DynamicCache, storage: Storage, real: Mask) -> None:
@@ -129,13 +139,17 @@ class PagedCache(DynamicCache):
         return self.pages.columns
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Remove the last -n tokens. A positive n is the number to keep."""
-        count = operator.index(tokens_to_remove)
-        self.pages.truncate(count if count > 0 else max(0, self.pages.columns + count))
+        """Remove the last -n tokens."""
+        # To transformers 5.17 a positive n is the length to keep, and later versions refuse it.
+        # Cropping a stock layer of our length gives the installed version's answer.
+        stock, tokens = cast(Any, DynamicLayer)(), torch.zeros(self.pages.columns, 1, device="cpu")
+        stock.update(tokens, tokens)
+        stock.crop(operator.index(tokens_to_remove))
+        self.pages.truncate(stock.get_seq_length())
 
     def reset(self) -> None:
-        """Empty the cache, and free its memory."""
-        self.storage, self.layers, self.pages = None, [], PagedBatch(page_size=1)
+        """Empty the cache, and free its memory. The layers stay, uninitialised."""
+        self.pages.clear()
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.pages.columns:
@@ -145,7 +159,8 @@ class PagedCache(DynamicCache):
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.pages.select(np.arange(self.pages.batch).repeat(repeats))
+        if self.pages.columns:
+            self.pages.select(np.arange(self.pages.batch).repeat(repeats))
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("[PagedCache] expected a patched model, got one that is not patched")

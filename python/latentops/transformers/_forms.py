@@ -12,6 +12,10 @@ from latentops.transformers._step import Block
 _FLOAT_TYPES: dict[str, torch.dtype] = {name: dtype for dtype, name in FLOAT_FORMATS.items()}
 _WIDENED_VALUES = 1 << 20  # of weights at once, so that they stay in the CPU's cache
 
+# fp16 rounds values below 2^-14 to multiples of 2^-24. Larger weights than this in the value
+# projection would magnify that error in the mean of the latents beyond fp16's usual one.
+_MOST_WEIGHT_FOR_FP16 = 16
+
 
 class Operands(NamedTuple):
     q_nope: torch.Tensor  # [T, H, nope]
@@ -32,18 +36,34 @@ def _times_each_head(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return out.transpose(0, 1)
 
 
+def _fits_fp16(queries: tuple[torch.Tensor, ...], weight: torch.Tensor) -> bool:
+    """Whether fp16 can hold the absorbed queries, and the mean of the latents that they attend to.
+
+    A stock model forms neither, so it may be right where these overflow or underflow.
+    """
+    if any((q.abs() > torch.finfo(torch.float16).max).any() for q in queries):
+        return False
+    # A channel of small latents has a large column of weights, which shows in any one row.
+    return bool(weight[:, -1].abs().max() <= _MOST_WEIGHT_FOR_FP16)
+
+
 def absorbed(
     operands: Operands, span: Span, selected: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the span's (out [T, H, value], lse) in fp32, over the `selected` slots if any."""
     q_nope, q_rope, cache, weight, scale = operands
-    nope, dtype = q_nope.shape[-1], _FLOAT_TYPES.get(cache.format, q_nope.dtype)
-    q_latent = _times_each_head(q_nope[span.queries], weight[:, :nope]).to(dtype)
-    q_rope = q_rope[span.queries].to(dtype)
-    if selected is not None:
-        out, lse = lo.sparse_mla_attention(q_latent, q_rope, cache, selected, scale=scale)
-    else:
-        out, lse = lo.mla_attention(q_latent, q_rope, cache, scale=scale, **span.sequences)
+    nope = q_nope.shape[-1]
+    queries = _times_each_head(q_nope[span.queries], weight[:, :nope]), q_rope[span.queries]
+    if cache.format == "fp16" and not _fits_fp16(queries, weight):
+        cache = lo.LatentCache.from_rows(cache.tensors[0].float(), cache.latent_dim)
+    # A float cache takes queries of its own type. An 8-bit one takes any, so it never gets fp16.
+    wide = torch.bfloat16 if q_nope.dtype == torch.bfloat16 else torch.float32
+    q_latent, q_rope = (q.to(_FLOAT_TYPES.get(cache.format, wide)) for q in queries)
+    with torch.autocast("cpu", enabled=False):  # It would cast those queries to fp16 again.
+        if selected is not None:
+            out, lse = lo.sparse_mla_attention(q_latent, q_rope, cache, selected, scale=scale)
+        else:
+            out, lse = lo.mla_attention(q_latent, q_rope, cache, scale=scale, **span.sequences)
     return _times_each_head(out, weight[:, nope:].mT), lse
 
 
