@@ -146,6 +146,9 @@ class LATENTOPS_API Flow {
   bool escapes(Value value) const { return families_[family(value)].escapes; }
   int last_use(Value value) const { return families_[family(value)].last_use; }
   bool may_share(Value a, Value b) const;
+  // Two values may share memory exactly when this number is the same. It is at most the number of
+  // values.
+  size_t alias_class(Value value) const;
 
  private:
   struct Use {

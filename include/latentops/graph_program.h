@@ -11,14 +11,15 @@
 
 namespace latentops::graph {
 
-// CPU memory, on huge pages where the system has them.
+// CPU memory, on huge pages where the system has them. Its std::bad_alloc gives the size.
 LATENTOPS_API std::shared_ptr<std::byte> allocate_pages(size_t bytes);
 
 // The position just past the run that starts at the node `first`.
 LATENTOPS_API size_t end_of_run(const Graph& graph, size_t first);
 
 // Neighbouring operators as one call. Their arguments are checked at the first call, and again only
-// if a layout changes. Indices are always checked. Threads may share it.
+// if a layout changes. Indices are always checked. Threads may share it. The kernels'
+// workspace on the CPU is kept between calls, and freed with the run.
 class LATENTOPS_API Run {
  public:
   // The run that starts at the node `first`, which is an operator.

@@ -33,21 +33,24 @@ void Flow::find_families(const Graph& graph) {
       value = uses_[value].family = uses_[uses_[value].family].family;
     return value;
   };
+  const auto join = [&](Value one, Value other) {
+    const size_t a = find(number_of(one));
+    const size_t b = find(number_of(other));
+    uses_[std::max(a, b)].family = std::min(a, b);
+  };
   for (const Node& node : graph.nodes) {
-    for (const Value viewed : node.viewed) {
-      for (const Value result : node.results) {
-        const size_t a = find(number_of(viewed));
-        const size_t b = find(number_of(result));
-        uses_[std::max(a, b)].family = std::min(a, b);
-      }
-    }
+    if (node.viewed.empty() || node.results.empty()) continue;
+    for (const Value viewed : node.viewed) join(viewed, node.results[0]);
+    for (const Value result : node.results) join(result, node.results[0]);
   }
   for (Use& use : uses_) use.family = uses_[use.family].family;
 }
 
-bool Flow::may_share(Value a, Value b) const {
-  return family(a) == family(b) ||
-         (families_[family(a)].is_callers && families_[family(b)].is_callers);
+bool Flow::may_share(Value a, Value b) const { return alias_class(a) == alias_class(b); }
+
+// The caller's inputs may all overlap each other, so their families make one class.
+size_t Flow::alias_class(Value value) const {
+  return families_[family(value)].is_callers ? families_.size() : family(value);
 }
 
 }  // namespace latentops::graph

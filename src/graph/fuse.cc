@@ -1,4 +1,5 @@
 // Replaces the matches of operators' patterns, where that cannot change a result.
+#include <limits>
 #include <optional>
 
 #include "graph/match.h"
@@ -8,6 +9,8 @@
 namespace latentops::graph {
 namespace {
 
+constexpr int kNoNode = std::numeric_limits<int>::max();  // after every position
+
 // Why a match stays as it is.
 struct Obstacle {
   std::string reason;
@@ -16,11 +19,11 @@ struct Obstacle {
 // One match as a node. Construction throws Obstacle, or the operator's Error.
 class Fusion {
  public:
-  Fusion(const Graph& graph, const Flow& flow, const Operator& op, const Match& match)
-      : graph_(graph), flow_(flow) {
+  Fusion(const Editor& editor, const Operator& op, const Match& match)
+      : editor_(editor), graph_(editor.graph()), flow_(editor.flow()) {
     // A view does no work, so it stays for any other reader.
     std::ranges::copy_if(match.nodes, std::back_inserter(replaced),
-                         [&](int at) { return !graph.nodes[at].is_view(); });
+                         [&](int at) { return !graph_.nodes[at].is_view(); });
     if (replaced.empty()) throw Obstacle{"its steps are all views"};
     std::ranges::sort(replaced);
     build(op, match);
@@ -63,11 +66,9 @@ class Fusion {
         if (is_kept) continue;
         if (flow_.is_output(value))
           throw Obstacle{text("the result of ", step.name, " is returned")};
-        for (const int reader : flow_.readers(value)) {
-          if (contains(replaced, reader)) continue;
+        if (const int reader = first_other(editor_.readers(value)); reader != kNoNode)
           throw Obstacle{text("the result of ", step.name,
                               " has another reader: ", graph_.nodes[reader].name)};
-        }
       }
       for (const Value value : step.written) {
         if (!contains(node.written, value))
@@ -76,10 +77,11 @@ class Fusion {
     }
   }
 
-  bool meets(const std::vector<Value>& some, const std::vector<Value>& others) const {
-    return std::ranges::any_of(some, [&](Value a) {
-      return std::ranges::any_of(others, [&](Value b) { return flow_.may_share(a, b); });
-    });
+  // The first of `positions`, from `start` on, that is not one of the match's steps.
+  int first_other(const Positions& positions, int start = 0) const {
+    const auto found = std::find_if(positions.lower_bound(start), positions.end(),
+                                    [&](int at) { return !contains(replaced, at); });
+    return found == positions.end() ? kNoNode : *found;
   }
 
   void check_writes() const {
@@ -91,71 +93,76 @@ class Fusion {
         throw Obstacle{"it would write memory that it also uses otherwise"};
     }
     touched.insert(touched.end(), node.results.begin(), node.results.end());
-    for (int at = replaced.front(); at < replaced.back(); ++at) {
-      const Node& other = graph_.nodes[at];
-      if (other.is_view() || !other.reads_data || contains(replaced, at)) continue;
-      if (meets(other.written, touched))
-        throw Obstacle{text(other.name, " writes one of its values between its steps")};
-      if (meets(other.tensors(), node.written))
-        throw Obstacle{text(other.name, " reads what it writes between its steps")};
-    }
+    int writer = kNoNode;
+    int reader = kNoNode;
+    for (const Value value : touched)
+      writer = std::min(writer, first_other(editor_.writers_of_memory(value), replaced.front()));
+    for (const Value value : node.written)
+      reader = std::min(reader, first_other(editor_.users_of_memory(value), replaced.front()));
+    const int first = std::min(writer, reader);
+    if (first > replaced.back()) return;
+    throw Obstacle{text(graph_.nodes[first].name,
+                        first == writer ? " writes one of its values" : " reads what it writes",
+                        " between its steps")};
   }
 
   bool fits_at(int at) const {
     const auto is_ready = [&](Value value) {
-      return flow_.producer(value) < at && !contains(replaced, flow_.producer(value));
+      return editor_.producer(value) < at && !contains(replaced, editor_.producer(value));
     };
-    const auto is_in_time = [&](Value value) {
-      return std::ranges::all_of(flow_.readers(value), [&](int reader) {
-        return reader > at || contains(replaced, reader);
-      });
-    };
+    const auto is_in_time = [&](Value value) { return first_other(editor_.readers(value)) > at; };
     return std::ranges::all_of(node.tensors(), is_ready) &&
            std::ranges::all_of(node.results, is_in_time);
   }
 
+  const Editor& editor_;
   const Graph& graph_;
   const Flow& flow_;
 };
 
-// One look at the whole graph for one pattern. The fusions that it makes lie apart, so that none
-// upsets the checks of another.
-class Sweep {
+// Applies one pattern. Each fusion is made as soon as it is found, so the next is checked against
+// the graph as it then is, even where the steps of the two interleave.
+class Rewriter {
  public:
-  Sweep(Graph& graph, const Operator& op, const std::vector<PatternStep>& steps)
-      : graph_(graph), flow_(graph), op_(op), steps_(steps) {}
+  Rewriter(Editor& editor, const Operator& op, const std::vector<PatternStep>& steps)
+      : editor_(editor), op_(op), steps_(steps) {}
 
-  bool run() {
-    Matcher matcher(graph_, flow_, steps_);
-    std::vector<Fusion> fusions;
-    for (int at = 0; at < std::ssize(graph_.nodes); ++at) {
-      std::optional<Fusion> fusion = first_that_holds(matcher.from(at));
-      if (fusion && (fusions.empty() || fusions.back().replaced.back() < fusion->replaced.front()))
-        fusions.push_back(std::move(*fusion));
-    }
-    for (Fusion& fusion : fusions) {
-      for (const int at : fusion.replaced) graph_.nodes[at] = {};
-      graph_.nodes[fusion.place] = std::move(fusion.node);
-    }
-    std::erase_if(graph_.nodes, [](const Node& node) {
-      return node.operands.empty() && node.results.empty() && !node.has_effects;
-    });
-    return !fusions.empty();
+  // Sweeps until nothing changes, and returns what was left alone. A fusion may clear the way for
+  // an earlier match or a later one, so the sweeps alternate in direction: a chain of matches that
+  // each wait for the next then takes one sweep, and not one for each.
+  std::vector<NearMiss> run() {
+    bool is_backward = false;
+    while (sweep(is_backward)) is_backward = !is_backward;
+    if (is_backward) std::ranges::reverse(misses_);
+    return std::move(misses_);
   }
 
-  std::vector<NearMiss> misses;
-
  private:
+  bool sweep(bool is_backward) {
+    misses_.clear();
+    Matcher matcher(editor_, steps_);
+    std::vector<int> starts = matcher.starts();
+    if (is_backward) std::ranges::reverse(starts);
+    bool has_changed = false;
+    for (const int at : starts) {
+      std::optional<Fusion> fusion = first_that_holds(matcher.from(at));
+      if (!fusion) continue;
+      editor_.replace(fusion->replaced, fusion->place, std::move(fusion->node));
+      has_changed = true;
+    }
+    return has_changed;
+  }
+
   std::optional<Fusion> first_that_holds(const std::vector<Match>& matches) {
     std::string reason;
     for (const Match& match : matches) {
-      if (match.nodes.size() < steps_.size()) {
-        if (2 * match.nodes.size() > steps_.size())
-          reason = text("no ", steps_[match.nodes.size()].name, " fits the other steps");
+      if (!match.missing.empty()) {
+        if (match.nodes.size() > match.missing.size())
+          reason = text("no ", steps_[match.missing[0]].name, " fits the other steps");
         break;
       }
       try {
-        return Fusion(graph_, flow_, op_, match);
+        return Fusion(editor_, op_, match);
       } catch (const Obstacle& obstacle) {
         reason = obstacle.reason;
       } catch (const Error& error) {
@@ -163,14 +170,14 @@ class Sweep {
       }
     }
     if (!reason.empty())
-      misses.push_back({op_.name, graph_.nodes[matches[0].nodes.back()].label, reason});
+      misses_.push_back({op_.name, editor_.graph().nodes[matches[0].nodes.back()].label, reason});
     return std::nullopt;
   }
 
-  Graph& graph_;
-  Flow flow_;
+  Editor& editor_;
   const Operator& op_;
   const std::vector<PatternStep>& steps_;
+  std::vector<NearMiss> misses_;  // of the latest sweep
 };
 
 }  // namespace
@@ -183,13 +190,10 @@ void fuse(Graph& graph, const Options& /*options*/, Report& report) {
   }
   std::ranges::stable_sort(patterns, std::greater{},
                            [](const auto& each) { return each.second.size(); });
-  for (const auto& [op, steps] : patterns) {
-    for (bool has_changed = true; has_changed;) {
-      Sweep sweep(graph, *op, steps);
-      has_changed = sweep.run();
-      if (!has_changed) std::ranges::move(sweep.misses, std::back_inserter(report.near_misses));
-    }
-  }
+  Editor editor(graph);
+  for (const auto& [op, steps] : patterns)
+    std::ranges::move(Rewriter(editor, *op, steps).run(), std::back_inserter(report.near_misses));
+  editor.finish();
 }
 
 }  // namespace latentops::graph

@@ -90,9 +90,10 @@ std::vector<Value> Graph::host(HostStep step) {
             .has_effects = step.has_effects,
             .reads_data = step.reads_data,
             .function = std::move(step.function)};
-  const std::vector<Value> tensors = node.tensors();
+  std::vector<Value> tensors = node.tensors();
+  std::ranges::sort(tensors);
   for (const Value value : tensors) static_cast<void>((*this)[value]);
-  const auto is_operand = [&](Value value) { return contains(tensors, value); };
+  const auto is_operand = [&](Value value) { return std::ranges::binary_search(tensors, value); };
   require(std::ranges::all_of(node.written, is_operand), "[host] written", "operands", "another");
   require(std::ranges::all_of(node.viewed, is_operand), "[host] viewed", "operands", "another");
   require(!node.function || node.viewed.empty(), "[host] viewed",

@@ -1,12 +1,13 @@
 // Operators that are checked once and then replayed.
 #include <cstring>
 #include <map>
-#include <mutex>
 
 #include "core/arena.h"
 #include "core/operator.h"
 #include "core/overlap.h"
+#include "graph/spares.h"
 #include "graph/values.h"
+#include "graph/workspace.h"
 #include "latentops/graph_program.h"
 #include "latentops/loops.h"
 
@@ -24,33 +25,22 @@ struct Place {
 };
 
 struct Step {
-  Call call;
+  const Operator* op;
+  std::vector<std::byte> args;                      // its argument struct, with the options set
   std::vector<std::pair<size_t, Place>> tensors{};  // by position in the schema
 };
 
-// What the checks have found, and the layouts for which that holds.
+struct Access {
+  Extent extent;
+  bool is_written;
+};
+
+// What the checks have found, and the layouts for which that holds. It is empty before the first.
 struct Checked {
   std::vector<Tensor> layouts;
   bool reference = false;
   std::vector<std::pair<const Operator*, const Kernel*>> kernels;
-};
-
-// The kernels' workspace, kept from call to call. A kernel that starts another run finds it taken.
-class Scratch {
- public:
-  Scratch() : memory_(std::move(kept)) {}
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() { kept = std::move(memory_); }
-
-  std::span<std::byte> of_size(size_t bytes) {
-    if (bytes > memory_.size()) memory_ = std::vector<std::byte>(bytes);
-    return memory_;
-  }
-
- private:
-  static inline thread_local std::vector<std::byte> kept;
-  std::vector<std::byte> memory_;
+  std::vector<Access> accesses;  // for lie_apart, so that a call need not allocate
 };
 
 }  // namespace
@@ -62,12 +52,14 @@ class Run::Replay {
     const std::map<Value, Place> places = find_places(graph, nodes);
     for (const Node& node : nodes) {
       if (node.is_view()) continue;
-      Step& step = steps_.emplace_back(Step{call_of(graph, *node.op, node.operands)});
+      Call call = call_of(graph, *node.op, node.operands);
+      Step& step = steps_.emplace_back(
+          Step{node.op, {call.bytes(), call.bytes() + node.op->defaults.size()}});
       auto result = node.results.begin();
       for (size_t i = 0; i < node.op->arguments.size(); ++i) {
         const Argument& argument = node.op->arguments[i];
         const Value* value = argument.role != Role::output ? std::get_if<Value>(&node.operands[i])
-                             : step.call.wants(argument)   ? &*result++
+                             : call.wants(argument)        ? &*result++
                                                            : nullptr;
         if (value == nullptr) continue;
         const Place& place = step.tensors.emplace_back(i, places.at(*value)).second;
@@ -76,13 +68,19 @@ class Run::Replay {
     }
   }
 
+  Replay(const Replay&) = delete;
+  Replay& operator=(const Replay&) = delete;
+  ~Replay() {
+    if (has_used_workspace_) Workspace::free_kept();
+  }
+
   void run(std::span<const Tensor> tensors, std::span<std::byte> arena, Context context) {
     check_tensors(tensors, arena);
     context.workspace = {};
-    std::shared_ptr<const Checked> checked = last_checked();
-    if (checked == nullptr || !holds(*checked, tensors, context) || !lie_apart(tensors, arena))
-      checked = check(tensors, arena, context);
-    Scratch scratch;
+    const auto checked = checked_.borrow();
+    if (!holds(*checked, tensors, context) || !lie_apart(tensors, arena, checked->accesses))
+      *checked = check(tensors, arena, context);
+    Workspace workspace;
     for (size_t i = 0; i < steps_.size(); ++i) {
       const Operator* const op = checked->kernels[i].first;
       const auto* const kernel = checked->kernels[i].second;
@@ -91,7 +89,8 @@ class Run::Replay {
         CheckedCall ready = prepare_call(*op, *kernel, call.args(), context, device_);
         if (device_.type == DeviceType::cpu) {
           if (op->check_indices) op->check_indices(call.args());
-          ready.context.workspace = scratch.of_size(ready.workspace_size);
+          if (ready.workspace_size > 0 && !has_used_workspace_) has_used_workspace_ = true;
+          ready.context.workspace = workspace.of_size(ready.workspace_size, op->name);
         }
         launch(ready);
       });
@@ -158,23 +157,28 @@ class Run::Replay {
       return now.strides == then.strides && now.read_only == then.read_only && address != 0 &&
              address % size_of(now.dtype) == 0;
     };
-    return checked.reference == context.reference &&
+    return !checked.kernels.empty() && checked.reference == context.reference &&
            std::ranges::equal(tensors, checked.layouts, is_alike) &&
            std::ranges::all_of(checked.kernels,
                                [](const auto& each) { return each.first->replacement == nullptr; });
   }
 
   // If not, the operators' own checks say whether they really overlap. Inputs may lie in the arena.
-  bool lie_apart(std::span<const Tensor> tensors, std::span<std::byte> arena) const {
-    const auto extent = [&](size_t i) { return extent_of(tensors[i]).value_or(Extent{}); };
+  bool lie_apart(std::span<const Tensor> tensors, std::span<std::byte> arena,
+                 std::vector<Access>& accesses) const {
     const auto start = reinterpret_cast<uintptr_t>(arena.data());
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      if (!is_written_[i]) continue;
-      const Extent written = extent(i);
-      if (written.meets({start, start + arena.size()})) return false;
-      for (size_t other = 0; other < tensors.size(); ++other) {
-        if (other != i && written.meets(extent(other))) return false;
-      }
+    accesses.assign({{{start, start + arena.size()}, false}});
+    for (size_t i = 0; i < tensors.size(); ++i)
+      accesses.push_back({extent_of(tensors[i]).value_or(Extent{}), is_written_[i]});
+    // In the order of their addresses, one meets an earlier one if it begins before that has ended.
+    std::ranges::sort(accesses, {}, [](const Access& each) { return each.extent.begin; });
+    uintptr_t end_of_any = 0;
+    uintptr_t end_of_written = 0;
+    for (const auto& [extent, is_written] : accesses) {
+      if (extent.empty()) continue;
+      if (extent.begin < (is_written ? end_of_any : end_of_written)) return false;
+      end_of_any = std::max(end_of_any, extent.end);
+      if (is_written) end_of_written = extent.end;
     }
     return true;
   }
@@ -182,7 +186,7 @@ class Run::Replay {
   static Call bound(const Step& step, const Operator& op, std::span<const Tensor> tensors,
                     std::span<std::byte> arena) {
     Call call(op);
-    std::memcpy(call.bytes(), step.call.args(), op.defaults.size());
+    std::memcpy(call.bytes(), step.args.data(), step.args.size());
     for (const auto& [position, place] : step.tensors) {
       auto& tensor = call.field<Tensor>(op.arguments[position]);
       tensor = place.is_whole ? tensors[place.base] : place.layout;
@@ -194,24 +198,18 @@ class Run::Replay {
     return call;
   }
 
-  std::shared_ptr<const Checked> check(std::span<const Tensor> tensors, std::span<std::byte> arena,
-                                       const Context& context) {
-    auto checked = std::make_shared<Checked>();
-    checked->layouts.assign(tensors.begin(), tensors.end());
-    checked->reference = context.reference;
+  Checked check(std::span<const Tensor> tensors, std::span<std::byte> arena,
+                const Context& context) const {
+    Checked checked;
+    checked.layouts.assign(tensors.begin(), tensors.end());
+    checked.reference = context.reference;
     for (const Step& step : steps_) {
-      const Operator& op = step.call.op().latest();
+      const Operator& op = step.op->latest();
       const Call call = bound(step, op, tensors, arena);
-      checked->kernels.emplace_back(
+      checked.kernels.emplace_back(
           &op, naming_errors(op, [&] { return &check_call(op, call.args(), context).kernel; }));
     }
-    const std::scoped_lock lock(mutex_);
-    return checked_ = checked;
-  }
-
-  std::shared_ptr<const Checked> last_checked() {
-    const std::scoped_lock lock(mutex_);
-    return checked_;
+    return checked;
   }
 
   Device device_;
@@ -220,8 +218,8 @@ class Run::Replay {
   std::vector<Tensor> likes_;
   std::vector<bool> is_written_;
   std::vector<Step> steps_;
-  std::mutex mutex_;
-  std::shared_ptr<const Checked> checked_;
+  Spares<Checked> checked_;  // Each call in progress has its own.
+  std::atomic<bool> has_used_workspace_ = false;
 };
 
 size_t end_of_run(const Graph& graph, size_t first) {

@@ -12,11 +12,13 @@ void sink(Graph& graph, const Options& /*options*/, Report& /*report*/) {
   std::vector<Node> nodes;
   std::vector<Node> open;
   int run = 0;
-  std::vector<Value> written;
+  // The last run that has written each value, each alias class, and anything.
+  std::vector<int> value_written_in(graph.values.size(), -1);
+  std::vector<int> class_written_in(graph.values.size() + 1, -1);
+  int written_in = -1;
   const auto close = [&] {
     std::ranges::move(open, std::back_inserter(nodes));
     open.clear();
-    written.clear();
     ++run;
   };
   for (Node& node : graph.nodes) {
@@ -25,20 +27,22 @@ void sink(Graph& graph, const Options& /*options*/, Report& /*report*/) {
     const bool joins = node.kind == Kind::operation || (node.is_view() && follows);
     if (joins && node.stage == Stage::call) {
       const auto is_stale = [&](Value value) {
-        return run_of[number_of(value)] != run && !contains(written, value) &&
-               std::ranges::any_of(written,
-                                   [&](Value each) { return flow.may_share(each, value); });
+        return run_of[number_of(value)] != run && value_written_in[number_of(value)] != run &&
+               class_written_in[flow.alias_class(value)] == run;
       };
       if (!node.is_view() && std::ranges::any_of(node.tensors(), is_stale)) close();
       node.run = run;
-      written.insert(written.end(), node.written.begin(), node.written.end());
+      for (const Value value : node.written)
+        written_in = value_written_in[number_of(value)] =
+            class_written_in[flow.alias_class(value)] = run;
       for (const Value value : node.results) run_of[number_of(value)] = run;
       open.push_back(std::move(node));
       continue;
     }
     // The host's view may be a copy, which must not pass a write.
     const bool is_hosts_view = !node.viewed.empty() && node.written.empty() && !node.has_effects;
-    if (follows || !(node.is_view() || (is_hosts_view && written.empty()))) close();
+    const bool may_move_ahead = node.is_view() || (is_hosts_view && written_in != run);
+    if (follows || !may_move_ahead) close();
     node.run = -1;
     nodes.push_back(std::move(node));
   }
