@@ -24,11 +24,13 @@ inline void check(cudaError_t status, const char* what) {
   throw Error(ErrorKind::device, text("CUDA failed at ", what, ": ", cudaGetErrorString(status)));
 }
 
-// The elements of kCount tensors, by row-major position in the first. The others broadcast.
+// The elements of kCount tensors, by row-major position in the first. It throws Error unless the
+// others broadcast to that one's shape.
 template <size_t kCount>
 class Elements {
  public:
   explicit Elements(const std::array<const Tensor*, kCount>& tensors) {
+    check_loop_shapes(tensors);
     const Dims& shape = tensors[0]->shape;
     for (size_t t = 0; t < kCount; ++t) data_[t] = static_cast<std::byte*>(tensors[t]->data);
     const bool is_flat = RowWalk<kCount>(tensors, 0, -1).run() == tensors[0]->elements();
@@ -76,18 +78,20 @@ auto map_kernel(std::index_sequence<kInput...> /*inputs*/) {
   return map_each_element<T, Function, kInput...>;
 }
 
-// out = function(inputs...), on a stream. All hold T, and the inputs broadcast. `function` is an
-// object whose call operator is __device__.
+// out = function(inputs...), on a stream. `function` is an object whose call operator is
+// __device__. Before the launch, it throws Error unless all hold T and the inputs broadcast to the
+// shape of `out`.
 template <class T, class Function, class... Inputs>
 void map_elements(void* stream, Function function, const Tensor& out, const Inputs&... inputs) {
   constexpr int64_t kMostBlocks = 1 << 16;
+  check_loop_types<T, 1 + sizeof...(Inputs)>({&out, &inputs...});
+  const Elements<1 + sizeof...(Inputs)> elements({&out, &inputs...});
   const int64_t count = out.elements();
   if (count == 0) return;
   cudaLaunchConfig_t config{};
   config.gridDim = static_cast<unsigned>(std::min((count - 1) / kMapThreads + 1, kMostBlocks));
   config.blockDim = kMapThreads;
   config.stream = static_cast<cudaStream_t>(stream);
-  const Elements<1 + sizeof...(Inputs)> elements({&out, &inputs...});
   check(cudaLaunchKernelEx(&config, map_kernel<T, Function>(std::index_sequence_for<Inputs...>{}),
                            elements, count, function),
         "a launch");

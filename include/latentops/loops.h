@@ -8,8 +8,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <string>
+#include <type_traits>
 #include <utility>
 
+#include "latentops/error.h"
+#include "latentops/numbers.h"
 #include "latentops/runtime.h"
 #include "latentops/tensor.h"
 
@@ -21,12 +25,61 @@ inline int64_t byte_stride(const Tensor& tensor, int axis) {
   return tensor.strides[axis] * size_of(tensor.dtype);
 }
 
-// Steps through the rows of kCount tensors together. All broadcast to the shape of the first.
+// A loop knows its tensors only by position. The first is number 0.
+[[noreturn, gnu::cold, gnu::noinline]] inline void refuse_in_loop(ErrorKind kind, size_t tensor,
+                                                                  std::string_view expected,
+                                                                  std::string_view got) {
+  refuse(kind, "tensor " + std::to_string(tensor) + " of a loop", expected, got);
+}
+
+// Throws unless all broadcast to the shape of the first, on the axes from `innermost` outwards.
+template <size_t kCount>
+void check_loop_shapes(const std::array<const Tensor*, kCount>& tensors, int innermost = -1) {
+  const Dims& shape = tensors[0]->shape;
+  for (size_t t = 1; t < kCount; ++t) {
+    const Dims& own = tensors[t]->shape;
+    for (int axis = innermost; axis >= -own.rank(); --axis) {
+      if (own[axis] != 1 && (axis < -shape.rank() || own[axis] != shape[axis]))
+        refuse_in_loop(ErrorKind::value, t, "a shape that broadcasts to " + to_text(shape),
+                       to_text(own));
+    }
+  }
+}
+
+// The type of the tensors that a loop may read as T, or none if any type of T's size will do, as
+// when integers stand for a float's bits.
+template <class T>
+constexpr DType type_read_as() {
+  if (std::is_same_v<T, double>) return DType::fp64;
+  if (std::is_same_v<T, float>) return DType::fp32;
+  if (std::is_same_v<T, Fp16>) return DType::fp16;
+  if (std::is_same_v<T, Bf16>) return DType::bf16;
+  if (std::is_same_v<T, Fp8E4M3>) return DType::fp8_e4m3fn;
+  return std::is_same_v<T, Fp8E5M2> ? DType::fp8_e5m2 : DType::none;
+}
+
+// Throws unless all are present, and have one type, which can be read as T.
+template <class T, size_t kCount>
+void check_loop_types(const std::array<const Tensor*, kCount>& tensors) {
+  const DType type = type_read_as<T>() != DType::none ? type_read_as<T>() : tensors[0]->dtype;
+  if (type == DType::none || size_of(type) != int64_t{sizeof(T)})
+    refuse_in_loop(ErrorKind::type, 0, "a type of " + std::to_string(sizeof(T)) + " bytes",
+                   name_of(type));
+  for (size_t t = 0; t < kCount; ++t) {
+    if (tensors[t]->dtype != type)
+      refuse_in_loop(ErrorKind::type, t, name_of(type), name_of(tensors[t]->dtype));
+  }
+}
+
+// Steps through the rows of kCount tensors together. It throws Error unless they all broadcast to
+// the shape of the first; only the rows' own widths are left to the caller.
 // With an `innermost` axis of -1, a row is one element.
 template <size_t kCount>
 class RowWalk {
  public:
   RowWalk(const std::array<const Tensor*, kCount>& tensors, int64_t first_row, int innermost = -2) {
+    // The first may be an output, which is absent while a workspace is being sized.
+    if (*tensors[0]) check_loop_shapes(tensors, innermost);
     for (int from_end = innermost; from_end >= -tensors[0]->rank(); --from_end) {
       Axis axis{.size = tensors[0]->shape[from_end]};
       for (size_t t = 0; t < kCount; ++t) axis.strides[t] = byte_stride(*tensors[t], from_end);
@@ -131,10 +184,12 @@ inline int workers_with(int64_t grain, int64_t items, int threads) {
 }
 
 // Calls body(walk, count) for runs of elements, where tensor t has its first at walk.row(t), and
-// the others walk.stride(t) bytes apart. A thread takes at least `grain` elements.
+// the others walk.stride(t) bytes apart. A thread takes at least `grain` elements. Before any
+// call, it throws Error unless all broadcast to the shape of the first.
 template <size_t kCount, class Body>
 void for_each_run(const Context& context, int64_t grain,
                   const std::array<const Tensor*, kCount>& tensors, Body body) {
+  check_loop_shapes(tensors);
   const int64_t items = tensors[0]->elements();
   if (items == 0) return;
   const int workers = workers_with(grain, items, context.threads);
@@ -148,10 +203,12 @@ void for_each_run(const Context& context, int64_t grain,
   });
 }
 
-// out = function(inputs...), element by element. All hold T, and the inputs broadcast.
+// out = function(inputs...), element by element. Before it writes, it throws Error unless all hold
+// T and the inputs broadcast to the shape of `out`.
 template <class T, class Function, class... Inputs>
 void map_elements(const Context& context, int64_t grain, Function function, const Tensor& out,
                   const Inputs&... inputs) {
+  check_loop_types<T, 1 + sizeof...(Inputs)>({&out, &inputs...});
   const auto run = [&]<size_t... kInput>(const auto& walk, int64_t count,
                                          std::index_sequence<kInput...>) {
     const auto at = [&](size_t tensor, int64_t i) -> T& {

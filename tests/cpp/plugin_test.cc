@@ -77,6 +77,60 @@ TEST(Plugin, PassesOnAnExceptionFromAnyThread) {
               "[failing] the plug-in failed: no value");
 }
 
+// An output of zeros, and inputs of any shape and type over enough memory.
+class Loops : public testing::Test {
+ protected:
+  Tensor input(const Dims& shape, DType type = DType::fp32) { return {ones_.data(), type, shape}; }
+  void add(const Tensor& first, const Tensor& second) const {
+    map_elements<float>({.threads = 1}, 1, std::plus{}, out, first, second);
+  }
+
+  std::vector<float> written = std::vector<float>(12);
+  Tensor out{written.data(), DType::fp32, {3, 4}};
+
+ private:
+  std::vector<float> ones_ = std::vector<float>(64, 1);
+};
+
+TEST_F(Loops, TakeInputsThatBroadcast) {
+  for (const Dims& shape : std::vector<Dims>{{3, 4}, {4}, {3, 1}, {}, {1, 1, 4}}) {
+    std::ranges::fill(written, 0.0F);
+    add(input({3, 4}), input(shape));
+    EXPECT_EQ(written, std::vector<float>(12, 2)) << to_text(shape);
+  }
+}
+
+TEST_F(Loops, RefuseOtherShapesBeforeTheyWrite) {
+  for (const Dims& shape : std::vector<Dims>{{3, 3}, {2, 4}, {3, 5}, {0}, {12}, {2, 3, 4}}) {
+    const Tensor other = input(shape);
+    EXPECT_EQ(refusal(ErrorKind::value, [&] { add(input({3, 4}), other); }),
+              text("tensor 2 of a loop: expected a shape that broadcasts to [3, 4], got ", shape));
+    refusal(ErrorKind::value, [&] {
+      for_each_run<2>({.threads = 1}, 1, {&out, &other}, [](auto&&...) { ADD_FAILURE(); });
+    });
+  }
+  EXPECT_EQ(written, std::vector<float>(12));
+
+  const Tensor narrower = input({3, 2});
+  const Tensor shorter = input({2, 4});
+  EXPECT_EQ(RowWalk<2>({&out, &narrower}, 0).run(), 3);
+  refusal(ErrorKind::value, [&] { RowWalk<2>({&out, &shorter}, 0); });
+}
+
+TEST_F(Loops, RefuseOtherTypesBeforeTheyWrite) {
+  for (const DType type : {DType::fp16, DType::fp64, DType::int32, DType::none})
+    EXPECT_EQ(refusal(ErrorKind::type, [&] { add(input({3, 4}, type), input({3, 4})); }),
+              text("tensor 1 of a loop: expected fp32, got ", type));
+  const auto copy_as = [&]<class T>(T) {
+    map_elements<T>({.threads = 1}, 1, std::identity{}, out, input({4}));
+  };
+  refusal(ErrorKind::type, [&] { copy_as(double{}); });
+  refusal(ErrorKind::type, [&] { copy_as(uint64_t{}); });
+  EXPECT_EQ(written, std::vector<float>(12));
+  copy_as(uint32_t{});
+  EXPECT_EQ(written, std::vector<float>(12, 1));
+}
+
 TEST(Plugin, IsReplacedWhileOtherThreadsCallIt) {
   load("replaced", 0);
   set_tile("replaced", "grain", 2);

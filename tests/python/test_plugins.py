@@ -30,7 +30,7 @@ def build(source, path, *flags):
 @pytest.fixture(scope="module")
 def variety(tmp_path_factory):
     path = build("variety.cc", tmp_path_factory.mktemp("a folder é") / "libvariety.so")
-    assert lo.load_plugin(path) == ["stack", "stack_backward"]
+    assert lo.load_plugin(path) == ["stack", "stack_backward", "sum_of_two"]
     return path
 
 
@@ -92,6 +92,46 @@ def test_the_checker_passes_a_right_operator(variety, options):
 def test_the_checker_finds_a_planted_fault(variety, fault, text):
     with pytest.raises(AssertionError, match=text):
         check_op("stack", stacked, arguments=with_bias, options={"fault": fault})
+
+
+@pytest.mark.parametrize(
+    ("b", "error", "text"),
+    [
+        (X[:, :2], ValueError, r"a shape that broadcasts to \[2, 3\], got \[2, 2\]"),
+        (np.ones((3, 3)), ValueError, r"a shape that broadcasts to \[2, 3\], got \[3, 3\]"),
+        (X.astype(np.float32), TypeError, "fp64, got fp32"),
+    ],
+)
+def test_the_shared_loop_refuses_what_a_plugin_does_not_check(variety, b, error, text):
+    out = np.zeros_like(X)
+    with pytest.raises(error, match=rf"^\[sum_of_two\] tensor 2 of a loop: expected {text}"):
+        lo.ops.sum_of_two(X, b, out=out)
+    assert not out.any()
+
+
+def check_sum(lapse, **options):
+    options |= {"options": {"lapse": lapse}, "backends": ["portable"]}
+    return check_op("sum_of_two", lambda a, b, _: a + b, **options)
+
+
+@pytest.mark.parametrize("lapse", ["shared", "nothing"])
+def test_the_checker_passes_an_operator_that_refuses_mismatches(variety, lapse):
+    assert check_sum(lapse) == 90
+
+
+@pytest.mark.parametrize(
+    ("lapse", "dtype", "text"),
+    [
+        ("everything", "fp64", r"(?s)accepts b of shape \[1, 16\] in place of \[5, 16\].*outside"),
+        ("rows", "fp32", r"(?s)accepts b of shape \[1, 16\].*out depends on memory outside"),
+        ("types", "fp64", r"(?s)accepts a alone in fp32.*out"),
+        ("types", "fp32", r"(?s)accepts a alone in fp64.*out depends on memory outside"),
+    ],
+)
+def test_the_checker_finds_a_missing_check(variety, lapse, dtype, text):
+    assert check_sum(lapse, dtypes=[dtype], mismatches=False) == 45
+    with pytest.raises(AssertionError, match=text):
+        check_sum(lapse, dtypes=[dtype])
 
 
 @pytest.mark.parametrize("with_sums", [False, True])

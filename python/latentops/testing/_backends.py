@@ -34,8 +34,8 @@ def has_gpu() -> bool:
 class _Placed:
     """A tensor's copy, within a larger buffer whose other bytes must not change."""
 
-    def __init__(self, array: Array, argument: Argument, layout: Layout, on_cuda: bool) -> None:
-        self.argument, self.array = argument, array
+    def __init__(self, array: Array, argument: Argument, layout: Layout, setup: "Setup") -> None:
+        self.argument, self.array, on_cuda = argument, array, setup.backend == "cuda"
         # What is written needs a dense last axis, and a cache may need dense pages too.
         is_scattered = layout == "scattered" and argument.role == "input"
         self.strides, span = [0] * array.ndim, 2 if is_scattered else 1
@@ -43,7 +43,8 @@ class _Placed:
             span += 3 if layout != "dense" and axis == 0 and array.ndim > 1 else 0
             self.strides[axis], span = span, span * max(1, array.shape[axis])
         self.start = 16 if layout == "dense" else 17
-        self.memory = np.full((self.start + span + 16) * array.itemsize, _FILLER, np.uint8)
+        size = (self.start + span + 16) * array.itemsize + setup.margin
+        self.memory = np.full(size, setup.filler, np.uint8)
         if array.ndim > 1 and array.size and layout == "reversed" and not on_cuda:  # torch cannot
             self.start += self.strides[0] * (len(array) - 1)
             self.strides[0] *= -1
@@ -99,6 +100,8 @@ class Setup:
     layout: Layout = "dense"
     threads: int = 1
     tiles: tuple[tuple[str, int], ...] = ()
+    margin: int = 0  # further bytes after each tensor
+    filler: int = _FILLER  # the byte around the tensors, and in the outputs
 
     def __str__(self) -> str:
         tiles = "".join(f", {name}={size}" for name, size in self.tiles)
@@ -127,9 +130,7 @@ class Setup:
                 self.layout, self.layout
             )
             placed.append(
-                _Placed(value, argument, layout, self.backend == "cuda")
-                if isinstance(value, np.ndarray)
-                else value
+                _Placed(value, argument, layout, self) if isinstance(value, np.ndarray) else value
             )
         with self._settings(schema.name):
             _dispatch.operator(schema.name)(

@@ -1,6 +1,7 @@
-"""The comparison of values and gradients."""
+"""The comparison of values and gradients, in valid calls and in mismatched ones."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from latentops._results import short_name
 from latentops._schema import Schema, unpack
 from latentops.testing._backends import LAYOUTS, Setup, blank_outputs, has_gpu
 from latentops.testing._cases import SIZES, Case, cases_of
+from latentops.testing._mismatches import margin_for, mismatches_of
 
 # A unit in the last place of the narrow types. The others leave room for the errors of a sum.
 TOLERANCES = {
@@ -141,6 +143,46 @@ class _GradientCheck:
             self.check.compare(f"{names[i]}, asked for alone", alone[i], together[i])
 
 
+def _check_mismatches(
+    check: _Check, backends: Sequence[str], case: Case, inputs: Sequence[Any], with_shapes: bool
+) -> None:
+    """A call that is accepted must depend on no byte outside its tensors.
+
+    Each tensor is followed by a margin, so a kernel that overruns it still stays in our memory.
+    """
+    schema = check.schema
+    margin = margin_for([*inputs, *blank_outputs(schema, inputs)])
+    isas = [backend for backend in backends if backend != "cuda"]
+    for mismatch, backend in itertools.product(
+        mismatches_of(schema, inputs, with_shapes), isas[-1:] + ["cuda"] * ("cuda" in backends)
+    ):
+        with _described(schema.name, case, backend, f"it accepts {mismatch.description}"):
+            try:
+                amid_nans = Setup(backend, margin=margin).run(schema, mismatch.inputs)
+                amid_zeros = Setup(backend, margin=margin, filler=0).run(schema, mismatch.inputs)
+            except (TypeError, ValueError, IndexError):
+                continue
+            except RuntimeError as error:  # A plug-in's own exception refuses; a GPU's fault not.
+                if "the plug-in failed" not in str(error):
+                    raise
+                continue
+            results = [
+                (i, argument.name, amid_nans[i])
+                for i, argument in enumerate(schema.arguments)
+                if argument.role in ("updated", "output") and amid_nans[i] is not None
+            ]
+            for i, name, got in results:
+                check.compare(f"{name} depends on memory outside the tensors", got, amid_zeros[i])
+            if mismatch.new_type is None:
+                continue
+            # A type that is read as one of the same size or less shows only in the values.
+            expected = check.expected(mismatch.inputs)
+            for i, name, got in results:
+                types = (case.dtype, mismatch.new_type, short_name(got.dtype))
+                tolerance = max(check.tolerances.get(each, 0) for each in types)
+                check.compare(name, got, expected[i], tolerance)
+
+
 def _setups(schema: Schema, backends: Sequence[str], case: Case) -> Iterator[Setup]:
     tiles = lo.tiling(schema.name)
     for backend in backends:
@@ -188,11 +230,13 @@ def check_op(
     backends: Sequence[str] | None = None,
     tolerances: Mapping[str, float] | None = None,
     gradients: bool = True,
+    mismatches: bool = True,
 ) -> int:
     """Raise an AssertionError unless an operator agrees with a reference. Return the calls checked.
 
     Each type and size is tried on each back end, with several strides, threads and tile sizes.
-    A kernel must fill its outputs, and change no input and no byte around its tensors.
+    A kernel must fill its outputs, and change no input and no byte around its tensors. Given
+    tensors that disagree in size or type, it must refuse, or stay within them and be right.
 
     Args:
         op: The operator's name.
@@ -207,6 +251,8 @@ def check_op(
         backends: Instruction sets, and "cuda". By default, all that can run here.
         tolerances: Relative, by type, in place of those in `TOLERANCES`.
         gradients: Whether to check the backward pass, if there is one.
+        mismatches: Whether to try one tensor at a time with a smaller shape or another float type.
+            Those calls are not counted.
     """
     schema = Schema(op)
     if reference is None and not schema.has_reference:
@@ -225,8 +271,9 @@ def check_op(
             "[check_op] reference: expected a function, as gradients need float64, got None"
         )
 
-    calls = 0
+    calls, with_shapes = 0, True
     for dtype in dtypes or [name for name in needed[0].types if name in TOLERANCES]:
+        passed = []
         for case in cases_of(dtype, sizes, varies_rank=arguments is None):
             if (made := make(case)) is None:
                 continue
@@ -241,6 +288,12 @@ def check_op(
                         slopes = slopes or _GradientCheck(check, backward, case, after)
                         slopes.run(setup, after)
                 calls += 1
+            passed.append((case, inputs))
+        if mismatches and passed:
+            # The first with three rows and columns: with two, one fewer would broadcast.
+            case, inputs = max(passed, key=lambda each: min(each[0].rows, each[0].width, 3))
+            _check_mismatches(check, backends or usable, case, inputs, with_shapes)
+            with_shapes = False  # Checks of shapes do not depend on the type.
     if calls == 0:
         raise ValueError(
             "[check_op] dtypes, sizes and arguments: expected a case to check, got none"

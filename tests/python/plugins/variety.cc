@@ -105,6 +105,53 @@ Declaration declare() {
   return schema.finish();
 }
 
+// What a sum of two tensors leaves unchecked. `shared` checks nothing, but uses map_elements.
+enum class Lapse : int32_t { shared, everything, rows, types, nothing };
+constexpr std::array<Choice, 5> kLapses = {
+    {{"shared", 0}, {"everything", 1}, {"rows", 2}, {"types", 3}, {"nothing", 4}}};
+
+struct SumArgs {
+  static constexpr std::string_view kName = "sum_of_two";
+
+  Tensor a{};
+  Tensor b{};
+  Lapse lapse = Lapse::shared;
+  Tensor out{};
+};
+
+template <class T>
+void add(const SumArgs& args, const Context& context) {
+  if (args.lapse == Lapse::shared)
+    return map_elements<T>(context, 1, [](T a, T b) { return a + b; }, args.out, args.a, args.b);
+  const auto value = [](const Tensor& tensor, int64_t i, int64_t j) -> T& {
+    return static_cast<T*>(tensor.data)[i * tensor.strides[0] + j * tensor.strides[1]];
+  };
+  for (int64_t i = 0; i < args.a.shape[0]; ++i) {
+    for (int64_t j = 0; j < args.a.shape[1]; ++j)
+      value(args.out, i, j) = value(args.a, i, j) + value(args.b, i, j);
+  }
+}
+
+Declaration declare_sum() {
+  Schema<SumArgs> schema;
+  const SumArgs& args = schema.args;
+  schema.input("a", args.a, {DType::fp32, DType::fp64});
+  schema.input("b", args.b, {DType::fp32, DType::fp64});
+  schema.option("lapse", args.lapse, kLapses);
+  schema.output("out", args.out, args.a);
+  schema.check([](const SumArgs& given) {
+    check_rank("a", given.a, 2, "[N, D]");
+    if (given.lapse <= Lapse::everything) return;
+    if (given.lapse != Lapse::types) check_type("b", given.b, given.a.dtype);
+    const int64_t rows = (given.lapse == Lapse::rows ? given.b : given.a).shape[0];
+    check_shape("b", given.b, {rows, given.a.shape[1]});
+  });
+  schema.kernel(DeviceType::cpu, [](const SumArgs& given, const Context& context) {
+    given.a.dtype == DType::fp32 ? add<float>(given, context) : add<double>(given, context);
+  });
+  return schema.finish();
+}
+
 }  // namespace
 
-LATENTOPS_PLUGIN("variety", declare)
+LATENTOPS_PLUGIN("variety", declare, declare_sum)
