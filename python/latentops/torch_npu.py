@@ -39,7 +39,7 @@ def _forward(op: str, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
     keywords = {name: value for name, value in options.items() if value is not None}
     kv, mode = tensors["kv"], _ascend.mode_name(op, options["cache_mode"])
     chip = torch_npu.npu.get_device_name(kv.device)
-    shapes = [tensors[name].shape for name in ("kv", "cos", "sin")]
+    shapes = {name: getattr(value, "shape", None) for name, value in (tensors | keywords).items()}
     _ascend.check_write(op, chip, mode, options["is_output_kv"], keywords, shapes)
     return getattr(torch_npu, op)(*tensors.values(), **{**keywords, "cache_mode": mode})
 

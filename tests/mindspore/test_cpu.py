@@ -55,6 +55,38 @@ def test_the_vendors_decode_step(wrap, kind):
     assert_rounded(k_rope.asnumpy(), exact_rope(call["kv"][..., 512:], call["cos"], call["sin"]))
 
 
+def by_c_kv_cache(kv, gamma, cos, sin, index, k_cache, cache):
+    return ms_custom_ops.kv_rmsnorm_rope_cache(
+        kv, gamma, cos, sin, index, k_cache, c_kv_cache=cache, cache_mode=2
+    )
+
+
+def by_ckv_cache(kv, gamma, cos, sin, index, k_cache, cache):
+    return ms_custom_ops.kv_rmsnorm_rope_cache(
+        kv, gamma, cos, sin, index, k_cache, ckv_cache=cache, cache_mode=2
+    )
+
+
+@pytest.mark.parametrize("by_name", [by_c_kv_cache, by_ckv_cache])
+def test_the_latent_cache_has_two_names(wrap, kind, by_name):
+    call = paged_call()
+    tensors = tensors_of(call, kind)
+    wrap(by_name)(*tensors)
+    assert_caches(call, tensors)
+
+
+def test_the_latent_cache_is_given_once(wrap):
+    def twice(*tensors):
+        return ms_custom_ops.kv_rmsnorm_rope_cache(*tensors, ckv_cache=tensors[6])
+
+    def never(*tensors):
+        return ms_custom_ops.kv_rmsnorm_rope_cache(*tensors[:6])
+
+    for step, got in ((twice, "both"), (never, "neither")):
+        with pytest.raises(TypeError, match=f"c_kv_cache or ckv_cache: expected one .* got {got}"):
+            wrap(step)(*tensors_of(paged_call()))
+
+
 class MindSpore:
     """A device for the self-test's cases."""
 

@@ -30,10 +30,38 @@ def chip(monkeypatch):
     return named
 
 
-def test_all_fourteen_arguments_are_forwarded_in_order(wrap, chip):
+def test_all_fourteen_arguments_are_forwarded_in_order(chip):
     chip.name = "ascend950"
-    first, rest = wrap(step)(*TENSORS, 0.25, 3, True)
+    first, rest = step(*TENSORS, 0.25, 3, True)
     assert [float(value) for value in (*first, *rest)] == [*range(11), 0.25, 3, 1]
+
+
+def test_a_compiled_call_without_offsets_is_forwarded(chip):
+    chip.name = "ascend950"
+    first, rest = ms.jit(step)(*TENSORS[:9], None, None, 0.25, 3, True)
+    given = [value if value is None else float(value) for value in (*first, *rest)]
+    assert given == [*range(9), None, None, 0.25, 3, 1]
+
+
+@pytest.mark.parametrize(
+    ("offsets", "name"),
+    [
+        (TENSORS[9:], "k_rope_offset"),
+        ([TENSORS[9], None], "k_rope_offset"),
+        ([None, TENSORS[10]], "c_kv_offset"),
+    ],
+)
+def test_offsets_are_refused_in_a_compiled_call(chip, offsets, name):
+    chip.name = "ascend950"
+    with pytest.raises(ValueError, match=f"{name}: expected None .*k_rope_offset for both"):
+        ms.jit(step)(*TENSORS[:9], *offsets, 1e-5, 2, False)
+
+
+def test_the_cache_is_forwarded_under_its_other_name(wrap, chip):
+    def by_name(*tensors):
+        return ms_custom_ops.kv_rmsnorm_rope_cache(*tensors[:6], ckv_cache=tensors[6])[0]
+
+    assert [float(value) for value in wrap(by_name)(*TENSORS[:7])] == [*range(7)]
 
 
 @pytest.mark.parametrize("name", ["ascend910b", "ascend910_93"])

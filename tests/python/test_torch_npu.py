@@ -107,7 +107,11 @@ OFFSET = {"c_kv_scale": on_npu(), "c_kv_offset": on_npu(), "cache_mode": "PA"}
         (A2, OFFSET, (3, 3), "c_kv_offset"),
         (A3, OFFSET, (3, 3), "c_kv_offset"),
         (A950, OFFSET, (3, 3), None),
-        (A2, OFFSET | {"v": on_npu()}, (3, 3), None),
+        (A2, OFFSET | {"v": on_npu(2, 1, 3, 128)}, (3, 3), None),
+        (A2, {"v": on_npu(2, 1, 3, 64)}, (3, 3), "v"),
+        (A3, {"v": on_npu(2, 1, 3, 256)}, (3, 3), "v"),
+        (A2, {"v": on_npu(2, 3, 128)}, (3, 3), "v"),
+        (A2, {"v": on_npu(2, 1, 3, 128, 128)}, (3, 3), "v"),
         (A950, {"v": on_npu()}, (3, 3), "v"),
         (A950, {"is_output_kv": True}, (3, 3), "is_output_kv"),
         (A2, {"k_rope_scale": on_npu()}, (3, 3), "k_rope_scale"),
@@ -119,7 +123,7 @@ OFFSET = {"c_kv_scale": on_npu(), "c_kv_offset": on_npu(), "cache_mode": "PA"}
 def test_what_a_chip_would_get_wrong_is_refused(vendor, chip, options, rows, refused):
     vendor.npu.get_device_name.return_value = chip
     tensors = [
-        on_npu(2, 1, 3, 576),
+        on_npu(2, 1, 3, 192 if "v" in options else 576),
         on_npu(),
         *(on_npu(2, 1, n, 64) for n in rows),
         *[on_npu()] * 3,
@@ -130,6 +134,13 @@ def test_what_a_chip_would_get_wrong_is_refused(vendor, chip, options, rows, ref
     else:
         V1(*tensors, **options)
     assert vendor.npu_kv_rmsnorm_rope_cache.called == (not refused)
+
+
+@pytest.mark.parametrize("write", [V1, V2])
+def test_with_v_the_key_must_have_the_width_that_the_vendor_assumes(vendor, write):
+    with pytest.raises(ValueError, match=r"kv: expected shape \[B, N, S, 192\] .* 256\]"):
+        write(*[on_npu(2, 1, 3, 256)] * 7, v=on_npu(2, 1, 3, 128))
+    assert not getattr(vendor, write.__name__).called
 
 
 def test_a_cpu_cache_beside_npu_inputs_is_refused(vendor):

@@ -55,15 +55,26 @@ _vendor = _Vendor()
 
 
 @ops.constexpr(reuse_result=False, check=False)  # type: ignore[untyped-decorator]
-def _prepare_vendor(mode: int, is_output_kv: bool, present: list[bool], *shapes: Any) -> Any:
+def _prepare_vendor(
+    mode: int, is_output_kv: bool, present: list[bool], is_compiling: bool, *shapes: Any
+) -> Any:
     chip = MSContext.get_instance().get_ascend_soc_version()
     given = list(itertools.compress(_ascend.SCALES, present))
-    _ascend.check_write(_WRITE, chip, _ascend.mode_name(_WRITE, mode), is_output_kv, given, shapes)
+    named = dict(zip(("kv", "cos", "sin"), shapes, strict=True))
+    mode_name = _ascend.mode_name(_WRITE, mode)
+    _ascend.check_write(_WRITE, chip, mode_name, is_output_kv, given, named, is_compiling)
     try:
         _vendor.module = importlib.import_module("ms_custom_ops")
     except ImportError as error:
         raise ImportError(f"[{_WRITE}] on Ascend needs the vendor's ms_custom_ops") from error
     return _vendor
+
+
+@ops.constexpr(reuse_result=False)  # type: ignore[untyped-decorator]
+def _check_one_cache(has_first_name: bool, has_second_name: bool) -> None:
+    if has_first_name == has_second_name:
+        got = "both" if has_first_name else "neither"
+        raise TypeError(f"[{_WRITE}] c_kv_cache or ckv_cache: expected one of them, got {got}")
 
 
 def kv_rmsnorm_rope_cache(
@@ -73,7 +84,7 @@ def kv_rmsnorm_rope_cache(
     sin: Tensor,
     index: Tensor,
     k_cache: Tensor,
-    c_kv_cache: Tensor,
+    c_kv_cache: Tensor | None = None,
     k_rope_scale: Tensor | None = None,
     c_kv_scale: Tensor | None = None,
     k_rope_offset: Tensor | None = None,
@@ -81,16 +92,23 @@ def kv_rmsnorm_rope_cache(
     epsilon: float = 1e-5,
     cache_mode: int = 0,
     is_output_kv: bool = False,
+    *,
+    ckv_cache: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Write both caches as `latentops.kv_rmsnorm_rope_cache` does, and return (k_rope, c_kv).
 
-    On the CPU the results are always filled; on Ascend, only with `is_output_kv`.
+    On the CPU the results are always filled; on Ascend, only with `is_output_kv`. The vendor calls
+    the second cache both `c_kv_cache` and `ckv_cache`: give one of them.
     """
+    _check_one_cache(c_kv_cache is not None, ckv_cache is not None)
+    if c_kv_cache is None:
+        c_kv_cache = ckv_cache
     inputs = (kv, gamma, cos, sin, index)
     scales = (k_rope_scale, c_kv_scale, k_rope_offset, c_kv_offset)
     if _device(_WRITE, ("CPU", "Ascend")) == "Ascend":
         present = [scale is not None for scale in scales]
-        vendor = _prepare_vendor(cache_mode, is_output_kv, present, kv.shape, cos.shape, sin.shape)
+        shapes = (kv.shape, cos.shape, sin.shape)
+        vendor = _prepare_vendor(cache_mode, is_output_kv, present, _is_compiling(), *shapes)
         write = vendor.module.kv_rmsnorm_rope_cache
         k_rope, c_kv = write(
             *inputs, k_cache, c_kv_cache, *scales, epsilon, cache_mode, is_output_kv
