@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 import latentops as lo
-from latentops.cli import demo, main, selftest, selftest_cache
-from support import run
+from latentops import _dispatch
+from latentops.cli import demo, main, selftest, selftest_cache, selftest_rows
+from latentops.cli.devices import Cpu
+from support import BUILT_INS, run
 
 
 def test_the_demo_checks_and_times_each_step(capsys):
@@ -32,6 +34,37 @@ def test_the_demo_fails_on_a_wrong_result(capsys, monkeypatch, name, fault):
 def test_the_selftest_passes_every_case(capsys):
     assert main(["selftest", "--device", "cpu"]) == 0
     assert f"{len(selftest.CASES)} ok, 0 skipped, 0 failed" in capsys.readouterr().out
+
+
+def test_the_selftest_calls_every_operator_that_has_a_cuda_kernel():
+    with_cuda = BUILT_INS - {"attention", "conv2d_3x3", "pack_conv2d_3x3"}
+    if "cuda" in lo.info()["backends"]:
+        assert with_cuda == {op for op in BUILT_INS if "cuda" in lo.list_ops()[op]}
+    with lo.profile() as profile:
+        for case in selftest.CASES:
+            case.error(Cpu())
+    assert with_cuda - {call.op for call in profile.calls} == set()
+
+
+@pytest.mark.parametrize("case", selftest_rows.CASES, ids=str)
+@pytest.mark.parametrize("suffix", ["", "_backward"])
+def test_the_selftest_finds_a_wrong_result_or_gradient(monkeypatch, case, suffix):
+    name, operator = case.op + suffix, _dispatch.operator
+
+    def wrong(*values):
+        results = operator(name)(*values)
+        (results[-1] if isinstance(results, tuple) else results).flat[-1] += 1
+        return results
+
+    monkeypatch.setattr(_dispatch, "operator", lambda op: wrong if op == name else operator(op))
+    assert case.error(Cpu()) > 1
+
+
+@pytest.mark.parametrize("name", ["mla_attention", "lightning_indexer"])
+def test_the_selftest_finds_packed_queries_that_see_later_tokens(monkeypatch, name):
+    right = getattr(lo, name)
+    monkeypatch.setattr(lo, name, lambda *given, **named: right(*given, **named, causal=False))
+    assert selftest_cache.PackedQueriesCase("bfloat16").error(Cpu()) > 1
 
 
 @pytest.mark.parametrize("fault", ["stray write", "NaN", "other style"])

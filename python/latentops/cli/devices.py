@@ -22,6 +22,11 @@ class Device(Protocol):
     def rope(self, x: Any, cos: Any, sin: Any) -> Any: ...
 
 
+class Case(Protocol):
+    def error(self, device: Device) -> float:
+        """Return the worst error, as a share of what is allowed."""
+
+
 def _need(module: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from rich import box
@@ -13,18 +12,13 @@ from rich.text import Text
 
 from latentops import _ascend, _reference
 from latentops._reference import Array
-from latentops.cli import selftest_cache
-from latentops.cli.devices import Cpu, Cuda, Device, Npu, UnavailableError
+from latentops.cli import selftest_cache, selftest_rows
+from latentops.cli.devices import Case, Cpu, Cuda, Device, Npu, UnavailableError
 from latentops.cli.samples import PRECISION, sample, step
 
 BATCH, LENGTH, PAGES, PAGE_SIZE, ROTARY = 2, 131, 6, 128, 64
 SENTINEL = 99.0
 MODES = ("Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ")
-
-
-class Case(Protocol):
-    def error(self, device: Device) -> float:
-        """Return the worst error, as a share of what is allowed."""
 
 
 @dataclass
@@ -116,7 +110,7 @@ VENDOR_CASES: list[Case] = [
     ),
     *(RopeCase(dtype) for dtype in PRECISION),
 ]
-CASES: list[Case] = [*VENDOR_CASES, *selftest_cache.CASES]
+CASES: list[Case] = [*VENDOR_CASES, *selftest_cache.CASES, *selftest_rows.CASES]
 DEVICES: dict[str, Callable[[], Device]] = {"cpu": Cpu, "cuda": Cuda, "npu": Npu}
 
 

@@ -1,4 +1,4 @@
-"""The self-test's cases for the operators that no vendor has: the latent cache and its readers."""
+"""The self-test's cases for the caches that only our kernels write, and for their readers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 import latentops as lo
 from latentops import _reference
 from latentops._reference import Array
-from latentops.cli.devices import Device
+from latentops.cli.devices import Case, Device
 from latentops.cli.samples import sample, step
 
 PAGES, PAGE_SIZE, LATENT, ROW = 40, 16, 512, 576
@@ -121,6 +121,78 @@ class IndexerCase:
 
 
 @dataclass
+class PackedQueriesCase:
+    """`query_lens`: several causal queries for a sequence, in attention and in the indexer."""
+
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"attention and indexer with query_lens, {self.dtype}"
+
+    def error(self, device: Device) -> float:
+        # Rows of 42 values are not aligned to 16 bytes, so CUDA stages them by another kernel.
+        random, latent, row, heads, top_k = np.random.default_rng(0), 36, 42, 3, 4
+        lengths, counts = [20, 7, 32], [3, 0, 2]
+        table = random.permutation(6).reshape(3, 2)
+        # Small whole numbers make the indexer's scores exact.
+        rows = random.integers(-3, 4, (6, PAGE_SIZE, row))
+        queries = random.integers(-3, 4, (sum(counts), heads, row))
+        weights = random.integers(-3, 4, (sum(counts), heads))
+        visible = [
+            rows[pages].reshape(-1, row)[: length - count + 1 + i]
+            for pages, length, count in zip(table, lengths, counts, strict=True)
+            for i in range(count)
+        ]
+        exact, exact_best = [], []
+        for query, by_head, keys in zip(queries, weights, visible, strict=True):
+            exact.append(_reference.mla_attention(query, keys, latent, SCALE))
+            scores = by_head @ np.maximum(query @ keys.T, 0)
+            exact_best.append(np.argsort(-scores, kind="stable")[:top_k])
+
+        q, stored = device.put(queries, self.dtype), device.put(rows, self.dtype)
+        pages, seq_lens, query_lens = (
+            device.put(np.array(each), "int32") for each in (table, lengths, counts)
+        )
+        cache = lo.LatentCache(stored[..., :latent], stored[..., latent:])
+        parts = q[..., :latent], q[..., latent:]
+        out, _ = lo.mla_attention(
+            *parts, cache, pages, seq_lens, scale=SCALE, query_lens=query_lens
+        )
+        by_head = device.put(weights, "float32")
+        best = lo.lightning_indexer(
+            q, by_head, stored, pages, seq_lens, top_k=top_k, query_lens=query_lens
+        )
+        error = np.linalg.norm(device.get(out) - exact) / np.linalg.norm(exact)
+        misplaced = np.count_nonzero(device.get(best) != exact_best)
+        return float(error / ATTENTION_BOUNDS[self.dtype] + 2 * misplaced)
+
+
+@dataclass
+class OneRowWriteCase:
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"norm_rope_reshape, {self.dtype}"
+
+    def error(self, device: Device) -> float:
+        """Rows that get no token must keep their values exactly."""
+        random, tokens = np.random.default_rng(0), 5
+        x, gamma = sample(random, tokens, 1, LATENT), sample(random, LATENT)
+        key, cos, sin = sample(random, 3, tokens, ROW - LATENT)
+        slots, exact = random.permutation(PAGE_SIZE)[:tokens], sample(random, PAGE_SIZE, ROW)
+        cache = device.put(exact.reshape(2, -1, 1, ROW), self.dtype)
+        inputs: Any = (device.put(each, self.dtype) for each in (x, gamma, key, cos, sin))
+        lo.ops.norm_rope_reshape(*inputs, device.put(slots, "int32"), cache)
+
+        normed = _reference.rms_norm(x[:, 0], gamma)
+        kept, turned = _reference.rope_terms(key, cos, sin, "halves")
+        exact[slots] = np.hstack([normed, kept + turned])
+        steps = np.full(exact.shape, 1e-9)
+        steps[slots] = step(np.hstack([abs(normed), abs(kept) + abs(turned)]), self.dtype)
+        return float(np.max(abs(device.get(cache).reshape(exact.shape) - exact) / steps))
+
+
+@dataclass
 class NormCase:
     width: int
 
@@ -135,7 +207,7 @@ class NormCase:
         return float(np.max(abs(got - exact) / step(abs(exact), "bfloat16")))
 
 
-CASES: list[CacheCase | AttentionCase | IndexerCase | NormCase] = [
+CASES: list[Case] = [
     *(NormCase(width) for width in (513, 7168)),
     *(CacheCase(format) for format in ("bf16", "fp8_ds_mla", "int8_tiled")),
     AttentionCase("bf16", "bfloat16", 16),
@@ -146,4 +218,7 @@ CASES: list[CacheCase | AttentionCase | IndexerCase | NormCase] = [
     IndexerCase("bfloat16", "uint8"),
     IndexerCase("float16", "float16"),
     IndexerCase("float32", "float32"),
+    IndexerCase("float16", "uint8"),
+    *(PackedQueriesCase(dtype) for dtype in ATTENTION_BOUNDS),
+    OneRowWriteCase("float16"),
 ]
