@@ -31,7 +31,7 @@ def merge_attention(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return (out, lse) over all ranks' keys, from each rank's `out` [T, H, D] and `lse` [T, H].
 
-    A rank with no keys gives an lse of -inf, as the attention operators do.
+    A rank with no keys gives an lse of -inf, as the attention operators do, or of +inf.
     """
     ranks = Ranks("merge_attention", group)
     _check_axes("merge_attention", "out", out, "T, H, D")

@@ -46,6 +46,13 @@ def sharded_cache_matches_one_cache(format, dtype, group=None):
         cache.attend(*q[:, : 1 + rank].split(128, dim=-1), scale=0.1)
     assert cache.length == 40
 
+    with torch.inference_mode():
+        copied = copy.deepcopy(cache)
+    for each in (cache, copied):
+        each.write(kv[:, :9], gamma, cos[:9], sin[:9])
+    last = q[:, :1].split(128, dim=-1)
+    assert torch.equal(copied.attend(*last, scale=0.1)[0], cache.attend(*last, scale=0.1)[0])
+
 
 def merging_gives_the_softmax_over_all_ranks():
     torch.manual_seed(0)
@@ -55,6 +62,10 @@ def merging_gives_the_softmax_over_all_ranks():
     out, lse = merge_attention(values[rank], scores[rank])
     torch.testing.assert_close(out, (scores.softmax(0)[..., None] * values).sum(0))
     torch.testing.assert_close(lse, scores.logsumexp(0))
+
+    # FlashMLA marks an empty part with zeros and +inf.
+    part = (0 * out, torch.full_like(lse, torch.inf)) if rank == 1 else (values[rank], scores[rank])
+    torch.testing.assert_close(merge_attention(*part), (out, lse))
 
 
 def patched_models_match_stock_ones():
