@@ -7,12 +7,7 @@ import hashlib
 import importlib
 from typing import Any
 
-import torch
-
 
 def depend_on(*facts: object) -> None:
-    if torch.__version__ >= "2.7":
-        config: Any = importlib.import_module("torch.compiler.config")
-        config.cache_key_tag += (
-            " latentops:" + hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
-        )
+    config: Any = importlib.import_module("torch.compiler.config")
+    config.cache_key_tag += " latentops:" + hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

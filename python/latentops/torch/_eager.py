@@ -19,7 +19,7 @@ def _fastest_increment() -> Callable[[Iterable[torch.Tensor]], None]:
     return torch._C._increment_version if torch.__version__ >= "2.5" else _increment_each
 
 
-_HAS_OPERATORS = torch.__version__ >= "2.6"
+_HAS_OPERATORS = torch.__version__ >= "2.8"
 
 increment_versions = _fastest_increment()
 

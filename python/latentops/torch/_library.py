@@ -6,7 +6,7 @@ The default overload returns the outputs, with an empty tensor for each that was
 
 import json
 import math
-import sys
+import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,10 +18,16 @@ import torch
 from latentops import _dispatch, _native
 from latentops._results import long_name
 from latentops._schema import Argument, Schema, pack, unpack
-from latentops.torch import _autograd, _cache_key, _eager
+from latentops.torch import _autograd, _cache_key, _compat, _eager
 
 _LIBRARY = torch.library.Library("latentops", "FRAGMENT")
-_REGISTERING = threading.Lock()
+_REGISTERING = threading.RLock()
+# A fork waits, so that the child inherits neither a held lock nor half an operator.
+os.register_at_fork(
+    before=_REGISTERING.acquire,
+    after_in_parent=_REGISTERING.release,
+    after_in_child=_REGISTERING.release,
+)
 _OPTION_TYPES = {"real": "float", "integer": "int", "flag": "bool", "choice": "str"}
 _DEVICE_KERNEL = "CompositeExplicitAutograd"  # every device, so that the errors are ours
 _AUTOCAST_KEYS = {
@@ -65,15 +71,8 @@ def _with_fixed_sizes(value: Any, only_widths: bool) -> Any:
     return _eager.type_name(value.dtype), [] if is_index else [int(n) for n in value.shape[-1:]]
 
 
-def _size_hint(size: int | torch.SymInt) -> int | None:
-    """Return a symbolic size's present value, without tying the compiled code to it."""
-    hint = size if isinstance(size, int) else size.node.hint
-    return hint if isinstance(hint, int) else None
-
-
 def _is_compiling_to_run() -> bool:
-    is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # from torch 2.7
-    return torch.compiler.is_compiling() and not is_exporting()
+    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
 
 
 class _Overload:
@@ -163,8 +162,7 @@ class _Overload:
     def run_fake(self, *given: Any, **out: Any) -> Any:
         values = self._values(given, out)
         self._check(values)
-        if mend := sys.modules.get("latentops.torch._mend_aliases"):
-            mend.watch(self.schema, self._written(values))
+        _compat.check_writes(self.schema.name, self._written(values))
         if self.fills:
             return None
         return pack([self._fake_output(output, values) for output in self.schema.outputs])
@@ -188,7 +186,7 @@ class _Overload:
             if value.device != values[0].device:
                 expected = f"device {values[0].device}, as {self.arguments[0].name}"
                 raise TypeError(self.schema.error(argument.name, expected, value.device))
-            shape = [_size_hint(size) for size in value.shape]
+            shape = [_compat.size_hint(size) for size in value.shape]
             sizes_known &= None not in shape
             described.append((_eager.type_name(value.dtype), shape))
         if sizes_known:

@@ -1,16 +1,24 @@
-"""Looks at the graph inputs that share memory with a written tensor, once Dynamo knows them all."""
+"""Looks at the graph inputs that share memory with a written tensor, once Dynamo knows them all.
+
+It changes nothing in torch, and touches only the graphs in which an operator of ours writes.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._C._dynamo.guards import compute_overlapping_tensors
-from torch._dynamo import symbolic_convert
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from latentops._schema import Schema
+# Looked up now, so that a torch without them fails the import.
+_current_tracer = InstructionTranslator.current_tx
+_add_finaliser = OutputGraph.add_graph_finalizer
+# Only a compilation could probe for the fault, so the guards are for the versions that show it.
+_GUARDS_ARE_TESTED = torch.__version__ < "2.17.0.dev0"
 
 
 def _storage_of(tensor: torch.Tensor | None) -> int | None:
@@ -29,8 +37,6 @@ def _guard_offsets(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
     A graph made for two column views of `pool[0]` would write there when given those of `pool[1]`.
     """
     examples = [given.example for given in inputs]
-    if not compute_overlapping_tensors(examples, symbolic=False):
-        return
     for given in inputs:
         offset = CallFunctionNoArgsSource(AttrSource(given.source, "storage_offset"))
         install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
@@ -64,9 +70,12 @@ def _would_be_misplaced(written: torch.Tensor, inputs: Sequence[Any]) -> bool:
     )
 
 
-def watch(schema: Schema, written: Mapping[str, torch.Tensor]) -> None:
+def watch(op: str, written: Mapping[str, torch.Tensor]) -> None:
     """Call with an operator's fake tensors. It does nothing unless Dynamo is tracing."""
-    tracer = getattr(symbolic_convert.tls, "current_tx", None)
+    try:
+        tracer = _current_tracer()
+    except AttributeError:  # Dynamo has not yet run in this thread.
+        return
     if tracer is None:
         return
 
@@ -75,8 +84,16 @@ def watch(schema: Schema, written: Mapping[str, torch.Tensor]) -> None:
             storage = _storage_of(tensor)
             inputs = [g for g in tracer.output.graphargs if _storage_of(g.fake_tensor) == storage]
             if _would_be_misplaced(tensor, inputs):
-                expected = "at most one slice of an argument that is a view (or torch 2.16)"
-                raise ValueError(schema.error(name, expected, "another view of it"))
-            _guard_offsets(module, inputs)
+                raise ValueError(
+                    f"[{op}] {name}: expected at most one slice of an argument that is a view"
+                    " (or torch 2.16), got another view of it"
+                )
+            if compute_overlapping_tensors([given.example for given in inputs], symbolic=False):
+                if not _GUARDS_ARE_TESTED:
+                    raise ValueError(
+                        f"[{op}] {name}: expected, after torch 2.16, a tensor that overlaps no"
+                        " other argument, got one that does. Take the views inside the function."
+                    )
+                _guard_offsets(module, inputs)
 
-    tracer.output.add_graph_finalizer(finalise)
+    _add_finaliser(tracer.output, finalise)
