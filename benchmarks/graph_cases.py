@@ -54,10 +54,10 @@ def vae_decoder() -> Case:
     return Case(model.decoder, {"sample": torch.randn(1, 4, 64, 64)}, 1.4, is_convolutional=True)
 
 
-def gpt2() -> Case:
+def gpt2(tokens: int = 256) -> Case:
     model = _TRANSFORMERS.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
     return Case(
-        model, {"input_ids": torch.randint(50257, (1, 256)), "use_cache": False}, 1, ("eager",)
+        model, {"input_ids": torch.randint(50257, (1, tokens)), "use_cache": False}, 1, ("eager",)
     )
 
 
@@ -76,5 +76,6 @@ CASES: dict[str, Callable[[], Case]] = {
     "unet": unet,
     "vae": vae_decoder,
     "gpt2": gpt2,
+    "gpt2-token": lambda: gpt2(tokens=1),
     "whisper": whisper,
 }

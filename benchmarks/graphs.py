@@ -2,12 +2,14 @@
 
 import argparse
 import ctypes
+import functools
 import gc
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from rich import box
@@ -19,6 +21,7 @@ from torch.utils import _pytree as pytree
 import machine
 from graph_cases import CASES, Case
 from latentops.graph import PASSES, optimize
+from latentops.graph._planner import Planner
 from report import Ratio, ratios_table
 from turns import Run, Turns, seconds_of, take_turns
 
@@ -71,6 +74,35 @@ def race(contestants: dict[str, Contestant], rounds: int) -> Turns:
     return Turns({name: [each[i] for each in times] for i, name in enumerate(runs)})
 
 
+def checking_share(run: Run, calls: int) -> float:
+    """Return the share of a call's CPU time that goes to looking for changes to the model.
+
+    It is timed inside real calls, where the model's objects have left the CPU's caches.
+    """
+    spent, follow_changes = [], Planner.follow_changes
+
+    def timed(planner: Planner) -> None:
+        start = time.process_time()
+        follow_changes(planner)
+        spent.append(time.process_time() - start)
+
+    with mock.patch.object(Planner, "follow_changes", timed):
+        start = time.process_time()
+        for _ in range(calls):
+            run()
+        return sum(spent) / (time.process_time() - start)
+
+
+def measure_checks(name: str, options: argparse.Namespace) -> Ratio:
+    case = CASES[name]()
+    fast = optimize(case.model.eval(), (), case.inputs, **case.options)
+    run = functools.partial(fast, **case.inputs)
+    run()
+    calls = max(options.rounds, int(2 / seconds_of(run)))
+    title = f"{name}, {torch.get_num_threads()} threads: % of a call that looks for changes"
+    return Ratio(title, 100 * checking_share(run, calls), at_most=2)
+
+
 def optimized(case: Case, **options: Any) -> Callable[[], Any]:
     return lambda: optimize(case.model, (), case.inputs, **case.options | options)
 
@@ -119,6 +151,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2][: os.cpu_count()])
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contestant takes")
     parser.add_argument("--variants", action="store_true", help="also leave out each pass in turn")
+    parser.add_argument("--checks", action="store_true", help="time only the search for changes")
     options = parser.parse_args()
     if min(*options.threads, options.rounds) < 1:
         parser.error("counts must be positive")
@@ -130,7 +163,10 @@ def main() -> None:
     console.print(machine.describe())
     for threads in options.threads:
         torch.set_num_threads(threads)
-        ratios += [measure(name, options, console) for name in options.only]
+        for name in options.only:
+            ratios.append(
+                measure_checks(name, options) if options.checks else measure(name, options, console)
+            )
     console.print(ratios_table(ratios))
 
 

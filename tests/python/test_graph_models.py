@@ -7,6 +7,8 @@ import transformers
 
 import latentops as lo
 from graph_models import assert_same, check, randomised, small_text_encoder, small_unet, small_vae
+from latentops.transformers import patch
+from models import small_model
 
 # Winograd's error is some 1e-5 for each convolution.
 THROUGH_CONVOLUTIONS = 1e-4
@@ -85,6 +87,12 @@ def test_llama_and_the_cache_that_it_returns(attention):
         assert_same(*(result.logits for result in results))
         steps = (model(ids[:, :1], past_key_values=each.past_key_values) for each in results)
         assert_same(*(step.logits for step in steps))
+
+
+def test_a_patched_model_is_refused_for_that_reason():
+    model = patch(small_model("deepseek_v3"))
+    with pytest.raises(ValueError, match="model: expected one that is not patched"):
+        lo.graph.optimize(model, torch.randint(99, (1, 4)))
 
 
 def test_generation_through_the_compile_back_end():

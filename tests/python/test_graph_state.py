@@ -84,12 +84,12 @@ def test_a_model_with_python_state_is_refused():
         lo.graph.optimize(lambda x, cache: cache.append(x + 1), (torch.ones(2), []))
 
 
-def test_a_change_that_torch_does_not_count_needs_a_reset(block):
-    inputs = block_inputs()
-    fast = lo.graph.optimize(block, inputs)
-    block.convs[0].weight.data.mul_(-1)
+def test_a_reset_finds_a_write_that_no_sample_meets():
+    model, x = nn.Conv2d(128, 128, 3).eval(), torch.randn(1, 128, 6, 6)
+    fast = lo.graph.optimize(model, x, force=True)
+    model.weight.data[5, 7, 1, 1] = 9
     fast.reset()
-    assert_same(fast(*inputs), block(*inputs))
+    assert_same(fast(x), model(x))
 
 
 @pytest.mark.parametrize(
@@ -120,11 +120,10 @@ def test_every_kind_of_attribute_counts_as_state(name, change):
     assert model._past == []
 
 
-def test_a_reset_finds_a_functions_new_module(block):
+def test_a_functions_new_module_is_found(block):
     inputs = block_inputs()
     fast = lo.graph.optimize(lambda *given: block(*given), inputs)
     block = randomised(Block())
-    fast.reset()
     fast(*inputs)
     block.convs[0].weight.neg_()
     assert_same(fast(*inputs), block(*inputs))
@@ -144,7 +143,6 @@ def test_attributes_modes_and_types_reach_the_original():
     model, x = nn.GroupNorm(2, 8).eval(), torch.randn(1, 8, 4, 4)
     fast = lo.graph.optimize(model, x)
     fast.eps = 4
-    fast.reset()
     assert_same(fast(x), nn.functional.group_norm(x, 2, eps=4))
     assert fast.train().training is model.training is True
     assert fast.eval().half() is fast

@@ -25,6 +25,14 @@ def storage_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
+def has_plain_memory(value: object) -> bool:
+    """Whether it is a tensor whose values lie in memory as its strides say."""
+    if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    is_encoded = value.is_nested or value.is_quantized or value.is_conj() or value.is_neg()
+    return value.layout == torch.strided and (value.is_cpu or value.is_cuda) and not is_encoded
+
+
 class Arguments:
     """`names` holds the position or the keyword of each tensor's argument."""
 

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule
 
-from latentops.graph._arguments import storage_of
+from latentops.graph._arguments import has_plain_memory
 from latentops.graph._capture import CaptureError
 from latentops.graph._optimized import refuse, settings_for
 from latentops.graph._plan import Settings
 from latentops.graph._planner import Planner, warn_of_original
+from latentops.torch import _compat
 
 
 class _WithWeights(torch.nn.Module):
@@ -54,8 +55,12 @@ def _with_plain_floats(
     return GraphModule(module, graph), positions
 
 
+def _is_weight(value: object) -> bool:
+    return type(value) is torch.nn.Parameter and has_plain_memory(value)
+
+
 class _Layer(NamedTuple):
-    storages: list[int]
+    aliases: list[torch.Tensor]
     planner: Planner
     watchers: list[weakref.ref[torch.Tensor]]
 
@@ -66,21 +71,22 @@ class _Compiled:
     def __init__(self, graph: GraphModule, examples: Sequence[Any], settings: Settings) -> None:
         self._graph, self._floats = _with_plain_floats(graph, examples)
         self._settings = settings
-        self._weights = [i for i, each in enumerate(examples) if type(each) is torch.nn.Parameter]
+        self._weights = [i for i, each in enumerate(examples) if _is_weight(each)]
         self._others = sorted(set(range(len(examples))) - set(self._weights))
         self._layers: dict[tuple[int, ...], _Layer] = {}
         self._is_refused = False
 
     def _planner(self, weights: Mapping[int, torch.Tensor]) -> Planner:
-        key, storages = tuple(map(id, weights.values())), list(map(storage_of, weights.values()))
+        key = tuple(map(id, weights.values()))
         layer = self._layers.get(key)
-        if layer is None or layer.storages != storages:
-            planner = Planner(_WithWeights(self._graph.forward, weights), self._settings)
+        if layer is None or not all(map(torch.Tensor.is_set_to, weights.values(), layer.aliases)):
+            module = _WithWeights(self._graph.forward, weights)
+            planner = Planner(module, self._settings, is_fixed=True)
             watchers = [
                 weakref.ref(each, lambda _: self._layers.pop(key, None))
                 for each in weights.values()
             ]
-            layer = self._layers[key] = _Layer(storages, planner, watchers)
+            layer = self._layers[key] = _Layer(list(module.weights), planner, watchers)
         return layer.planner
 
     def call(self, *given: Any) -> Any:
@@ -102,10 +108,14 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` may hold `force`, `precision`, `inductor` and `passes`, as for `optimize`."""
+    """`options` may hold `force`, `precision`, `inductor`, `passes` and `exclude`."""
     if mode not in (None, "default"):
         refuse(ValueError, "mode", "none, as the modes are Inductor's", repr(mode))
     known = list(inspect.signature(settings_for).parameters)
     for name in (options or {}).keys() - known:
         refuse(ValueError, "options", f"some of {known}", repr(name))
-    return _Compiled(graph, examples, settings_for(**(options or {}))).call
+    settings = settings_for(**(options or {}))
+    _compat.guard_hooks()
+    reason = getattr(graph, "compile_subgraph_reason", None)  # Only Dynamo's graphs have one.
+    is_cut_short = reason is not None and reason.graph_break
+    return _Compiled(graph, examples, settings._replace(is_cut_short=is_cut_short)).call

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from latentops.graph._arguments import PLAIN, Arguments
+from latentops.graph._snapshot import Snapshot
 
 Assemble = Callable[[Sequence[torch.Tensor]], Any]
 _EVERY_MODULES = frozenset(vars(torch.nn.Module()))
@@ -28,6 +29,10 @@ class CaptureError(ValueError):
             f" {self.reason}\nIf the model itself takes them, try"
             ' torch.compile(model, backend="latentops"), which optimises it in parts.'
         )
+
+
+class SideEffectError(Exception):
+    """A call changes an object other than a module, such as a hook's list. A plan would not."""
 
 
 def _take_apart(leaf: Any, tensors: list[torch.Tensor]) -> Assemble:
@@ -81,14 +86,19 @@ class _Flat(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, arguments: Arguments, found: Callable[..., None]):
         super().__init__()
         self.model, self.with_tensors, self.found = model, arguments.with_tensors, found
+        # While torch traces, `self.model` may give a proxy.
+        self.take_snapshot = lambda: Snapshot(model)
 
     def forward(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
         args, kwargs = self.with_tensors(given)
         before = _python_state(self.model, (args, kwargs))
+        snapshot = self.take_snapshot()
         leaves, structure = pytree.tree_flatten(self.model(*args, **kwargs))
         after = _python_state(self.model, (args, kwargs))
         for name in (name for name in before | after if after.get(name) != before.get(name)):
             raise RuntimeError(f"it changes {name}; if only its first call does, make that first")
+        if not snapshot.is_current() and snapshot.fingerprint != self.take_snapshot().fingerprint:
+            raise SideEffectError
         tensors: list[torch.Tensor] = []
         parts = [_take_apart(leaf, tensors) for leaf in leaves]
         self.found(lambda results: pytree.tree_unflatten([p(results) for p in parts], structure))
@@ -103,12 +113,27 @@ class Captured:
     assemble: Assemble
 
 
+def _is_patched(model: torch.nn.Module) -> bool:
+    return any(
+        type(each).__module__.startswith("latentops.transformers") for each in model.modules()
+    )
+
+
 def capture(model: torch.nn.Module, arguments: Arguments) -> Captured:
+    """It may leave fake tensors in the model, and copies of its lists: restore it afterwards."""
     found: list[Assemble] = []
     examples = tuple(tensor.detach() for tensor in arguments.tensors)
     try:
         program = torch.export.export(_Flat(model, arguments, found.append), examples, strict=False)
+    except SideEffectError:
+        raise
     except Exception as error:
+        if _is_patched(model):
+            raise ValueError(
+                "[optimize] model: expected one that is not patched, got one from"
+                " latentops.transformers.patch, whose pages change with every call. It runs our"
+                " kernels already: use it as it is, or unpatch it first."
+            ) from error
         reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
         raise CaptureError(reason) from error
     owned = {**program.state_dict, **program.constants}

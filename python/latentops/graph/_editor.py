@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,8 +25,8 @@ class DeclinedError(Exception):
 
 
 class Editor:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, excluded: Container[str]) -> None:
+        self.graph, self._excluded = graph, excluded
         self.misses: list[NearMiss] = []
         self.declined: set[Node] = set()
         self._mode = detect_fake_mode([fake(node) for node in graph.nodes]) or FakeTensorMode()
@@ -76,6 +76,8 @@ class Editor:
     def offer(self, function: Callable[..., Any], **given: Any) -> Node:
         """Add one of _host.OFFERS, or raise DeclinedError if our operator would refuse it."""
         name = function.__name__
+        if name in self._excluded:
+            raise DeclinedError(name, "it is excluded")
         tensors = [fake(value) for value in given.values() if isinstance(value, Node)]
         device = tensors[0].device
         if device.type not in _native.backends()[name] or any(t.device != device for t in tensors):

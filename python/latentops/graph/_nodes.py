@@ -65,7 +65,7 @@ def _annotated(node: Node, only_writes: bool) -> list[Node]:
     return [leaf for leaf in pytree.tree_leaves(marked) if isinstance(leaf, Node)]
 
 
-def _inner_nodes(node: Node) -> list[Node]:
+def inner_nodes(node: Node) -> list[Node]:
     """Return the nodes of the graphs that a higher-order operator such as cond runs."""
     if not isinstance(node.target, HigherOrderOperator):
         return []
@@ -77,7 +77,7 @@ def _inner_nodes(node: Node) -> list[Node]:
 def written(node: Node) -> list[Node]:
     if node.target is _host.write_rows:
         return leaves(node)[:1]
-    if any(map(written, _inner_nodes(node))):
+    if any(map(written, inner_nodes(node))):
         return [each for each in leaves(node) if each.op != "get_attr"]
     given = arguments(node)
     if given.get("training") or given.get("use_input_stats"):  # Their schemas do not say so.
@@ -136,4 +136,4 @@ def has_effects(node: Node) -> bool:
     if isinstance(node.target, OpOverload):
         is_check = not node.target._schema.returns and not written(node)
         return is_check or is_random(node) or is_foreign(node)
-    return any(map(has_effects, _inner_nodes(node)))
+    return any(map(has_effects, inner_nodes(node)))

@@ -22,19 +22,17 @@ class Optimized(torch.nn.Module):
     """Called like the model, whose weights and other attributes it shares."""
 
     _planner: Planner
+    original: Any
 
     def __init__(self, model: Any, settings: Settings) -> None:
         super().__init__()
         own = vars(self)
         own["_planner"] = Planner(model, settings)
+        own["original"] = model
         own["training"] = False
         if isinstance(model, torch.nn.Module):
             own.update({name: getattr(model, name) for name in _TABLES + _METHODS})
             del own["training"]
-
-    @property
-    def original(self) -> Any:
-        return self._planner.original
 
     @property
     def report(self) -> Report:
@@ -47,7 +45,7 @@ class Optimized(torch.nn.Module):
         return self._planner.report
 
     def reset(self) -> None:
-        """Forget every plan, after a change to the model that torch does not count."""
+        """Forget every plan, and free its memory."""
         self._planner.reset()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -59,10 +57,17 @@ class Optimized(torch.nn.Module):
         return getattr(self.original, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "original":
+            raise AttributeError(
+                "[optimize] original: expected no other; optimise that one instead"
+            )
         if name in vars(self) or hasattr(type(self), name):
             object.__setattr__(self, name, value)
         else:
             setattr(self.original, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.original, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy makes its own plans."""
@@ -86,6 +91,7 @@ def settings_for(
     precision: str | None = None,
     inductor: bool = False,
     passes: Iterable[str] = _native.PASSES,
+    exclude: Iterable[str] = (),
 ) -> Settings:
     if precision is not None and precision not in list(_PRECISIONS):
         refuse(ValueError, "precision", '"bf16", "fp16" or None', repr(precision))
@@ -94,7 +100,10 @@ def settings_for(
             refuse(TypeError, name, "True or False", repr(flag))
     names = _names("passes", passes)
     _native.Graph(None).optimize(force, inductor, names, [])  # refuses an unknown name
-    return Settings(force, _PRECISIONS.get(precision or ""), inductor, names)
+    excluded = frozenset(_names("exclude", exclude))
+    for name in excluded - _native.backends().keys():
+        refuse(ValueError, "exclude", "names of operators, as in lo.list_ops()", repr(name))
+    return Settings(force, _PRECISIONS.get(precision or ""), inductor, names, exclude=excluded)
 
 
 def _constants(model: Any, names: Sequence[str], given: Mapping[str, Any]) -> frozenset[str | int]:
@@ -122,6 +131,7 @@ def optimize(
     precision: str | None = None,
     inductor: bool = False,
     passes: Iterable[str] = _native.PASSES,
+    exclude: Iterable[str] = (),
 ) -> Optimized:
     """Return a faster model, for inference. The original is neither changed nor run.
 
@@ -136,6 +146,7 @@ def optimize(
         precision: "bf16" or "fp16" runs the products in that type, and the rest in fp32.
         inductor: Compile what is left to torch with Inductor.
         passes: The names of the passes to run, in order.
+        exclude: The names of operators of ours, such as "conv2d_3x3", whose work stays torch's.
     """
     if not callable(model):
         refuse(TypeError, "model", "a module or a function", type(model).__name__)
@@ -147,7 +158,9 @@ def optimize(
     if not isinstance(example_kwargs, Mapping | None):
         refuse(TypeError, "example_kwargs", "a dict", type(example_kwargs).__name__)
     kwargs = dict(example_kwargs or {})
-    settings = settings_for(force=force, precision=precision, inductor=inductor, passes=passes)
+    settings = settings_for(
+        force=force, precision=precision, inductor=inductor, passes=passes, exclude=exclude
+    )
     fast = Optimized(
         model, settings._replace(constant=_constants(model, _names("constant", constant), kwargs))
     )

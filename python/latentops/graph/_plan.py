@@ -7,7 +7,14 @@ import torch
 from torch.fx import Node
 
 from latentops import _native
-from latentops.graph import _spell_attention, _spell_rope, _spell_values, _spell_writes, _tidy
+from latentops.graph import (
+    _magnify,
+    _spell_attention,
+    _spell_rope,
+    _spell_values,
+    _spell_writes,
+    _tidy,
+)
 from latentops.graph._arguments import Arguments, storage_of
 from latentops.graph._capture import Captured, capture
 from latentops.graph._editor import Editor
@@ -15,13 +22,16 @@ from latentops.graph._lower import CALL, FIXED, WEIGHTS, Lowered
 from latentops.graph._precision import lower_precision
 from latentops.graph._rebuild import Rebuilt
 from latentops.graph._report import NearMiss, Report
+from latentops.graph._samples import Samples
 from latentops.graph._stages import Memo, Stages
 
-_SPELLINGS = (
+_NORM_SPELLINGS = (
     _spell_values.activation,
     _spell_values.norm,
     _spell_values.scaled_rms_norm,
     _spell_values.plain_rms_norm,
+)
+_OTHER_SPELLINGS = (
     _spell_values.convolution,
     _spell_attention.attention,
     _spell_attention.written_out,
@@ -37,13 +47,15 @@ class Settings(NamedTuple):
     inductor: bool
     passes: tuple[str, ...]
     constant: frozenset[str | int] = frozenset()
+    exclude: frozenset[str] = frozenset()
+    is_cut_short: bool = False  # Steps of the model that we cannot see will read the results.
 
 
 class Shared:
     """What the plans of one model share: folded weights, and an arena for each call in progress."""
 
     def __init__(self) -> None:
-        self.memo = Memo()
+        self.memo, self.samples = Memo(), Samples()
         self.spare_arenas: list[torch.Tensor] = []
 
     def take_arena(self, size: int) -> torch.Tensor:
@@ -62,16 +74,20 @@ def _storages(captured: Captured, arguments: Arguments) -> dict[Node, int]:
     return {node: storage_of(t) for node, t in given.items() if isinstance(t, torch.Tensor)}
 
 
-def _recognise(captured: Captured, storages: Mapping[Node, int], low: torch.dtype | None) -> Editor:
+def _recognise(captured: Captured, storages: Mapping[Node, int], settings: Settings) -> Editor:
     _tidy.inline_modes(captured.module)
-    editor = Editor(captured.module.graph)
+    editor = Editor(captured.module.graph, settings.exclude)
     _tidy.tidy(editor, storages)
-    for spelling in _SPELLINGS:
+    for spelling in _NORM_SPELLINGS:
+        editor.sweep(spelling)
+    _magnify.mark(editor.graph, settings.is_cut_short and not settings.force)
+    for spelling in _OTHER_SPELLINGS:
         editor.sweep(spelling)
     editor.sweep(_spell_attention.unrecognised)
-    if low is not None:
-        lower_precision(editor, low)
-    _spell_writes.cache_writes(editor)
+    if settings.precision is not None:
+        lower_precision(editor, settings.precision)
+    if "cache_write" not in settings.exclude:
+        _spell_writes.cache_writes(editor)
     _tidy.merge_repeats(editor)
     return editor
 
@@ -87,6 +103,23 @@ def _stages_of(captured: Captured, arguments: Arguments, settings: Settings) -> 
     return {node: CALL if _tidy.is_rigid(node) else stage for node, stage in stages.items()}
 
 
+def _optimised(
+    editor: Editor, stages: Mapping[Node, int], storages: Mapping[Node, int], settings: Settings
+) -> tuple[Lowered, Report]:
+    lowered = Lowered(editor.graph, stages)
+    changing = [storage for node, storage in storages.items() if _tidy.is_rigid(node)]
+    lowered.core.inputs_may_overlap = len(set(changing)) < len(changing)
+    fields = lowered.core.optimize(
+        settings.force, settings.inductor, settings.passes, editor.misses
+    )
+    if settings.exclude & fields["replaced"].keys() and "fuse" in settings.passes:
+        # An excluded operator is never offered, so a pattern has brought this one in.
+        passes = tuple(name for name in settings.passes if name != "fuse")
+        return _optimised(editor, stages, storages, settings._replace(passes=passes))
+    misses = [NearMiss(*each) for each in fields["near_misses"]]
+    return lowered, Report(**{**fields, "near_misses": misses})
+
+
 class Plan:
     def __init__(
         self, model: torch.nn.Module, arguments: Arguments, settings: Settings, shared: Shared
@@ -94,17 +127,9 @@ class Plan:
         captured = capture(model, arguments)
         self.enables_gradients = _tidy.enables_gradients(captured.module)
         storages = _storages(captured, arguments)
-        editor = _recognise(captured, storages, settings.precision)
+        editor = _recognise(captured, storages, settings)
         stages = _stages_of(captured, arguments, settings)
-        lowered = Lowered(editor.graph, stages)
-        changing = [storage for node, storage in storages.items() if _tidy.is_rigid(node)]
-        lowered.core.inputs_may_overlap = len(set(changing)) < len(changing)
-        fields = lowered.core.optimize(
-            settings.force, settings.inductor, settings.passes, editor.misses
-        )
-        self.report = Report(
-            **{**fields, "near_misses": [NearMiss(*m) for m in fields["near_misses"]]}
-        )
+        lowered, self.report = _optimised(editor, stages, storages, settings)
         rebuilt = Rebuilt(lowered, stages, settings.inductor, "fold" in settings.passes)
         state = {
             new: captured.state[old]
@@ -114,7 +139,7 @@ class Plan:
             if old not in captured.inputs
         }
         inputs = [rebuilt.placeholders[node] for node in captured.inputs]
-        self._stages = Stages(rebuilt, state, inputs, shared.memo, settings.inductor)
+        self.stages = Stages(rebuilt, state, inputs, shared.memo, shared.samples, settings.inductor)
         self._assemble, self._shared = captured.assemble, shared
         self._device = lowered.device
         self._arena_size = 0 if settings.inductor else lowered.core.arena_size
@@ -124,9 +149,9 @@ class Plan:
         if size == 0 or self._device.type != "cpu":
             # On a GPU, torch's allocator knows the streams and the graphs that are being captured.
             arena = torch.empty(size, dtype=torch.uint8, device=self._device) if size else None
-            return self._assemble(self._stages(arena, tensors))
+            return self._assemble(self.stages(arena, tensors))
         arena = self._shared.take_arena(size)
         try:
-            return self._assemble(self._stages(arena, tensors))
+            return self._assemble(self.stages(arena, tensors))
         finally:
             self._shared.spare_arenas.append(arena)

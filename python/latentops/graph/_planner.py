@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn.modules import module as modules
 
 from latentops import _native
 from latentops.graph._arguments import Arguments
+from latentops.graph._capture import SideEffectError
+from latentops.graph._lock import TRACING
 from latentops.graph._plan import Plan, Settings, Shared
 from latentops.graph._report import Report
-from latentops.graph._stages import TRACING
-from latentops.graph._state import State, as_module
+from latentops.graph._state import State
 
 _MOST_PLANS = 32
 
@@ -26,35 +28,66 @@ def _is_traced() -> bool:
 
 
 class Planner:
-    def __init__(self, model: Callable[..., Any], settings: Settings) -> None:
-        self.original, self.settings = model, settings
+    """With `is_fixed`, nobody else holds the model, so only its weights' values can change."""
+
+    def __init__(
+        self, model: Callable[..., Any], settings: Settings, is_fixed: bool = False
+    ) -> None:
+        self._model, self.settings, self._is_fixed = model, settings, is_fixed
         self.report: Report | None = None
         self.reset()
 
     def reset(self) -> None:
         with TRACING:
-            self._module = as_module(self.original)
-            self._plans: OrderedDict[Any, Plan] = OrderedDict()
+            # None stands for a call that has side effects, which only the original can serve.
+            self._plans: OrderedDict[Any, Plan | None] = OrderedDict()
             self._shared = Shared()
-            self.state = State(self._module)
+            self._keeps_changing = False
+            self.state = State(self._model)
 
-    def plan_for(self, arguments: Arguments) -> Plan:
+    def _outdate_folded_weights(self) -> None:
+        self._shared.samples.assume_written()
+        for plan in filter(None, self._plans.values()):
+            plan.stages.release_folded()
+
+    def follow_changes(self) -> None:
+        """Bring `state` up to date, and drop whatever a change to the model has made stale."""
+        with TRACING:
+            if not (self._is_fixed or self.state.is_current()):
+                before, self.state = self.state, State(self._model)
+                if before.tensor_layouts != self.state.tensor_layouts:
+                    self._plans, self._shared = OrderedDict(), Shared()
+                elif before.snapshot.fingerprint != self.state.snapshot.fingerprint:
+                    # It may have come with writes too sparse for the samples, as in a merge.
+                    self._outdate_folded_weights()
+            self._shared.samples.compare()
+
+    def _new_plan(self, arguments: Arguments) -> Plan | None:
+        try:
+            return Plan(self.state.module, arguments, self.settings, self._shared)
+        except SideEffectError:
+            return None
+        finally:
+            self.state.snapshot.restore()
+
+    def plan_for(self, arguments: Arguments) -> Plan | None:
         with TRACING, torch.no_grad():
-            if not self.state.is_current():
-                self.reset()
-            key = arguments.key(self.state.storages), _native.isa()
+            fingerprint = self.state.snapshot.fingerprint
+            key = fingerprint, arguments.key(self.state.storages), _native.isa()
             if key not in self._plans:
-                self._plans[key] = Plan(self._module, arguments, self.settings, self._shared)
+                self._plans[key] = self._new_plan(arguments)
             self._plans.move_to_end(key)
             if len(self._plans) > _MOST_PLANS:
                 self._plans.popitem(last=False)
                 warnings.warn(
                     f"[optimize] has planned over {_MOST_PLANS} kinds of call, and each new one"
-                    " takes seconds. Keep sizes fixed, and pass numbers that change as tensors.",
+                    " takes seconds. Keep sizes and the model's attributes fixed, and pass numbers"
+                    " that change as tensors.",
                     stacklevel=1,
                 )
-            self.report = self._plans[key].report
-            return self._plans[key]
+            if (plan := self._plans[key]) is not None:
+                self.report = plan.report
+            return plan
 
     def _obstacle(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
         if self.state.is_training():
@@ -67,6 +100,8 @@ class Planner:
             return "forward-mode gradients are on"
         if torch._C._are_functorch_transforms_active():
             return "a transform of torch.func is on"
+        if modules._global_forward_hooks or modules._global_forward_pre_hooks:
+            return "a hook is registered for all modules"
         return None
 
     def run(
@@ -75,12 +110,24 @@ class Planner:
         """`original` makes the same call of the model as it is."""
         if torch.compiler.is_dynamo_compiling() or _is_traced():
             return original()  # A tracer has to see torch's operators.
-        if (reason := self._obstacle(args, kwargs)) is None:
-            arguments = Arguments(args, kwargs)
-            plan = self.plan_for(arguments)
+        with TRACING:
+            self.follow_changes()
+            plan, reason = None, self._obstacle(args, kwargs)
+            if reason is None and not self._keeps_changing:
+                arguments = Arguments(args, kwargs)
+                plan = self.plan_for(arguments)
+        if plan is not None:
             if not (plan.enables_gradients and self.state.needs_gradients(args, kwargs)):
                 with torch.no_grad():
                     return plan(arguments.tensors)
             reason = "it turns gradients on"
-        warn_of_original(reason)
-        return original()
+        warn_of_original(reason or "a call changes a Python object, such as a hook's list")
+        return original() if reason else self._run_with_side_effects(original)
+
+    def _run_with_side_effects(self, original: Callable[[], Any]) -> Any:
+        """Planning would be in vain until a call leaves the model as it was."""
+        before = self.state.snapshot.fingerprint
+        result = original()
+        self.follow_changes()
+        self._keeps_changing = self.state.snapshot.fingerprint != before
+        return result

@@ -4,6 +4,8 @@ Each product's result is widened again, so every other step, such as a norm, a s
 sum, stays in fp32. Between two products the casts cancel, across views and activations.
 """
 
+import math
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch.fx import Node
 
 from latentops.graph import _host
 from latentops.graph._editor import Editor
-from latentops.graph._nodes import aten, fake
+from latentops.graph._nodes import arguments, aten, fake, shape
 from latentops.graph._tidy import is_rigid
 
 _MATRIX_PRODUCTS = (aten.matmul.default, aten.mm.default, aten.bmm.default)
@@ -25,31 +27,64 @@ _OFFERS = {_host.attention: ("q", "k", "v"), _host.conv2d_3x3: ("x",), _host.con
 _PASSED = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, _host.gelu, _host.silu)
 _TO_SOFTMAX = (*_PASSED, aten.to.dtype, aten.masked_fill.Scalar, aten.softmax.int)
 _SCORING = (*_MATRIX_PRODUCTS, aten.baddbmm.default, aten.einsum.default)
+_PERIODIC = (aten.sin.default, aten.cos.default, aten.polar.default)
+_TO_PERIODIC = (*_PASSED, aten.to.dtype, aten.cat.default, aten.repeat_interleave.self_int)
+_ANGLES = (*_SCORING, aten.linear.default, aten.addmm.default)
+
+
+def _einsum_terms(equation: str, operands: Sequence[Node]) -> int:
+    given, arrow, kept = equation.replace(" ", "").partition("->")
+    sizes: dict[str, int] = {}
+    for letters, operand in zip(given.split(","), operands, strict=True):
+        first, _, last = letters.partition("...")
+        axes = dict(zip(first, shape(operand), strict=False))
+        axes |= zip(last[::-1], shape(operand)[::-1], strict=False)
+        sizes |= {letter: max(size, sizes.get(letter, 0)) for letter, size in axes.items()}
+    return math.prod(
+        size
+        for letter, size in sizes.items()
+        if (letter not in kept if arrow else given.count(letter) > 1)
+    )
 
 
 def _is_outer(node: Node) -> bool:
     """An outer product, such as that of positions and frequencies, has no sum to speed up."""
+    if node.target not in _PRODUCTS and node.target is not _host.conv2d:
+        return False
+    given = arguments(node)
     if node.target is aten.einsum.default:
-        given, arrow, kept = str(node.args[0]).partition("->")
-        letters = list(filter(str.isalpha, given))
-        return set(letters) <= set(kept) if arrow else len(set(letters)) == len(letters)
-    return node.target in _MATRIX_PRODUCTS and fake(node.args[0]).shape[-1] == 1
+        return _einsum_terms(given["equation"], given["tensors"]) == 1
+    if node.target is aten.conv_transpose2d.input:
+        channels, _, height, width = shape(given["weight"])
+        return bool(channels * height * width == given["groups"])
+    if "weight" in given:  # Its first axis is the result's channels, unless it is a vector.
+        return math.prod(shape(given["weight"])[1:] or shape(given["weight"])) == 1
+    return shape(given.get("mat1") or given.get("batch1") or given["self"])[-1] == 1
 
 
-def _scores(editor: Editor) -> set[Node]:
-    """Return the products that lead to a softmax. fp16 may not hold their scores or masks."""
-    left, found = list(editor.graph.find_nodes(op="call_function", target=aten.softmax.int)), set()
+def _steps_before(editor: Editor, ends: Sequence[Any], passed: Container[Any]) -> set[Node]:
+    """Return the steps whose results reach one of `ends` through pointwise or `passed` steps."""
+    left, found = [node for node in editor.graph.nodes if node.target in ends], set()
     while left:
         node = left.pop()
         is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-        if node not in found and (is_pointwise or node.target in _TO_SOFTMAX):
+        if node not in found and (is_pointwise or node.target in passed or node.target in ends):
             left += node.all_input_nodes
         found.add(node)
-    return {node for node in found if node.target in _SCORING}
+    return found
+
+
+def _kept_in_fp32(editor: Editor) -> set[Node]:
+    """fp16 may not hold a softmax's scores or masks, and an angle loses its phase in 16 bits."""
+    scores = _steps_before(editor, [aten.softmax.int], _TO_SOFTMAX)
+    angles = _steps_before(editor, _PERIODIC, _TO_PERIODIC)
+    return {node for node in scores if node.target in _SCORING} | {
+        node for node in angles if node.target in _ANGLES
+    }
 
 
 def lower_precision(editor: Editor, low: torch.dtype) -> None:
-    scores = _scores(editor)
+    kept = _kept_in_fp32(editor)
 
     def narrow_form(node: Any) -> Any:
         is_widened = node.target is aten.to.dtype and fake(node.args[0]).dtype == low
@@ -62,7 +97,7 @@ def lower_precision(editor: Editor, low: torch.dtype) -> None:
     def rule(editor: Editor, node: Node) -> Node | None:
         if fake(node).dtype != torch.float32 or is_rigid(node) or "keeps_precision" in node.meta:
             return None
-        if node in scores or _is_outer(node):
+        if node in kept or _is_outer(node):
             return None
         args: Any
         if node.target in _OFFERS:

@@ -1,6 +1,7 @@
 """The core's optimised graph as a torch graph again, with a stage for each node."""
 
 import operator
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -32,7 +33,11 @@ class _Step(NamedTuple):
 
 
 class Rebuilt:
-    """`placeholders` maps the exported graph's inputs to this one's."""
+    """`placeholders` maps the exported graph's inputs to this one's.
+
+    Whoever runs the graph must keep `runs`. A graph is full of cycles and lingers until Python's
+    next full collection, so it refers only weakly to them and to their workspaces.
+    """
 
     def __init__(
         self, lowered: Lowered, stages: Mapping[Node, int], for_inductor: bool, folds: bool
@@ -42,6 +47,7 @@ class Rebuilt:
         self.graph = Graph()
         self.arena = self._staged(self.graph.placeholder("arena"), CALL)
         self.placeholders: dict[Node, Node] = {}
+        self.runs: list[NativeRun] = []
         self._nodes: dict[int, Node] = {}
         for value, node in lowered.sources.items():
             if node.op != "call_function":
@@ -86,7 +92,8 @@ class Rebuilt:
     def _add_run(self, first: int, steps: Sequence[_Step], needed: set[int]) -> None:
         made = [value for step in steps if step.kind == _OPERATION for value in step.results]
         written = {value for step in steps for value in step.written}
-        run = NativeRun(self._core, first, made, needed, written)
+        self.runs.append(NativeRun(self._core, first, made, needed, written))
+        run = weakref.proxy(self.runs[-1])
         stage, inputs = steps[0].stage, [self._nodes[value] for value in run.inputs]
         is_operator = stage == CALL and self._for_inductor
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from latentops import _native
 from latentops._results import long_name
+from latentops.torch import _compat
 from latentops.torch._eager import aligned, increment_versions
 
 
@@ -106,6 +107,11 @@ def _run(number: int, sizes: str, read: list[Tensor]) -> list[Tensor]:
     return results
 
 
+def _check_fill(number: int, read: list[Tensor], written: list[Tensor]) -> None:
+    for tensor in written[: len(_RUNS[number].written)]:
+        _compat.check_writes("optimize", {"inductor": tensor})
+
+
 # An operator that writes may return no list.
 _LIBRARY = torch.library.Library("latentops", "FRAGMENT")
 _LIBRARY.define("_run(int number, str sizes, Tensor[] read) -> Tensor[]")
@@ -113,4 +119,4 @@ _LIBRARY.impl("_run", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("latentops::_run", _new_results, lib=_LIBRARY)
 _LIBRARY.define("_fill(int number, Tensor[] read, Tensor(a!)[] written) -> ()")
 _LIBRARY.impl("_fill", _fill, "CompositeExplicitAutograd")
-torch.library.register_fake("latentops::_fill", lambda *_: None, lib=_LIBRARY)
+torch.library.register_fake("latentops::_fill", _check_fill, lib=_LIBRARY)

@@ -131,6 +131,10 @@ def convolution(editor: Editor, node: Node) -> Node | None:
         value if isinstance(value, str) else (list(value) * 2)[:2]
         for value in (given["stride"], given["padding"], given["dilation"])
     )
+    if step := node.meta.get("magnified_by"):
+        if shape(given["weight"])[2:] == [3, 3]:
+            raise DeclinedError("conv2d_3x3", f"{step} would magnify its rounding")
+        return None  # Even another layout would change the order of torch's sums.
     x = editor.permute(given["input"], [0, 2, 3, 1])
     options = stride, padding, dilation, given["groups"]
     margin = 1 if padding in ([1, 1], "same") else 0 if padding in ([0, 0], "valid") else None

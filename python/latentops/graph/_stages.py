@@ -1,7 +1,6 @@
 """A rebuilt graph in three stages, of which the first two run only when their inputs change."""
 
 import hashlib
-import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,8 +11,10 @@ from torch.fx import Graph, GraphModule, Node
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from latentops.graph._arguments import storage_of
+from latentops.graph._lock import TRACING
 from latentops.graph._lower import CALL, FIXED, WEIGHTS
 from latentops.graph._rebuild import Rebuilt
+from latentops.graph._samples import Samples
 
 # Folded weights by what they are computed from, so that the plans of one model share them.
 Memo = weakref.WeakValueDictionary[str, torch.Tensor]
@@ -51,7 +52,7 @@ def _count_fused_step(optimiser: torch.optim.Optimizer, *arguments: Any) -> None
 register_optimizer_step_post_hook(_count_fused_step)
 
 
-def _version(value: Any) -> int:
+def _counted_writes(value: Any) -> int:
     if not isinstance(value, torch.Tensor) or value.is_inference():
         return 0
     return value._version + (_fused_steps[storage_of(value)] if _fused_steps else 0)
@@ -79,10 +80,11 @@ class Stages:
         state: Mapping[Node, Any],
         inputs: Sequence[Node],
         memo: Memo,
+        samples: Samples,
         compiles: bool,
     ) -> None:
         self._state, self._memo, self._compiles = dict(state), memo, compiles
-        self._outputs = rebuilt.outputs
+        self._outputs, self._runs = rebuilt.outputs, rebuilt.runs
         nodes = list(rebuilt.graph.nodes)
         self._steps = [
             [node for node in nodes if node.op != "placeholder" and node.meta["stage"] == stage]
@@ -113,8 +115,18 @@ class Stages:
             if any(compiles or user.meta["stage"] != CALL for user in node.users)
             and node.meta["stage"] == WEIGHTS
         ]
-        self._lock = threading.Lock()
-        self._folded = self._fold_weights()
+        self._uncounted_writes = samples.writes
+        samples.add(self._watched)
+        self._folded: _Folded | None = self._fold_weights()
+
+    def release_folded(self) -> None:
+        self._folded = None
+
+    def _version(self, value: Any) -> int:
+        return _counted_writes(value) + self._uncounted_writes.get(id(value), 0)
+
+    def _versions(self) -> list[int]:
+        return list(map(self._version, self._watched))
 
     def _is_read_later(self, node: Node) -> bool:
         return node in self._outputs or any(
@@ -122,7 +134,7 @@ class Stages:
         )
 
     def _keys(self) -> dict[Node, str]:
-        keys = {node: f"{id(value)}.{_version(value)}" for node, value in self._state.items()}
+        keys = {node: f"{id(value)}.{self._version(value)}" for node, value in self._state.items()}
         for node in self._steps[WEIGHTS]:
             arguments = torch.fx.node.map_arg((node.args, node.kwargs), lambda each: [keys[each]])
             meaning = repr((node.meta.get("meaning", node.target), arguments))
@@ -130,7 +142,7 @@ class Stages:
         return keys
 
     def _fold_weights(self) -> _Folded:
-        versions, keys = list(map(_version, self._watched)), self._keys()
+        versions, keys = self._versions(), self._keys()
         found = {node: self._memo.get(keys[node]) for node in self._steps[WEIGHTS]}
         known = {
             **self._state,
@@ -162,25 +174,22 @@ class Stages:
         return lambda *given: forward(*given, *values)
 
     def _current(self, tensors: Sequence[torch.Tensor]) -> _Folded:
-        given = [tensors[i] for i in self._fixed_positions]
-        with self._lock:
-            if self._folded.versions != list(map(_version, self._watched)):
-                self._folded = self._fold_weights()
-            copies = self._folded.fixed_inputs
-            if self._kept[FIXED] and (copies is None or not all(map(_is_same, given, copies))):
-                copies = [each.clone() for each in given]
-                fixed = self._fold_fixed(*copies, *self._folded.weights.values())
-                self._folded = self._folded._replace(fixed_inputs=copies, fixed=fixed)
-            return self._folded
+        """A `_Folded` never changes, so each thread may go on with the one that it has read."""
+        with TRACING:
+            folded = self._folded
+            if folded is None or folded.versions != self._versions():
+                folded = self._folded = self._fold_weights()
+        given, copies = [tensors[i] for i in self._fixed_positions], folded.fixed_inputs
+        if self._kept[FIXED] and (copies is None or not all(map(_is_same, given, copies))):
+            copies = [each.clone() for each in given]
+            fixed = self._fold_fixed(*copies, *folded.weights.values())
+            folded = self._folded = folded._replace(fixed_inputs=copies, fixed=fixed)
+        return folded
 
     def __call__(self, arena: torch.Tensor | None, tensors: Sequence[torch.Tensor]) -> Any:
         folded = self._current(tensors)
         first = () if self._compiles else (arena,)
         return folded.run(*first, *tensors, *self._changing, *folded.fixed)
-
-
-# torch's tracers keep global state, and swap a model's tensors for fake ones while they run.
-TRACING = threading.RLock()
 
 
 def _compile_at_first_call(module: GraphModule) -> Callable[..., Any]:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from latentops.graph._arguments import storage_of
+from latentops.graph._arguments import has_plain_memory, storage_of
+from latentops.graph._snapshot import Snapshot
 
 
 def _named_by(function: Any, seen: set[int]) -> list[Any]:
@@ -45,37 +46,33 @@ class _Function(torch.nn.Module):
             setattr(self, f"owned{number}", owned)
 
 
-def as_module(model: Callable[..., Any]) -> torch.nn.Module:
-    return model if isinstance(model, torch.nn.Module) else _Function(model)
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 class State:
-    """The parameters, buffers, tensor attributes, submodules and modes that a model has now."""
+    """A model as it is now: its Python objects, and where each of its tensors lies.
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._roots = list(model.children()) if isinstance(model, _Function) else [model]
-        modules = list(model.modules())
-        self._tables: list[Mapping[str, Any]] = [
-            table for each in modules for table in (each._parameters, each._buffers, each._modules)
-        ]
-        self._sizes = list(map(len, self._tables))
-        self._slots = [(table, *entry) for table in self._tables for entry in table.items()]
-        self._slots += [
-            (vars(each), name, value)
-            for each in modules
-            for name, value in vars(each).items()
-            if name == "training" or isinstance(value, torch.Tensor)
-        ]
-        self._tensors = [value for _, _, value in self._slots if isinstance(value, torch.Tensor)]
-        self._strided = [each for each in self._tensors if each.layout == torch.strided]
-        self._addresses = list(map(torch.Tensor.data_ptr, self._strided))
-        self.storages = frozenset(map(storage_of, self._tensors))
+    A plan suits any state with the same `tensor_layouts` and `snapshot.fingerprint`.
+    """
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self.module = model if isinstance(model, torch.nn.Module) else _Function(model)
+        is_function = isinstance(self.module, _Function)
+        self._roots = list(self.module.children()) if is_function else [self.module]
+        self.snapshot = Snapshot(self.module)
+        self._tensors = self.snapshot.tensors
+        self._plain = list(filter(has_plain_memory, self._tensors))
+        # These show an assignment to `.data`, and keep the old address from being used again.
+        self._aliases = [each.data for each in self._plain]
+        self.tensor_layouts = {
+            id(each): _layout(each) if has_plain_memory(each) else None for each in self._tensors
+        }
+        self.storages = frozenset(map(storage_of, self._plain))
 
     def is_current(self) -> bool:
-        return (
-            self._sizes == list(map(len, self._tables))
-            and all(table.get(name) is value for table, name, value in self._slots)
-            and self._addresses == list(map(torch.Tensor.data_ptr, self._strided))
+        return self.snapshot.is_current() and all(
+            map(torch.Tensor.is_set_to, self._plain, self._aliases)
         )
 
     def is_training(self) -> bool:

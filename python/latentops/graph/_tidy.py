@@ -25,16 +25,17 @@ _READ_STRIDES = {"as_strided", "as_strided_copy", "as_strided_scatter", "sym_str
 _NEED_STRIDES = {aten.view.dtype, aten.view_as_complex.default}
 
 
-def _name(node: Any) -> str:
+def aten_name(node: Any) -> str:
     is_aten = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
     return node.target.overloadpacket.__name__ if is_aten else ""
 
 
 def is_rigid(node: Node) -> bool:
-    return bool(_root(node).meta.get("is_rigid"))
+    return bool(root_of(node).meta.get("is_rigid"))
 
 
-def _root(node: Node) -> Node:
+def root_of(node: Node) -> Node:
+    """Return the node that owns its memory."""
     while (sources := _nodes.shared(node)) and "is_rigid" not in node.meta:
         if node.target is operator.getitem and not _nodes.shared(sources[0]):
             break
@@ -83,11 +84,11 @@ def inline_modes(module: GraphModule) -> None:
 
 def _out_of_place(editor: Editor, node: Node) -> Node | None:
     """x += y is x + y, if nothing else can see x."""
-    if not _name(node).endswith("_") or _nodes.written(node) != list(node.args[:1]):
+    if not aten_name(node).endswith("_") or _nodes.written(node) != list(node.args[:1]):
         return None
     x: Any = node.args[0]
     overload = getattr(node.target, "_overloadname", "")
-    twin = getattr(getattr(aten, _name(node)[:-1], None), overload, None)
+    twin = getattr(getattr(aten, aten_name(node)[:-1], None), overload, None)
     is_own = x.op == "call_function" and len(x.users) == 1 and not _nodes.viewed(x)
     if twin is None or torch.Tag.pointwise not in twin.tags or not is_own or _nodes.is_foreign(x):
         return None
@@ -110,7 +111,7 @@ def _pinned(editor: Editor, node: Node, root: Node | None, is_dense: bool = Fals
     layout = torch.contiguous_format if is_dense else torch.preserve_format
     strides = list(torch.empty_like(fake(node), memory_format=layout).stride())
     copies = root is not None and (
-        _name(root) in _COPIES
+        aten_name(root) in _COPIES
         or (root.target is not operator.getitem and bool(_nodes.viewed(root)))
     )
     with editor.before(node.next):
@@ -122,8 +123,8 @@ def _pinned(editor: Editor, node: Node, root: Node | None, is_dense: bool = Fals
 def _pin_rigid_values(editor: Editor, storages: Mapping[Node, int]) -> None:
     nodes = list(editor.graph.nodes)
     rigid = [each for node in nodes for each in _nodes.written(node)]
-    rigid += [node.args[0] for node in nodes if _name(node) in _READ_STRIDES]
-    roots = dict.fromkeys(map(_root, rigid))
+    rigid += [node.args[0] for node in nodes if aten_name(node) in _READ_STRIDES]
+    roots = dict.fromkeys(map(root_of, rigid))
     changing = {storages[root] for root in roots if root in storages}
     roots.update({node: None for node, storage in storages.items() if storage in changing})
     for root in roots:
@@ -144,10 +145,10 @@ def _pin_what_is_seen(editor: Editor) -> None:
         is_opaque = isinstance(node.target, HigherOrderOperator) or _nodes.is_foreign(node)
         sees = node.target in _NEED_STRIDES or _nodes.is_random(node) or is_opaque
         for each in node.all_input_nodes if is_result or sees else ():
-            root = _root(each)
+            root = root_of(each)
             if is_static(each) and not is_rigid(each) and root.op == "call_function":
                 is_inherited = is_result and not is_asked and not _nodes.viewed(each)
-                is_dense = is_inherited and _is_channels_last(each) and _name(each) != "clone"
+                is_dense = is_inherited and _is_channels_last(each) and aten_name(each) != "clone"
                 pinned = _pinned(editor, each, root if is_result else None, is_dense)
                 node.replace_input_with(each, pinned)
 
@@ -155,9 +156,9 @@ def _pin_what_is_seen(editor: Editor) -> None:
 def _axes(node: Node) -> list[int] | None:
     given, rank = arguments(node), fake(node).ndim
     axes = list(range(rank))
-    if _name(node) == "permute":
+    if aten_name(node) == "permute":
         return [axis % rank for axis in given["dims"]]
-    if _name(node) not in ("transpose", "t", "mT") or rank < 2:
+    if aten_name(node) not in ("transpose", "t", "mT") or rank < 2:
         return None
     a, b = given.get("dim0", -2), given.get("dim1", -1)
     axes[a], axes[b] = axes[b], axes[a]
@@ -165,7 +166,7 @@ def _axes(node: Node) -> list[int] | None:
 
 
 def _canonical(editor: Editor, node: Node) -> Node | None:
-    name, given = _name(node), arguments(node)
+    name, given = aten_name(node), arguments(node)
     x: Any = node.args[0] if node.args else None
     if not isinstance(x, Node):
         return None
@@ -190,7 +191,7 @@ def _canonical(editor: Editor, node: Node) -> Node | None:
 
 def _split_into_slices(editor: Editor) -> None:
     for node in list(editor.graph.nodes):
-        if _name(node) not in _SPLITS or not all(map(is_static, (node.args[0], *node.users))):
+        if aten_name(node) not in _SPLITS or not all(map(is_static, (node.args[0], *node.users))):
             continue
         axis = arguments(node)["dim"]
         sizes = [part.shape[axis] for part in fake(node)]

@@ -1,0 +1,139 @@
+"""Finds the values whose rounding errors a later step would magnify.
+
+Winograd's form spreads rounding errors over a tile, so it gives 1e-4 where the direct form gives an
+exact 0. That is harmless while every later step is smooth. A step that jumps (a comparison,
+`floor`, `argmax`) or has a pole (a division, `log`) can turn it into a wholly different result.
+"""
+
+import math
+import operator
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator
+from torch.fx import Graph, Node
+
+from latentops.graph import _nodes
+from latentops.graph._nodes import arguments, fake
+from latentops.graph._tidy import aten_name, root_of
+
+# Any step whose result is not a float jumps too.
+_JUMPS = {"floor", "ceil", "round", "trunc", "fix", "frac", "sign", "sgn", "copysign", "heaviside"}
+_JUMPS |= {"floor_divide", "remainder", "fmod", "threshold", "hardshrink", "angle", "mode", "histc"}
+_JUMPS |= {"eq", "ne", "lt", "le", "gt", "ge", "bernoulli", "poisson", "item", "histogram"}
+_JUMP_PREFIXES = ("fake_quantize", "quantize", "logical", "unique", "_unique")
+# Steps with a pole, or an infinite slope, where the argument at this position is 0.
+_POLES = dict.fromkeys(("reciprocal", "rsqrt", "sqrt", "pow", "float_power"), 0)
+_POLES |= dict.fromkeys(("log", "log2", "log10", "lgamma", "digamma"), 0)
+_POLES |= {"div": 1, "divide": 1, "true_divide": 1, "xlogy": 1, "addcdiv": 2}
+# Steps with poles elsewhere, or that divide by something that they compute.
+_SINGULAR = {"tan", "atan2", "arctan2", "asin", "acos", "acosh", "atanh", "erfinv", "logit"}
+_SINGULAR |= {"special_logit", "cosine_similarity", "inverse", "pinverse", "logdet", "cholesky"}
+# Rounding changes none of their results.
+_BLIND = {
+    "isnan",
+    "isinf",
+    "isfinite",
+    "sym_size",
+    "new_empty",
+    "new_zeros",
+    "new_ones",
+    "new_full",
+}
+
+_NOT_NEGATIVE = {"abs", "square", "exp", "relu", "sigmoid", "softplus", "softmax"}
+_SPREADS = {"var", "std", "linalg_vector_norm"}
+_KEEP_BOUND = {"reshape", "permute", "slice", "expand", "to", "sum", "mean"}
+_MOST_GAIN = 256  # Scaling an image to 8 bits is ordinary; more may be a soft threshold.
+_LEAST_EPSILON = 1e-6  # of a norm that is written out
+
+
+def _name(node: Node) -> str:
+    return aten_name(node).removesuffix("_")
+
+
+def _lower_bound(value: Any, depth: int = 8) -> float:
+    """Return a number that no element is below. A norm's variance plus its epsilon counts as 1."""
+    if isinstance(value, (int, float)):
+        return value
+    if not isinstance(value, Node) or depth == 0 or _nodes.written(value):
+        return -math.inf
+    name, args = _name(value), value.args
+    bounds = [_lower_bound(each, depth - 1) for each in args[:2]]
+    is_square = (name, args[1:]) in (("pow", (2,)), ("mul", args[:1]))
+    if name in _NOT_NEGATIVE or name in _SPREADS or is_square:
+        return 0
+    if name == "add" and not value.kwargs:
+        is_variance = any(isinstance(x, Node) and _name(x) in ("mean", "var") for x in args)
+        return 1 if is_variance and sum(bounds) >= _LEAST_EPSILON else sum(bounds)
+    if name in ("clamp", "clamp_min") and arguments(value).get("max") is None:
+        return max(bounds)
+    if name == "sqrt":
+        return math.sqrt(max(bounds[0], 0))
+    return bounds[0] if name in _KEEP_BOUND and bounds[0] >= 0 else -math.inf
+
+
+def _is_coarse(value: Any) -> bool:
+    """Whether it is a number, or a tensor of integers, bools or 8-bit floats."""
+    if not isinstance(value, torch.Tensor):
+        return isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool))
+    return not (value.is_floating_point() or value.is_complex()) or value.itemsize == 1
+
+
+def _is_steep(node: Node) -> bool:
+    """Whether it is a product with a large number, or a quotient by a small one."""
+    number = node.args[1] if _name(node) in ("mul", "div") else None
+    if not isinstance(number, (int, float)):
+        return False
+    return abs(number) > _MOST_GAIN if _name(node) == "mul" else abs(number) < 1 / _MOST_GAIN
+
+
+def _is_blind(node: Node) -> bool:
+    return _name(node) in _BLIND or _name(node).endswith("_like")
+
+
+def _magnified_by(node: Node) -> list[Any]:
+    """Return the arguments whose errors this step magnifies."""
+    name, given = _name(node), arguments(node)
+    if node.op != "call_function" or _is_blind(node):
+        return []
+    if isinstance(node.target, HigherOrderOperator):
+        return node.all_input_nodes if any(map(_magnified_by, _nodes.inner_nodes(node))) else []
+    if name == "grid_sampler" and given["interpolation_mode"] == 1:  # the nearest pixel
+        return [given["grid"]]
+    jumps = name in _JUMPS or name.startswith(_JUMP_PREFIXES) or given.get("rounding_mode")
+    is_singular = name in _SINGULAR or (name.startswith("linalg") and not name.endswith("norm"))
+    if jumps or is_singular or _is_steep(node) or _nodes.is_foreign(node):
+        return node.all_input_nodes
+    if _is_coarse(fake(node)):
+        # Where the inputs are integers too, an earlier step has jumped, or none does.
+        return [each for each in node.all_input_nodes if not _is_coarse(fake(each))]
+    if name in _POLES:
+        is_polynomial = name.endswith(("pow", "power")) and _lower_bound(node.args[1]) >= 1
+        operand = node.args[_POLES[name]]
+        return [] if is_polynomial or _lower_bound(operand) >= 1 / _MOST_GAIN else [operand]
+    return []
+
+
+def mark(graph: Graph, results_too: bool) -> None:
+    """Name, in `meta["magnified_by"]`, a step that magnifies each such node's errors."""
+    writers = defaultdict(list)
+    left: list[tuple[Any, str]] = []
+    for node in graph.nodes:
+        for target in _nodes.written(node):
+            writers[root_of(target)].append(node)
+        source = node.all_input_nodes[0] if node.target is operator.getitem else node
+        step = str(getattr(source.target, "__name__", "")).partition(".")[0]
+        left += [(each, f"a later {step}") for each in _magnified_by(node)]
+        if node.op == "output" and results_too:
+            left += [
+                (each, "for all we know, a step after a graph break")
+                for each in node.all_input_nodes
+            ]
+    while left:
+        node, step = left.pop()
+        if isinstance(node, Node) and "magnified_by" not in node.meta:
+            node.meta["magnified_by"] = step
+            inputs = [] if _is_blind(node) else node.all_input_nodes
+            left += [(each, step) for each in (*inputs, *writers[root_of(node)])]
