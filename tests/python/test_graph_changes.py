@@ -265,6 +265,43 @@ def test_matrices_that_were_narrowed_follow_a_write():
         assert_same(fast(x), model(x), 1e-2)
 
 
+@pytest.mark.parametrize(
+    ("value", "read"),
+    [
+        (1, lambda x, t: x[t] + t),
+        (1.0, lambda x, t: x * (2 * t).item()),
+        (1, lambda x, t: x * torch.tensor([t])),
+        ([1, 2], lambda x, t: x * t.tolist()[1]),
+    ],
+)
+def test_a_tensor_that_is_read_as_a_number(value, read):
+    x, tensor = torch.arange(4.0), torch.tensor(value)
+    fast = lo.graph.optimize(lambda x: read(x, tensor), x)
+    tensor += 1
+    with pytest.warns(UserWarning, match="read as a Python number"):
+        assert_same(fast(x), read(x, tensor))
+
+
+def test_a_scalar_that_stays_a_tensor_needs_no_new_plan(captures):
+    x, scale = torch.arange(4.0), torch.tensor(1.0)
+    fast = lo.graph.optimize(lambda x: x * scale, x)
+    scale.fill_(3)
+    assert_same(fast(x), 3 * x)
+    assert len(captures) == 1
+
+
+def test_a_position_that_the_model_advances():
+    def model(x):
+        y = x[position].clone()
+        position.add_(1)
+        return y
+
+    x, position = torch.arange(4.0), torch.tensor(0)
+    fast = lo.graph.optimize(model, x)
+    with pytest.warns(UserWarning, match="read as a Python number"):
+        assert [fast(x).item() for _ in range(3)] == [0, 1, 2]
+
+
 def test_a_value_of_another_type_is_a_change():
     model, x = nn.Module().eval(), torch.arange(3)
     model.forward = lambda x: x * model.factor

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from latentops.graph._arguments import PLAIN, Arguments
+from latentops.graph._numbers import Numbers
 from latentops.graph._snapshot import Snapshot
 
 Assemble = Callable[[Sequence[torch.Tensor]], Any]
@@ -83,17 +84,25 @@ def _python_state(model: torch.nn.Module, arguments: Any) -> dict[str, Any]:
 class _Flat(torch.nn.Module):
     """The model, from tensors to tensors. `found` gets what puts its result together."""
 
-    def __init__(self, model: torch.nn.Module, arguments: Arguments, found: Callable[..., None]):
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        arguments: Arguments,
+        numbers: Numbers,
+        found: Callable[..., None],
+    ):
         super().__init__()
         self.model, self.with_tensors, self.found = model, arguments.with_tensors, found
+        self.listening = numbers.listening
         # While torch traces, `self.model` may give a proxy.
-        self.take_snapshot = lambda: Snapshot(model)
+        self.take_snapshot: Callable[[], Snapshot] = lambda: Snapshot(model)
 
     def forward(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
         args, kwargs = self.with_tensors(given)
         before = _python_state(self.model, (args, kwargs))
         snapshot = self.take_snapshot()
-        leaves, structure = pytree.tree_flatten(self.model(*args, **kwargs))
+        with self.listening():
+            leaves, structure = pytree.tree_flatten(self.model(*args, **kwargs))
         after = _python_state(self.model, (args, kwargs))
         for name in (name for name in before | after if after.get(name) != before.get(name)):
             raise RuntimeError(f"it changes {name}; if only its first call does, make that first")
@@ -119,12 +128,14 @@ def _is_patched(model: torch.nn.Module) -> bool:
     )
 
 
-def capture(model: torch.nn.Module, arguments: Arguments) -> Captured:
+def capture(model: torch.nn.Module, arguments: Arguments, numbers: Numbers) -> Captured:
     """It may leave fake tensors in the model, and copies of its lists: restore it afterwards."""
     found: list[Assemble] = []
     examples = tuple(tensor.detach() for tensor in arguments.tensors)
     try:
-        program = torch.export.export(_Flat(model, arguments, found.append), examples, strict=False)
+        program = torch.export.export(
+            _Flat(model, arguments, numbers, found.append), examples, strict=False
+        )
     except SideEffectError:
         raise
     except Exception as error:

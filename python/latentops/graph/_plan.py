@@ -19,11 +19,13 @@ from latentops.graph._arguments import Arguments, storage_of
 from latentops.graph._capture import Captured, capture
 from latentops.graph._editor import Editor
 from latentops.graph._lower import CALL, FIXED, WEIGHTS, Lowered
+from latentops.graph._numbers import Numbers
 from latentops.graph._precision import lower_precision
 from latentops.graph._rebuild import Rebuilt
 from latentops.graph._report import NearMiss, Report
 from latentops.graph._samples import Samples
 from latentops.graph._stages import Memo, Stages
+from latentops.graph._state import State
 
 _NORM_SPELLINGS = (
     _spell_values.activation,
@@ -121,10 +123,11 @@ def _optimised(
 
 
 class Plan:
-    def __init__(
-        self, model: torch.nn.Module, arguments: Arguments, settings: Settings, shared: Shared
-    ):
-        captured = capture(model, arguments)
+    def __init__(self, model: State, arguments: Arguments, settings: Settings, shared: Shared):
+        self.numbers = Numbers(model.loose_tensors)
+        with self.numbers.undoing_writes():
+            captured = capture(model.module, arguments, self.numbers)
+        self.numbers.record(captured.state)
         self.enables_gradients = _tidy.enables_gradients(captured.module)
         storages = _storages(captured, arguments)
         editor = _recognise(captured, storages, settings)

@@ -64,7 +64,7 @@ class Planner:
 
     def _new_plan(self, arguments: Arguments) -> Plan | None:
         try:
-            return Plan(self.state.module, arguments, self.settings, self._shared)
+            return Plan(self.state, arguments, self.settings, self._shared)
         except SideEffectError:
             return None
         finally:
@@ -74,6 +74,13 @@ class Planner:
         with TRACING, torch.no_grad():
             fingerprint = self.state.snapshot.fingerprint
             key = fingerprint, arguments.key(self.state.storages), _native.isa()
+            if (plan := self._plans.get(key)) is not None and not plan.numbers.are_current():
+                del self._plans[key]
+                warnings.warn(
+                    "[optimize] is planning again, as a tensor that the model may read as a Python"
+                    " number has changed. Register it as a buffer, or pass it as an argument.",
+                    stacklevel=1,
+                )
             if key not in self._plans:
                 self._plans[key] = self._new_plan(arguments)
             self._plans.move_to_end(key)

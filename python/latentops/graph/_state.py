@@ -68,6 +68,8 @@ class State:
         self.tensor_layouts = {
             id(each): _layout(each) if has_plain_memory(each) else None for each in self._tensors
         }
+        registered = set(map(id, (*self.module.parameters(), *self.module.buffers())))
+        self.loose_tensors = [each for each in self._plain if id(each) not in registered]
         self.storages = frozenset(map(storage_of, self._plain))
 
     def is_current(self) -> bool:
