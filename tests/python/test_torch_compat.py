@@ -91,8 +91,8 @@ def test_an_unknown_fault_in_slicing_fails_the_workaround(monkeypatch):
 
 def test_an_untested_torch_refuses_overlapping_arguments(monkeypatch):
     monkeypatch.setattr(_compat._aliases, "_GUARDS_ARE_TESTED", False)
-    pool = torch.ones(2, 3, 1, 8)
+    pool = torch.ones(2, 3, 8)
     with pytest.raises((RuntimeError, ValueError), match="overlaps no other argument"):
-        compiled_write()(pool[1, ..., :4], pool[1, ..., 4:])
-    compiled_write()(torch.zeros(3, 1, 8), pool[1])
-    assert pool.sum((1, 2, 3)).tolist() == [24, 0]
+        compiled_write()(pool[1], pool[1])
+    compiled_write()(torch.zeros(3, 8), pool[1])
+    assert pool.sum((1, 2)).tolist() == [24, 0]

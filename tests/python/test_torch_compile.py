@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import latentops as lo
-from support import assert_rounded, exact_norm, exact_rope, run_python
+from support import assert_rounded, exact_norm, exact_rope, is_untouched, run_python
 from torch_support import assert_tensors_written, to_numpy, torch_call
 
 
@@ -61,10 +61,18 @@ VIEWS = {
 }
 
 
+def refusal_by_an_older_torch(views, dynamic):
+    if views == "pages inside" and torch.__version__ < "2.16":
+        return "expected at most one slice of an argument that is a view"
+    if views == "columns outside" and dynamic and torch.__version__ < "2.9":
+        return "is not tracked with proxy"
+    return None
+
+
 @pytest.mark.parametrize("dynamic", [None, True])
-@pytest.mark.parametrize("views", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("views", VIEWS)
 def test_each_layer_of_a_pool_gets_its_own_rows(views, dynamic):
-    outside, inside = views
+    outside, inside = VIEWS[views]
 
     @torch.compile(fullgraph=True, dynamic=dynamic)
     def step(call, *given):
@@ -74,6 +82,11 @@ def test_each_layer_of_a_pool_gets_its_own_rows(views, dynamic):
     for layer, tokens in ((2, 8), (0, 8), (3, 5), (1, 5)):
         call = torch_call(tokens)
         pool = torch.cat([call.pop("c_kv_cache"), call.pop("k_cache")], -1).repeat(5, 1, 1, 1, 1)
+        if refusal := refusal_by_an_older_torch(views, dynamic):
+            with pytest.raises(RuntimeError, match=refusal):
+                step(call, *outside(pool, layer))
+            assert is_untouched(to_numpy(pool))
+            return
         step(call, *outside(pool, layer))
         for each, rows in enumerate(pool):
             index = call["index"] if each == layer else -1 - call["index"]
@@ -143,12 +156,15 @@ def test_an_exported_program_writes_after_saving_and_functionalising(strict):
         return tuple(call[name] for name in ("kv", "cos", "sin", "index", "k_cache", "c_kv_cache"))
 
     example, tokens = torch_call(), {0: torch.export.Dim("tokens")}
-    program = torch.export.export(
-        Layer(example), inputs(example), dynamic_shapes=[tokens] * 4 + [None] * 2, strict=strict
-    )
+    # torch 2.8 refuses to functionalise a write to an input that has joined autograd's graph.
+    with torch.set_grad_enabled(torch.__version__ >= "2.9"):
+        program = torch.export.export(
+            Layer(example), inputs(example), dynamic_shapes=[tokens] * 4 + [None] * 2, strict=strict
+        )
+        functional = program.run_decompositions()
     assert "torch.ops.latentops.kv_rmsnorm_rope_cache.default" in program.graph_module.code
     torch.export.save(program, saved := io.BytesIO())
-    for each in (torch.export.load(saved), program.run_decompositions()):
+    for each in (torch.export.load(saved), functional):
         call = torch_call(13) | {"gamma": example["gamma"]}
         with torch.no_grad():
             assert_outputs(call, *each.module()(*inputs(call)))

@@ -72,7 +72,8 @@ def _with_fixed_sizes(value: Any, only_widths: bool) -> Any:
 
 
 def _is_compiling_to_run() -> bool:
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    """torch 2.8's `is_compiling` is false while it runs kernels on fake tensors."""
+    return torch._guards.CompileContext.try_get() is not None and not torch.compiler.is_exporting()
 
 
 class _Overload:

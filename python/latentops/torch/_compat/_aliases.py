@@ -88,7 +88,8 @@ def watch(op: str, written: Mapping[str, torch.Tensor]) -> None:
                     f"[{op}] {name}: expected at most one slice of an argument that is a view"
                     " (or torch 2.16), got another view of it"
                 )
-            if compute_overlapping_tensors([given.example for given in inputs], symbolic=False):
+            examples: list[Any] = [given.example for given in inputs]
+            if compute_overlapping_tensors(examples, symbolic=False):
                 if not _GUARDS_ARE_TESTED:
                     raise ValueError(
                         f"[{op}] {name}: expected, after torch 2.16, a tensor that overlaps no"
