@@ -22,5 +22,4 @@ foreach(folder IN LISTS LATENTOPS_PLUGINS)
   list(APPEND objects $<TARGET_OBJECTS:${plugin}>)
   string(APPEND entries "ENTRY(${plugin})")
 endforeach()
-set_source_files_properties(src/plugins/load.cc PROPERTIES
-  COMPILE_OPTIONS "-DLATENTOPS_BUILT_IN_PLUGINS=${entries}")
+target_compile_options(latentops_cold PRIVATE "-DLATENTOPS_BUILT_IN_PLUGINS=${entries}")

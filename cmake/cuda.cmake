@@ -13,23 +13,19 @@ endif()
 
 include(${CMAKE_CURRENT_LIST_DIR}/find-nvcc.cmake)
 
-# Whether a driver is there, which the loader knows best, and can run what this nvcc makes.
+# Whether a driver is there, which the loader knows best, and can run what this nvcc makes. Machine
+# code needs a driver of nvcc's major version. Chips after sm_90 get PTX, which the driver compiles,
+# and for that it may not be older than nvcc at all.
 function(can_use nvcc result)
   set(probe ${CMAKE_CURRENT_BINARY_DIR}/cuda_probe)
-  file(WRITE ${probe}.c [[
-    #include <dlfcn.h>
-    int main(void) {
-      void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
-      int (*ask)(int*) = driver ? (int (*)(int*))dlsym(driver, "cuDriverGetVersion") : 0;
-      int version = 0;
-      return ask && ask(&version) == 0 ? version / 1000 : 0;
-    }]])
-  try_run(driver_major driver_probe_built ${probe} ${probe}.c LINK_LIBRARIES ${CMAKE_DL_LIBS})
-  if(NOT driver_major GREATER 0)
+  try_run(unused driver_probe_built ${probe} ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/newest-nvcc.c
+    LINK_LIBRARIES ${CMAKE_DL_LIBS} RUN_OUTPUT_VARIABLE newest)
+  if(NOT newest MATCHES "^[0-9]+$")
     return()
   endif()
   file(WRITE ${probe}.cu "#include <ranges>
-    static_assert(__CUDACC_VER_MAJOR__ <= ${driver_major}, \"the driver is older than nvcc\");\n")
+    static_assert(1000 * __CUDACC_VER_MAJOR__ + 10 * __CUDACC_VER_MINOR__ <= ${newest},
+                  \"the driver is older than nvcc\");\n")
   execute_process(COMMAND ${nvcc} -ccbin ${CMAKE_CUDA_HOST_COMPILER} -std=c++20 -c ${probe}.cu -o ${probe}.o
     RESULT_VARIABLE status OUTPUT_QUIET ERROR_VARIABLE complaint)
   if(status EQUAL 0)

@@ -5,6 +5,7 @@ find_path(googletest_sources googletest/src/gtest-all.cc NO_CMAKE_FIND_ROOT_PATH
   PATHS /usr/src/googletest ${CMAKE_CURRENT_LIST_DIR}/../build/googletest/usr/src/googletest)
 if(googletest_sources)
   add_subdirectory(${googletest_sources} googletest EXCLUDE_FROM_ALL)
+  target_compile_options(gtest PRIVATE -O0)  # in a third of the time
 else()
   include(FetchContent)
   find_package(GTest QUIET)

@@ -1,9 +1,13 @@
-# Installs both libraries, the headers, and the files that find_package(latentops) reads.
+# Installs both libraries, the headers, and the files that find_package and pkg-config read.
 include(CMakePackageConfigHelpers)
 
 # A wheel cannot hold the symbolic links of a versioned library, so there the file has the soname.
+# What -llatentops finds is then a linker script that names it.
 if(SKBUILD)
   set_target_properties(latentops PROPERTIES SUFFIX .so.${PROJECT_VERSION_MAJOR})
+  file(GENERATE OUTPUT script/liblatentops.so CONTENT "INPUT($<TARGET_FILE_NAME:latentops>)\n")
+  install(FILES ${PROJECT_BINARY_DIR}/script/liblatentops.so TYPE LIB)
+  set(pc_rpath " -Wl,-rpath,\${libdir}")  # The loader does not search site-packages.
 else()
   set_target_properties(latentops PROPERTIES
     VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
@@ -15,7 +19,13 @@ if(TARGET latentops_cuda AND LATENTOPS_CUDART)
   install(FILES ${LATENTOPS_CUDART} DESTINATION ${runtime_dir})
   target_link_libraries(latentops_static INTERFACE
     "$<INSTALL_INTERFACE:$<INSTALL_PREFIX>/${runtime_dir}/libcudart_static.a;${CMAKE_DL_LIBS};rt>")
+  set(pc_cuda " \${libdir}/latentops/libcudart_static.a -lrt")
 endif()
+
+# Its paths are relative to itself, since a wheel is installed anywhere.
+file(RELATIVE_PATH pc_includes ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(cmake/latentops.pc.in latentops.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/latentops.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
 set(config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/latentops)
 install(TARGETS latentops latentops_static EXPORT latentops-targets)

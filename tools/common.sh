@@ -2,6 +2,8 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 mkdir -p build
+# Ninja's own choice, two more jobs than cores, only adds CPU time.
+export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 
 say() { printf '==> %s\n' "$*"; }
 
@@ -20,6 +22,7 @@ logged() {
   local log=$1
   shift
   "$@" 2>&1 | tee "$log" | sed -nu \
+    -e 's/\.dir\/Unity\/.*//' \
     -e 's/^ *\(\[[0-9 /%]*\]\) \(Building\|Linking\).* \(.*CMakeFiles\/\)\?\([^ ]*\)$/  \1 \4/p' \
     -e 's/^ *\(Downloading .* ([0-9.]* [MG]B)\)/  \1/p' && return
   tail -n 60 "$log" >&2

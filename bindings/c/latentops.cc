@@ -8,6 +8,7 @@
 #include <new>
 #include <system_error>
 
+#include "core/out_of_memory.h"
 #include "latentops/check.h"
 #include "latentops/registry.h"
 #include "latentops/runtime.h"
@@ -56,6 +57,8 @@ latentops_status guarded(Body body) {
     return report(static_cast<latentops_status>(error.kind()), error.what());
   } catch (const std::system_error& error) {
     return report(LATENTOPS_VALUE_ERROR, error.what());
+  } catch (const OutOfMemory& error) {
+    return report(LATENTOPS_OUT_OF_MEMORY, error.what());
   } catch (const std::bad_alloc&) {
     return report(LATENTOPS_OUT_OF_MEMORY, "[latentops] out of memory");
   } catch (const std::exception& error) {

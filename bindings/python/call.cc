@@ -5,9 +5,9 @@
 
 #include <algorithm>
 #include <array>
-#include <optional>
 #include <string>
 
+#include "gil.h"
 #include "options.h"
 #include "tensors.h"
 #include "torch.h"
@@ -39,10 +39,13 @@ constexpr uint64_t kShortCall = 8192;
 class PythonCall {
  public:
   PythonCall(const Operator& op, const nb::args& values, Entry entry)
-      : call_(op), values_(values), entry_(entry) {
+      : call_(op), values_(values), entry_(entry) {}
+
+  void read_arguments() {
+    const Operator& op = call_.op();
     for (size_t i = 0; i < op.arguments.size() && !declined_; ++i) {
       const Argument& argument = op.arguments[i];
-      const nb::handle value = PyTuple_GET_ITEM(values.ptr(), i);
+      const nb::handle value = values_[i];
       if (!argument.is_tensor()) {
         set_option(call_, argument, value);
       } else if (!value.is_none()) {
@@ -68,11 +71,10 @@ class PythonCall {
                       : torch_ != nullptr ? torch_->context()
                                           : Context{};
     context.reference = entry_ == Entry::reference;
-    {
-      std::optional<nb::gil_scoped_release> unlocked;
-      if (is_long_) unlocked.emplace();
-      call_.op().run(call_.args(), context);
-    }
+    const Interruptible interruptible(has_signal_handler_raised);
+    const auto run_operator = [&] { call_.op().run(call_.args(), context); };
+    is_long_ ? without_gil(run_operator) : run_operator();
+    if (is_on_cuda() && has_foreign_tensor_) hold_tensors();
     if (!torch_written_.all().empty()) torch_->bump_versions(torch_written_.all());
     if (join_graph.is_valid()) join_graph();
     return results();
@@ -88,10 +90,11 @@ class PythonCall {
   void set_tensor(const Argument& argument, nb::handle value, bool is_new = false) {
     auto& view = call_.field<Tensor>(argument);
     try {
-      Viewed viewed = view_tensor(value, PyTuple_GET_ITEM(values_.ptr(), 0), view);
+      Viewed viewed = view_tensor(value, values_[0], view);
       is_long_ |=
           argument.role == Role::input && static_cast<uint64_t>(view.elements()) > kShortCall;
       if (viewed.keep_alive.is_valid()) kept_.at(kept_count_++) = std::move(viewed.keep_alive);
+      has_foreign_tensor_ |= viewed.torch == nullptr;
       if (viewed.torch == nullptr || is_new) return;
       torch_ = viewed.torch;
     } catch (const Unusable& why) {
@@ -133,6 +136,17 @@ class PythonCall {
     return context;
   }
 
+  // The kernel is only queued, so what it reads and writes must outlive this call.
+  void hold_tensors() {
+    nb::list tensors;
+    nb::list capsules;
+    for (size_t i = 0; i < values_.size(); ++i) {
+      if (call_.op().arguments[i].is_tensor() && !values_[i].is_none()) tensors.append(values_[i]);
+    }
+    for (const nb::object& capsule : std::span(kept_).first(kept_count_)) capsules.append(capsule);
+    streams_module().attr("hold_while_queued")(first().device.index, tensors, capsules);
+  }
+
   std::span<Output> outputs() { return std::span(outputs_).first(output_count_); }
 
   // None if we cannot make one of that kind. The first way takes a third of the time.
@@ -142,7 +156,8 @@ class PythonCall {
     if (is_twin && Torch::of(values_[0]) != nullptr) return torch_->empty_like(values_[0]);
     nb::list shape;
     for (const int64_t size : spec.shape) shape.append(size);
-    return results_module().attr("allocate")(values_[0], shape, name_of(spec.dtype));
+    const nb::object allocate = results_module().attr("allocate");
+    return parking_at_exit([&] { return allocate(values_[0], shape, name_of(spec.dtype)); });
   }
 
   void allocate_outputs() {
@@ -191,7 +206,7 @@ class PythonCall {
     nb::object all = nb::steal(PyTuple_New(static_cast<Py_ssize_t>(output_count_)));
     if (!all.is_valid()) throw nb::python_error();
     for (size_t i = 0; i < output_count_; ++i) {
-      PyTuple_SET_ITEM(all.ptr(), i, outputs_[i].object.release().ptr());
+      PyTuple_SetItem(all.ptr(), static_cast<Py_ssize_t>(i), outputs_[i].object.release().ptr());
     }
     return all;
   }
@@ -206,6 +221,7 @@ class PythonCall {
   size_t kept_count_ = 0;
   nb::object workspace_;
   bool is_long_ = false;
+  bool has_foreign_tensor_ = false;  // one that is not torch's
   const Torch* torch_ = nullptr;
   TensorList torch_floats_;
   TensorList torch_written_;
@@ -219,7 +235,11 @@ nb::object call_operator(const Operator& op, const nb::args& values, Entry entry
                                      std::to_string(op.arguments.size()) + ", got " +
                                      std::to_string(values.size()));
   }
-  return PythonCall(op, values, entry).run();
+  PythonCall call(op, values, entry);
+  return parking_at_exit([&] {
+    call.read_arguments();
+    return call.run();
+  });
 }
 
 }  // namespace latentops::python

@@ -8,7 +8,7 @@ namespace latentops::dlpack {
 inline constexpr uint32_t kMajorVersion = 1;
 inline constexpr uint32_t kMinorVersion = 3;
 
-enum DeviceCode : int32_t { kCpu = 1, kCuda = 2, kPinnedHost = 3 };
+enum DeviceCode : int32_t { kCpu = 1, kCuda = 2, kPinnedHost = 3, kCudaManaged = 13 };
 enum TypeCode : uint8_t {
   kInt = 0,
   kUInt = 1,

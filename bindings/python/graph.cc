@@ -10,6 +10,7 @@
 
 #include <algorithm>
 
+#include "gil.h"
 #include "latentops/check.h"
 #include "latentops/graph_passes.h"
 #include "latentops/graph_program.h"
@@ -155,8 +156,8 @@ void call_run(const graph::Run& run, const nb::args& objects) {
   }
   const std::span arena(static_cast<std::byte*>(tensors[0].data),
                         tensors[0] ? tensors[0].elements() * size_of(tensors[0].dtype) : 0);
-  const nb::gil_scoped_release unlocked;
-  run(std::span(tensors).subspan(1), arena, context);
+  const Interruptible interruptible(has_signal_handler_raised);
+  without_gil([&] { run(std::span(tensors).subspan(1), arena, context); });
 }
 
 nb::object new_pages(size_t bytes) {

@@ -4,6 +4,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "gil.h"
 #include "latentops/check.h"
 #include "latentops/profile.h"
 #include "latentops/tiling.h"
@@ -15,12 +16,6 @@ namespace nb = nanobind;
 
 // Paths cross as bytes, so that any file can be named.
 std::string path_in(const nb::bytes& path) { return {path.c_str(), path.size()}; }
-
-template <class Body>
-auto without_gil(const Body& body) {
-  const nb::gil_scoped_release unlocked;
-  return body();
-}
 
 // The fields of a latentops.Tile for each.
 nb::list describe_tiling(std::string_view op) {
@@ -66,7 +61,8 @@ void bind_kit(nb::module_& module) {
   module.def("tiling", describe_tiling);
   module.def("set_tile", set_tile);
   module.def("load_tuning", load_tuning);
-  module.def("save_tuning", save_tuning);
+  // It may wait for another process.
+  module.def("save_tuning", [](const std::string& op) { without_gil([&] { save_tuning(op); }); });
   module.def("tuning_path", [] {
     const std::string path = tuning_path();
     return nb::bytes(path.data(), path.size());

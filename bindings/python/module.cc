@@ -7,6 +7,8 @@
 #include <system_error>
 
 #include "call.h"
+#include "cuda/clock.h"
+#include "gil.h"
 #include "graph.h"
 #include "kit.h"
 #include "latentops/registry.h"
@@ -32,6 +34,8 @@ PyObject* exception_for(ErrorKind kind) {
 void translate_error(const std::exception_ptr& thrown, void* /*unused*/) {
   try {
     std::rethrow_exception(thrown);
+  } catch (const Interrupted&) {
+    return;  // The signal handler's exception is set already.
   } catch (const Error& error) {
     PyErr_SetObject(exception_for(error.kind()), lenient_text(error.what()).ptr());
   } catch (const std::system_error& error) {
@@ -49,6 +53,14 @@ nb::dict list_backends() {
     all[nb::cast(op->name)] = devices;
   }
   return all;
+}
+
+// A function that says whether the stream has done what it has been given so far. None during a
+// capture.
+nb::object mark_stream(int device, uintptr_t stream) {
+  auto has_passed = cuda::mark_stream(device, reinterpret_cast<void*>(stream));
+  if (!has_passed) return nb::none();
+  return nb::cpp_function([has_passed = std::move(has_passed)] { return has_passed(); });
 }
 
 template <Entry kEntry>
@@ -82,7 +94,8 @@ NB_MODULE(_native, module) {
   module.def("schema", describe_operator);
   module.def("autocast_types", autocast_types);
   module.def("backends", list_backends);
-  module.def("check_device_errors", check_device_errors, nb::call_guard<nb::gil_scoped_release>());
+  module.def("check_device_errors", [] { without_gil(check_device_errors); });
+  module.def("mark_stream", mark_stream);
   module.def("version", version);
   module.def("num_threads", num_threads);
   module.def("set_num_threads", set_num_threads);

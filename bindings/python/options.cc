@@ -26,7 +26,7 @@ void set_option(Call& call, const Argument& argument, nb::handle value) {
   PyObject* object = value.ptr();
   if (argument.optional && value.is_none()) return;
   if (PyFloat_Check(object)) {
-    call.set_real(argument, PyFloat_AS_DOUBLE(object));
+    call.set_real(argument, PyFloat_AsDouble(object));
   } else if (std::string_view name; PyUnicode_Check(object) && nb::try_cast(value, name)) {
     call.set_text(argument, name);
   } else if (PyBool_Check(object)) {

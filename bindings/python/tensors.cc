@@ -8,6 +8,7 @@
 #include <new>
 
 #include "dlpack.h"
+#include "gil.h"
 
 namespace latentops::python {
 namespace {
@@ -61,7 +62,7 @@ void view_dlpack(nb::handle object, const dlpack::Tensor& given, Tensor& view) {
   if (known == kKnownTypes.end() || given.lanes != 1) {
     throw Unusable{ErrorKind::type, "", dtype_text(object)};
   }
-  if (given.device_type == dlpack::kCuda) {
+  if (given.device_type == dlpack::kCuda || given.device_type == dlpack::kCudaManaged) {
     view.device = {.type = DeviceType::cuda, .index = given.device_id};
   } else if (given.device_type != dlpack::kCpu && given.device_type != dlpack::kPinnedHost) {
     throw Unusable{ErrorKind::type, "device cpu or cuda",
@@ -90,15 +91,10 @@ void view_capsule(nb::handle object, nb::handle capsule, Tensor& view) {
   view.read_only = (held->flags & (dlpack::kReadOnly | dlpack::kIsCopy)) != 0;
 }
 
-nb::object export_capsule(nb::handle object, nb::handle first) {
-  const nb::object options = streams_module().attr("export_options")(object, first);
-  try {
-    const auto version = nb::make_tuple(dlpack::kMajorVersion, dlpack::kMinorVersion);
-    return object.attr("__dlpack__")(nb::arg("max_version") = version, **options);
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_TypeError)) throw;
-  }
-  return object.attr("__dlpack__")(**options);  // A producer from before DLPack 1.0.
+nb::handle dlpack_module() {
+  static PyObject* module = nullptr;  // Guarded by the GIL, and never freed.
+  if (module == nullptr) module = nb::module_::import_("latentops._dlpack").release().ptr();
+  return module;
 }
 
 DType type_named(const std::string& name) {
@@ -213,8 +209,13 @@ Viewed view_tensor(nb::handle object, nb::handle first, Tensor& view) {
       return {.torch = torch, .keep_alive = view_torch(*torch, object, view)};
     }
     if (!nb::hasattr(object, "__dlpack__")) throw Unusable{ErrorKind::type, "", class_name(object)};
-    Viewed viewed{.keep_alive = export_capsule(object, first)};
+    const nb::object exported = parking_at_exit([&] {
+      return dlpack_module().attr("export")(object, first, dlpack::kMajorVersion,
+                                            dlpack::kMinorVersion);
+    });
+    Viewed viewed{.keep_alive = exported[0]};
     view_capsule(object, viewed.keep_alive, view);
+    view.read_only |= nb::cast<bool>(exported[1]);
     return viewed;
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;

@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "gil.h"
 #include "tensors.h"
 
 namespace latentops::python {
@@ -113,9 +114,7 @@ const Torch* Torch::of(nb::handle object) {
   return PyObject_TypeCheck(object.ptr(), type) ? torch : nullptr;
 }
 
-bool Torch::is_negated(nb::handle tensor) const {
-  return is_true(PyObject_CallOneArg(is_neg_.ptr(), tensor.ptr()));
-}
+bool Torch::is_negated(nb::handle tensor) const { return is_neg_(tensor).is(nb::handle(Py_True)); }
 
 bool Torch::has_own_dispatch(nb::handle tensor) const {
   const nb::handle type = tensor.type();
@@ -123,9 +122,7 @@ bool Torch::has_own_dispatch(nb::handle tensor) const {
          !nb::getattr(type, dispatch_name_).is(plain_dispatch_);
 }
 
-bool Torch::is_abstract(nb::handle tensor) const {
-  return is_true(PyObject_CallOneArg(is_abstract_.ptr(), tensor.ptr()));
-}
+bool Torch::is_abstract(nb::handle tensor) const { return nb::cast<bool>(is_abstract_(tensor)); }
 
 bool Torch::is_recording() const {
   return nb::cast<int>(count_dispatch_modes_()) > 0 ||
@@ -154,8 +151,8 @@ void Torch::bump_versions(std::span<PyObject* const> tensors) const {
   const nb::object all = nb::steal(PyTuple_New(std::ssize(tensors)));
   if (!all.is_valid()) throw nb::python_error();
   for (int i = 0; i < std::ssize(tensors); ++i)
-    PyTuple_SET_ITEM(all.ptr(), i, Py_NewRef(tensors[i]));
-  increment_version_(all);
+    PyTuple_SetItem(all.ptr(), i, Py_NewRef(tensors[i]));
+  parking_at_exit([&] { increment_version_(all); });
 }
 
 Context Torch::context() const {

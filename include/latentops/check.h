@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 #include "latentops/error.h"
 #include "latentops/tensor.h"
@@ -28,10 +29,16 @@ inline std::string to_text(const Device& device) {
 }
 
 template <class... Parts>
-[[gnu::cold, gnu::noinline]] std::string text(const Parts&... parts) {
+[[gnu::cold, gnu::noinline]] std::string joined_text(const Parts&... parts) {
   std::string joined;
   ((joined += to_text(parts)), ...);
   return joined;
+}
+
+// String literals become pointers, so that those of every length share one instantiation.
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  return joined_text<std::decay_t<const Parts>...>(parts...);
 }
 
 // A user's text in quotes, escaped and cut short so that a message stays one printable line.

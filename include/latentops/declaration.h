@@ -87,6 +87,9 @@ struct Argument {
   int source = -1;
   bool is_gradient = false;
 
+  // An index that the kernel bounds at each read, and which therefore is not copied.
+  bool is_bounded_by_kernel = false;
+
   bool is_tensor() const { return role == Role::input || is_written(); }
   bool is_written() const { return role == Role::updated || role == Role::output; }
 };
@@ -135,7 +138,8 @@ struct Declaration {
   std::vector<std::byte> defaults{};
   // Checks shapes and options. Reads no tensor's data. May be empty, as may the next.
   std::function<void(const void* args)> check{};
-  // Checks the values of indices that are in CPU memory.
+  // Checks the values of indices that are in CPU memory. Such an operator's int32 and int64 inputs
+  // are copied first, so the kernel reads the values that were checked.
   std::function<void(const void* args)> check_indices{};
   Pass forward{};
   // Its `args` is two structs in a row: the call's, and one with each tensor's gradient.

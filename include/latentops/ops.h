@@ -131,6 +131,7 @@ enum class CacheFormat : int32_t {
   // Bytes: Dv 8-bit values, an fp32 scale for each 128 of them, then Dk bf16 values.
   fp8_ds_mla,
   int8_tiled,
+  fp8_ds_mla_fp16,  // with Dk fp16 values, as vLLM's CUDA writer stores them for an fp16 model
 };
 
 // The order of the values within a page.

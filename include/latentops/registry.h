@@ -66,8 +66,10 @@ LATENTOPS_API const Operator& find_operator(std::string_view name, size_t args_s
 // The arguments of any operator, for callers that learn its schema at run time.
 class LATENTOPS_API Call {
  public:
-  explicit Call(const Operator& op) : op_(&op) {
-    std::memcpy(storage_.data(), op.defaults.data(), op.defaults.size());
+  explicit Call(const Operator& op) : Call(op, op.defaults.data()) {}
+  // A copy of the operator's argument struct.
+  Call(const Operator& op, const void* args) : op_(&op) {
+    std::memcpy(storage_.data(), args, op.defaults.size());
   }
 
   const Operator& op() const { return *op_; }

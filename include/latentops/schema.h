@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "latentops/declaration.h"
+#include "latentops/schema_detail.h"
 
 namespace latentops {
 
@@ -44,6 +45,9 @@ template <class Args>
 class Schema {
   static_assert(std::is_trivially_copyable_v<Args> && sizeof(Args) <= kMaxArgsSize &&
                 alignof(Args) <= alignof(std::max_align_t));
+
+  using KernelFunction = detail::ArgsFunction<Args, void, const Context&>;
+  using Bytes = detail::ArgsFunction<Args, size_t, const Context&>;
 
  public:
   using Forward = std::function<void(const Args& args, const Context& context)>;
@@ -101,16 +105,16 @@ class Schema {
   Axis axis(const Tensor& input, int number) const { return {position_of(&input), number}; }
   // Its size plus a number, which may depend only on options.
   Axis axis(const Tensor& input, int number,
-            const std::function<int64_t(const Args&)>& plus) const {
-    return {position_of(&input), number, untyped(plus), true, true};
+            const detail::ArgsFunction<Args, int64_t>& plus) const {
+    return {position_of(&input), number, plus.untyped, true, true};
   }
   Axis all_axes(const Tensor& input) const { return axis(input, Axis::kAll); }
   Axis all_but_last_axis(const Tensor& input) const { return axis(input, Axis::kAllButLast); }
-  static Axis computed(const std::function<int64_t(const Args&)>& size) {
-    return {.compute = untyped(size)};
+  static Axis computed(const detail::ArgsFunction<Args, int64_t>& size) {
+    return {.compute = size.untyped};
   }
-  static Axis computed_from_widths(const std::function<int64_t(const Args&)>& size) {
-    return {.compute = untyped(size), .reads_only_widths = true};
+  static Axis computed_from_widths(const detail::ArgsFunction<Args, int64_t>& size) {
+    return {.compute = size.untyped, .reads_only_widths = true};
   }
 
   // It has the type and the shape of `like`.
@@ -131,10 +135,12 @@ class Schema {
     add_output(name, field, {.like = position_of(choice), .axes = axes}, nullptr);
   }
 
-  void check(const std::function<void(const Args&)>& function) { op_.check = untyped(function); }
-  void check_indices(const std::function<void(const Args&)>& function) {
-    op_.check_indices = untyped(function);
+  void check(const detail::ArgsFunction<Args, void>& function) { op_.check = function.untyped; }
+  void check_indices(const detail::ArgsFunction<Args, void>& function) {
+    op_.check_indices = function.untyped;
   }
+  // For a built-in's table that is too large to copy at each call; see Declaration::check_indices.
+  void bounds_in_kernel(const Tensor& index) { declared(index).is_bounded_by_kernel = true; }
   template <class... Tensors>
   void autocast(Autocast rule, const Tensors&... fields) {
     ((declared(fields).autocast = rule), ...);
@@ -142,16 +148,16 @@ class Schema {
   // Kernels find the first in context.tiles[0], and so on.
   void tile(Tile size) { op_.tiles.push_back(std::move(size)); }
 
-  void kernel(DeviceType device, const Forward& run, const Workspace& bytes = {}) {
-    op_.forward.backends.push_back({device, kernel_of(run, bytes)});
+  void kernel(DeviceType device, const KernelFunction& run, const Bytes& bytes = {}) {
+    op_.forward.backends.push_back({device, {run.untyped, bytes.untyped}});
   }
   // The plain definition, on the CPU.
-  void reference(const std::function<void(const Args&)>& run) {
-    op_.forward.reference = kernel_of([run](const Args& given, const Context&) { run(given); }, {});
+  void reference(const detail::ArgsFunction<Args, void>& run) {
+    op_.forward.reference = detail::without_context(run.untyped);
   }
   void fp64_by_reference() { op_.fp64_by_reference = true; }
-  void cost(const std::function<Cost(const Args&)>& function) {
-    op_.forward.cost = untyped(function);
+  void cost(const detail::ArgsFunction<Args, Cost>& function) {
+    op_.forward.cost = function.untyped;
   }
 
   // Steps that the graph optimiser may replace with this operator, as in
@@ -169,17 +175,15 @@ class Schema {
     ((declared(fields).is_saved = true), ...);
     saves_inputs_ = false;
   }
-  void backward_kernel(DeviceType device, const Backward& run, const Workspace& bytes = {}) {
-    op_.backward.backends.push_back({device, kernel_of(with_gradients(run), bytes)});
+  void backward_kernel(DeviceType device, const Backward& run, const Bytes& bytes = {}) {
+    op_.backward.backends.push_back({device, backward_kernel_of(run, bytes)});
   }
   void backward_reference(const std::function<void(const Args& args, const Args& grad)>& run) {
-    const Backward plain = [run](const Args& given, const Args& grad, const Context&) {
-      run(given, grad);
-    };
-    op_.backward.reference = kernel_of(with_gradients(plain), {});
+    op_.backward.reference = backward_kernel_of(
+        [run](const Args& given, const Args& grad, const Context&) { run(given, grad); }, {});
   }
-  void backward_cost(const std::function<Cost(const Args&)>& function) {
-    op_.backward.cost = untyped(function);
+  void backward_cost(const detail::ArgsFunction<Args, Cost>& function) {
+    op_.backward.cost = function.untyped;
   }
 
   Declaration finish() {
@@ -188,22 +192,12 @@ class Schema {
   }
 
  private:
-  static const Args& typed(const void* erased) { return *static_cast<const Args*>(erased); }
-
-  template <class Result, class... Rest>
-  static std::function<Result(const void*, Rest...)> untyped(
-      const std::function<Result(const Args&, Rest...)>& function) {
-    if (!function) return {};
-    return
-        [function](const void* erased, Rest... rest) { return function(typed(erased), rest...); };
-  }
-
-  static Kernel kernel_of(const Forward& run, const Workspace& bytes) {
-    return {untyped(run), untyped(bytes)};
-  }
-
-  static Forward with_gradients(const Backward& run) {
-    return [run](const Args& given, const Context& context) { run(given, (&given)[1], context); };
+  template <class Run>
+  static Kernel backward_kernel_of(Run run, const Bytes& bytes) {
+    const KernelFunction both = [run](const Args& given, const Context& context) {
+      run(given, (&given)[1], context);
+    };
+    return {both.untyped, bytes.untyped};
   }
 
   size_t offset_of(const void* field) const {
@@ -221,8 +215,7 @@ class Schema {
   Argument& declared(const Tensor& field) { return op_.arguments[position_of(&field)]; }
 
   Argument& add(std::string_view name, Role role, const void* field) {
-    op_.arguments.push_back({.name = std::string(name), .role = role, .offset = offset_of(field)});
-    return op_.arguments.back();
+    return detail::add_argument(op_, name, role, offset_of(field));
   }
 
   void add_output(std::string_view name, const Tensor& field, OutputRule rule,

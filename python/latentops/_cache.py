@@ -9,12 +9,23 @@ from latentops import _dispatch, _native, _results, _streams
 from latentops._ops import RopeStyle, Tensor, pair
 
 Format = Literal[
-    "fp32", "fp16", "bf16", "fp8_ds_mla", "int8_tiled", "fp8_e4m3fn", "fp8_e5m2", "int8"
+    "fp32",
+    "fp16",
+    "bf16",
+    "fp8_ds_mla",
+    "fp8_ds_mla_fp16",
+    "int8_tiled",
+    "fp8_e4m3fn",
+    "fp8_e5m2",
+    "int8",
 ]
 Layout = Literal["nd", "nz"]
 
 _FLOAT_FORMATS = ("fp32", "fp16", "bf16")
-_TILED_FORMATS = ("fp8_ds_mla", "int8_tiled")
+_TILED_FORMATS = ("fp8_ds_mla", "fp8_ds_mla_fp16", "int8_tiled")
+# vLLM calls DeepSeek V4's rows "fp8_ds_mla" too. Their size would pass for ours with a rotary part
+# of 28, but they hold their values and scales in other places.
+_V4_ROW_BYTES = 584
 
 _cache_write = _dispatch.operator("cache_write")
 _cache_read = _dispatch.operator("cache_read")
@@ -127,6 +138,7 @@ class LatentCache:
         format: Format | None = None,
         dequant_scale: Tensor | float | None = None,
         layout: Layout = "nd",
+        rope_dim: int | None = None,
     ) -> "LatentCache":
         """Wrap one buffer whose rows hold the latent and then the rotary part, as vLLM's do.
 
@@ -136,6 +148,7 @@ class LatentCache:
             format: What uint8 rows hold. Rows of any other type need none.
             dequant_scale: Plain 8-bit rows store value / dequant_scale. A number, or one fp32.
             layout: "nd" or "nz".
+            rope_dim: If given, rows with a rotary part of another width are refused.
         """
         if isinstance(dequant_scale, numbers.Real):
             if not 1e-38 < float(dequant_scale) < 1e38:
@@ -153,6 +166,18 @@ class LatentCache:
             rows, None, None, None, None, None, dequant_scale, latent_dim, named, layout
         )
         cache._hold(fields, first_name="rows")
+        if rope_dim is not None and cache.rope_dim != rope_dim:
+            raise ValueError(
+                f"[LatentCache] rope_dim: expected {cache.rope_dim}, what is left of a row"
+                f" after {latent_dim} latents, got {rope_dim!r}"
+            )
+        is_fp8_tiled = cache.fields.format in ("fp8_ds_mla", "fp8_ds_mla_fp16")
+        if rope_dim is None and is_fp8_tiled and _size(rows, -1) == _V4_ROW_BYTES:
+            raise ValueError(
+                f"[LatentCache] rows: expected DeepSeek V3.2's rows, got {_V4_ROW_BYTES} bytes,"
+                " the size of V4's, which are not supported. If these do hold"
+                f" {latent_dim} + {cache.rope_dim} values, say rope_dim={cache.rope_dim}"
+            )
         return cache
 
     @classmethod
@@ -170,7 +195,7 @@ class LatentCache:
         """Make a cache of zeros, in tensors of `like`'s kind and device, or else in NumPy arrays.
 
         An "nd" cache is one buffer, as vLLM keeps it, and an "nz" one is split, as Ascend's is.
-        `format` is "fp32", "fp16", "bf16", "fp8_ds_mla" or "int8_tiled".
+        `format` is "fp32", "fp16", "bf16", "fp8_ds_mla", "fp8_ds_mla_fp16" or "int8_tiled".
         """
         sizes = {"pages": pages, "page_size": page_size}
         for name, size in (sizes | {"latent_dim": latent_dim, "rope_dim": rope_dim}).items():
@@ -200,7 +225,7 @@ class LatentCache:
             return cls(zeros(latent_dim, format), zeros(rope_dim, format), layout=layout)
         else:
             rows = zeros(latent_dim + rope_dim, format)
-        return cls.from_rows(rows, latent_dim, format=format, layout=layout)
+        return cls.from_rows(rows, latent_dim, format=format, layout=layout, rope_dim=rope_dim)
 
     def _hold(self, fields: Fields, first_name: str = "latent") -> None:
         self.fields = fields._replace(

@@ -31,7 +31,7 @@ def operator(name: str) -> Callable[..., Any]:
                 return results
         if name not in through_torch:
             raise TypeError(
-                f"[{name}] tracing, autocast, meta tensors and subclasses need torch 2.6 or later"
+                f"[{name}] tracing, autocast, meta tensors and subclasses need torch 2.8 or later"
             )
         return through_torch[name](*values)
 

@@ -68,7 +68,9 @@ class PagedBatch:
                 0, 1, latent_dim, rope_dim, format=format, like=like
             ).tensors
             rows = self.buffer(name, row.shape[-1], row.dtype)
-            self._wrapped[name] = LatentCache.from_rows(rows, latent_dim, format=format)
+            self._wrapped[name] = LatentCache.from_rows(
+                rows, latent_dim, format=format, rope_dim=rope_dim
+            )
         return self._wrapped[name]
 
     def has_row(self, first: int = 0) -> Mask:

@@ -4,7 +4,7 @@ import operator
 from pathlib import Path
 from typing import Any, Literal
 
-from latentops import _native
+from latentops import _native, _streams
 
 
 def set_num_threads(threads: int) -> None:
@@ -38,6 +38,7 @@ def check_device_errors() -> None:
     It names the first since the last check. If no GPU has been given indices, this does nothing.
     """
     _native.check_device_errors()
+    _streams.release_finished()
 
 
 def list_ops() -> dict[str, list[str]]:
@@ -48,6 +49,11 @@ def list_ops() -> dict[str, list[str]]:
 def cmake_dir() -> Path:
     """Return the value for CMake's `latentops_DIR`, to build C or C++ against this package."""
     return Path(_native.__file__).parent / "lib" / "cmake" / "latentops"
+
+
+def pkg_config_dir() -> Path:
+    """Return the value for `PKG_CONFIG_PATH`, to build C or C++ against this package."""
+    return cmake_dir().parents[1] / "pkgconfig"
 
 
 def info() -> dict[str, Any]:

@@ -45,6 +45,10 @@ Attention mla_of(const Tensor& q_latent, const Tensor& q_rope, const LatentCache
 
 void check_scale(double scale);
 
+inline void check_table(const Scoring& scoring) {
+  check_table(scoring.sequences, scoring.heads, scoring.keys[0].layout);
+}
+
 void reference_attention(const Attention& attention);
 
 // A GPU's lengths count as the longest possible. Without `out`, it is the cost of the scores.

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "cache/reference.h"
+#include "core/interrupt.h"
 #include "latentops/numbers.h"
 
 namespace latentops {
@@ -24,7 +25,7 @@ void attend(const Attention& attention, const Query& query, int64_t head) {
   std::vector<int64_t> slots;
   Row scores;
   for (int64_t j = 0; j < query.visible; ++j) {
-    const int64_t slot = scoring.sequences.slot_of(query.sequence, j, values.layout.page_size);
+    const int64_t slot = scoring.sequences.slot_of(query.sequence, j, values.layout);
     const double term = attention.mask != nullptr ? mask_term(*attention.mask, query, head, j) : 0;
     if (slot < 0 || term == -kWideInfinity) continue;
     slots.push_back(slot);
@@ -55,6 +56,7 @@ void for_each_query(const Sequences& sequences, const std::function<void(const Q
 }
 
 double reference_score(const Scoring& scoring, int64_t token, int64_t head, int64_t slot) {
+  InterruptCheck()();
   double product = 0;
   for (size_t segment = 0; segment < scoring.keys.size(); ++segment) {
     const Row query = read_slot(scoring.queries[segment], token, head);

@@ -1,10 +1,13 @@
 #include "attention/sequences.h"
 
+#include "core/interrupt.h"
 #include "latentops/check.h"
 #include "latentops/numbers.h"
 
 namespace latentops {
 namespace {
+
+constexpr int64_t kEntriesPerInterruptCheck = 1 << 16;
 
 void check_query_lengths(const Sequences& sequences) {
   int64_t total = 0;
@@ -21,6 +24,15 @@ void check_query_lengths(const Sequences& sequences) {
          text(total));
 }
 
+int64_t checked_length(const Sequences& sequences, int64_t sequence) {
+  const int64_t length = sequences.length_of(sequence);
+  if (length >= 0 && length <= sequences.max_length) return length;
+  refuse(length < 0 ? ErrorKind::value : ErrorKind::index, "seq_lens",
+         text("0 to ", sequences.max_length,
+              sequences.max_length < kMaxTokens ? ", what block_table holds" : ""),
+         text(length, " at position ", sequence));
+}
+
 }  // namespace
 
 Sequences Sequences::paged(int64_t tokens, const Tensor& block_table, const Tensor& seq_lens,
@@ -34,6 +46,17 @@ Sequences Sequences::paged(int64_t tokens, const Tensor& block_table, const Tens
           .lengths = &seq_lens,
           .query_lengths = query_lens ? &query_lens : nullptr,
           .causal = causal};
+}
+
+void Sequences::refuse_entry(int64_t value, int64_t sequence, int64_t entry,
+                             const CacheLayout& cache) const {
+  if (order == KeyOrder::listed) {
+    refuse(ErrorKind::index, "slots",
+           text("values below ", cache.capacity(), ", the cache's slots"),
+           text(value, " at position ", sequence * max_length + entry));
+  }
+  refuse(ErrorKind::index, "block_table", text("one of the cache's ", cache.pages, " pages"),
+         text(value, " at [", sequence, ", ", entry, "]"));
 }
 
 void check_queries(Named queries) {
@@ -57,21 +80,17 @@ void check_paged_shapes(Named queries, const Tensor& block_table, const Tensor& 
          text(count, " tokens, one for each sequence, as there is no query_lens"), text(tokens));
 }
 
-void check_paged_indices(const Sequences& sequences, int64_t pages, int64_t page_size) {
-  check_query_lengths(sequences);
-  for (int64_t b = 0; b < sequences.count; ++b) {
-    const int64_t length = sequences.length_of(b);
-    if (length < 0 || length > sequences.max_length) {
-      refuse(length < 0 ? ErrorKind::value : ErrorKind::index, "seq_lens",
-             text("0 to ", sequences.max_length,
-                  sequences.max_length < kMaxTokens ? ", what block_table holds" : ""),
-             text(length, " at position ", b));
-    }
-    for (int64_t entry = 0; entry * page_size < length; ++entry) {
-      const int64_t page = index_at(*sequences.table, b, entry);
-      if (page >= 0 && page < pages) continue;
-      refuse(ErrorKind::index, "block_table", text("one of the cache's ", pages, " pages"),
-             text(page, " at [", b, ", ", entry, "]"));
+void check_table(const Sequences& sequences, int64_t heads, const CacheLayout& cache) {
+  const bool is_listed = sequences.order == KeyOrder::listed;
+  if (!is_listed) check_query_lengths(sequences);
+  const InterruptCheck check_interrupt;
+  for (int64_t b = 0, checked = 0; b < sequences.count; ++b) {
+    const int64_t length = is_listed ? sequences.max_length : checked_length(sequences, b);
+    if (heads == 0 || length == 0 || sequences.queries_of(b) == 0) continue;
+    const int64_t entries = is_listed ? length : ceil_div(length, cache.page_size);
+    for (int64_t entry = 0; entry < entries; ++entry) {
+      is_listed ? sequences.slot_of(b, entry, cache) : sequences.page_at(b, entry, cache);
+      if (++checked % kEntriesPerInterruptCheck == 0) check_interrupt();
     }
   }
 }

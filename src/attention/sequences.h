@@ -56,20 +56,35 @@ struct Sequences {
     return visible_keys(causal, query, queries, length);
   }
 
-  // Negative for a gap.
-  int64_t slot_of(int64_t sequence, int64_t position, int64_t page_size) const {
-    if (order == KeyOrder::listed) return index_at(*table, sequence, position);
-    const int64_t page =
-        order == KeyOrder::dense ? sequence : index_at(*table, sequence, position / page_size);
-    return page * page_size + position % page_size;
+  // Negative for a gap. A table is too large to copy, and may have changed since it was checked, so
+  // each entry is bounded here as it is read.
+  int64_t slot_of(int64_t sequence, int64_t position, const CacheLayout& cache) const {
+    if (order == KeyOrder::listed) {
+      const int64_t slot = index_at(*table, sequence, position);
+      if (slot >= cache.capacity()) refuse_entry(slot, sequence, position, cache);
+      return slot;
+    }
+    const int64_t entry = position / cache.page_size;
+    const int64_t page = order == KeyOrder::dense ? sequence : page_at(sequence, entry, cache);
+    return page * cache.page_size + position % cache.page_size;
   }
+
+  int64_t page_at(int64_t sequence, int64_t entry, const CacheLayout& cache) const {
+    const int64_t page = index_at(*table, sequence, entry);
+    if (page < 0 || page >= cache.pages) refuse_entry(page, sequence, entry, cache);
+    return page;
+  }
+
+  [[noreturn, gnu::cold]] void refuse_entry(int64_t value, int64_t sequence, int64_t entry,
+                                            const CacheLayout& cache) const;
 };
 
 // `queries` is [T, H, D].
 void check_queries(Named queries);
 void check_paged_shapes(Named queries, const Tensor& block_table, const Tensor& seq_lens,
                         const Tensor& query_lens);
-// The lengths, and the pages that they reach.
-void check_paged_indices(const Sequences& sequences, int64_t pages, int64_t page_size);
+// The lengths, and the entries of the table that they reach. A sequence with no queries, or a call
+// with no heads, reaches none: a broadcast table could otherwise take for ever to check.
+void check_table(const Sequences& sequences, int64_t heads, const CacheLayout& cache);
 
 }  // namespace latentops

@@ -30,7 +30,8 @@ int64_t tiled_bytes(int64_t width) { return width + width / kTileWidth * int64_t
 DType stored_type(const LatentCache& cache, const Tensor& tensor) {
   switch (cache.format) {
     case CacheFormat::automatic: return tensor.dtype;
-    case CacheFormat::fp8_ds_mla: return DType::fp8_e4m3fn;
+    case CacheFormat::fp8_ds_mla:
+    case CacheFormat::fp8_ds_mla_fp16: return DType::fp8_e4m3fn;
     case CacheFormat::int8_tiled: return DType::int8;
     default: return static_cast<DType>(cache.format);
   }
@@ -174,7 +175,7 @@ CacheParts parts_of(const LatentCache& cache) {
   const int64_t latent = parts.latent.width;
   if (is_tiled(cache)) {
     parts.latent.tiles = {rows.from_byte(latent), kTileWidth, kLeastTileScale};
-    parts.rope.type = DType::bf16;
+    parts.rope.type = cache.format == CacheFormat::fp8_ds_mla_fp16 ? DType::fp16 : DType::bf16;
   }
   if (!cache.rope && parts.rope.width > 0) {
     parts.rope.layout =

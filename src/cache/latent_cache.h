@@ -30,7 +30,7 @@ inline constexpr std::array kLatentCacheTypes = {DType::fp16, DType::bf16,      
                                                  DType::uint8};
 
 // In the order of the enums.
-inline constexpr std::array<Choice, 9> kCacheFormats = {{
+inline constexpr std::array<Choice, 10> kCacheFormats = {{
     {"automatic", 0},
     {"fp32", 1},
     {"fp16", 2},
@@ -40,6 +40,7 @@ inline constexpr std::array<Choice, 9> kCacheFormats = {{
     {"int8", 6},
     {"fp8_ds_mla", 7},
     {"int8_tiled", 8},
+    {"fp8_ds_mla_fp16", 9},
 }};
 inline constexpr std::array<Choice, 2> kPageLayouts = {{{"nd", 0}, {"nz", 1}}};
 

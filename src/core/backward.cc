@@ -126,15 +126,16 @@ class Derivation {
   Declaration finish() const {
     std::vector<std::byte> defaults(2 * size_ + op_.arguments.size(), std::byte{1});
     for (const size_t at : {size_t{0}, size_}) std::ranges::copy(op_.defaults, &defaults[at]);
+    const std::function<void(const void*)> check_indices = [&op = op_,
+                                                            twins = twins_](const void* args) {
+      op.check_indices(forward_call(op, twins, args).args());
+    };
     return {.name = op_.name + "_backward",
             .arguments = arguments_,
             .defaults = defaults,
             .check = [&op = op_, all = arguments_,
                       twins = twins_](const void* args) { check(op, all, twins, args); },
-            .check_indices =
-                [&op = op_, twins = twins_](const void* args) {
-                  if (op.check_indices) op.check_indices(forward_call(op, twins, args).args());
-                },
+            .check_indices = op_.check_indices ? check_indices : nullptr,
             .forward = op_.backward,
             .tiles = op_.tiles,
             .fp64_by_reference = op_.fp64_by_reference};

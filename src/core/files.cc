@@ -1,6 +1,7 @@
 #include "core/files.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include <filesystem>
 #include <system_error>
 
+#include "core/thread_id.h"
 #include "latentops/check.h"
 
 namespace latentops {
@@ -36,6 +38,28 @@ bool Descriptor::write(std::string_view contents) const {
     contents.remove_prefix(done < 0 ? 0 : done);
   }
   return number_ >= 0;
+}
+
+FileLock::FileLock(std::string_view subject, const std::string& path)
+    : path_(std::filesystem::weakly_canonical(path).string() + ".lock") {
+  // Each holder removes the file, so the one that was waited for may no longer be the lock.
+  for (struct stat held{}, named{};;) {
+    const int file =
+        file_.emplace(open(path_.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666))
+            .number();
+    if (file < 0) fail_on_file(subject, path, errno);
+    if (flock(file, LOCK_EX) != 0 || fstat(file, &held) != 0) {
+      if (errno != EINTR) fail_on_file(subject, path, errno);
+    } else if (stat(path_.c_str(), &named) == 0 && named.st_ino == held.st_ino) {
+      return;
+    }
+  }
+}
+
+FileLock::~FileLock() {
+  unlink(path_.c_str());
+  // Closing would not unlock it if a child has been forked meanwhile.
+  if (file_) flock(file_->number(), LOCK_UN);
 }
 
 std::string read_file(std::string_view subject, const std::string& path, size_t limit) {
@@ -68,7 +92,7 @@ void write_file(std::string_view subject, const std::string& path, std::string_v
   }
   const std::filesystem::path target =
       exists ? std::filesystem::canonical(path) : std::filesystem::path(path);
-  const std::string draft = target.parent_path() / text(".latentops-", getpid(), "-", gettid());
+  const std::string draft = target.parent_path() / text(".latentops-", getpid(), "-", thread_id());
   const Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC,
                              exists ? facts.st_mode & 0777 : 0666));
   if (file.write(contents) && fsync(file.number()) == 0 &&

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -28,6 +29,20 @@ class Descriptor {
 
  private:
   int number_;
+};
+
+// Held from reading a file to writing it back, so that no process loses another's change. The lock
+// is on a file beside it, since write_file() replaces the file itself.
+class FileLock {
+ public:
+  FileLock(std::string_view subject, const std::string& path);
+  FileLock(const FileLock&) = delete;
+  FileLock& operator=(const FileLock&) = delete;
+  ~FileLock();
+
+ private:
+  std::string path_;
+  std::optional<Descriptor> file_;
 };
 
 [[noreturn]] void fail_on_file(std::string_view subject, const std::string& path, int error);

@@ -1,9 +1,12 @@
 // A call, from its checks to its kernel.
 #include <algorithm>
+#include <array>
 #include <memory>
 
 #include "core/arguments.h"
+#include "core/index_copies.h"
 #include "core/operator.h"
+#include "core/out_of_memory.h"
 #include "core/pool.h"
 #include "core/tiling.h"
 #include "latentops/check.h"
@@ -24,8 +27,12 @@ Context completed(const Operator& op, Context context, Device device) {
   return context;
 }
 
-size_t bytes_for(const Kernel& kernel, const void* args, const Context& context) {
-  return kernel.workspace_size ? kernel.workspace_size(args, context) : 0;
+void run_kernel(const CheckedCall& call) {
+  if (call.op.check_indices && call.device.type == DeviceType::cpu)
+    call.op.check_indices(call.args);
+  if (const Observer observe = observer.load(std::memory_order_relaxed)) [[unlikely]]
+    return observe(call);
+  call.kernel.run(call.args, call.context);
 }
 
 bool is_castable(DType type) {
@@ -56,15 +63,17 @@ void Operator::check_outputs(const void* args) const {
 size_t Operator::workspace_size(const void* args, const Context& context) const {
   return naming_errors(*this, [&] {
     const CheckedArguments checked(*this, args);
-    return bytes_for(checked.kernel(context.reference), args,
-                     completed(*this, context, checked.device()));
+    return prepare_call(*this, checked.kernel(context.reference), args, context, checked.device())
+        .workspace_size;
   });
 }
 
 CheckedCall prepare_call(const Operator& op, const Kernel& kernel, const void* args,
                          const Context& context, Device device) {
   CheckedCall call{op, kernel, args, completed(op, context, device), device};
-  call.workspace_size = bytes_for(kernel, args, call.context);
+  if (device.type == DeviceType::cpu) call.index_bytes = index_copies_bytes(op, args);
+  call.workspace_size =
+      call.index_bytes + (kernel.workspace_size ? kernel.workspace_size(args, call.context) : 0);
   return call;
 }
 
@@ -79,24 +88,29 @@ CheckedCall check_call(const Operator& op, const void* args, const Context& cont
   return call;
 }
 
-void launch(CheckedCall& call) {
-  std::unique_ptr<std::byte[]> owned;
+void launch(CheckedCall call) {
+  // For the few tokens of a decode step, malloc would take a tenth of the call.
+  std::array<std::byte, 8192> on_stack;
+  std::unique_ptr<std::byte[]> on_heap;
+  const size_t bytes = call.workspace_size;
   if (call.context.workspace.data() == nullptr && call.device.type == DeviceType::cpu &&
-      call.workspace_size > 0) {
-    owned = std::make_unique_for_overwrite<std::byte[]>(call.workspace_size);
-    call.context.workspace = {owned.get(), call.workspace_size};
+      bytes > 0) {
+    if (bytes > on_stack.size()) {
+      on_heap.reset(new (std::nothrow) std::byte[bytes]);
+      if (on_heap == nullptr) throw OutOfMemory(call.op.name, "workspace", bytes);
+    }
+    call.context.workspace = {on_heap ? on_heap.get() : on_stack.data(), bytes};
   }
-  if (const Observer observe = observer.load(std::memory_order_relaxed)) [[unlikely]]
-    return observe(call);
-  call.kernel.run(call.args, call.context);
+  if (call.index_bytes == 0) return run_kernel(call);
+  Call with_copies(call.op, call.args);
+  copy_indices(with_copies, Arena(call.context.workspace));
+  call.args = with_copies.args();
+  call.context.workspace = call.context.workspace.subspan(call.index_bytes);
+  run_kernel(call);
 }
 
 void Operator::run(const void* args, const Context& context) const {
-  naming_errors(*this, [&] {
-    CheckedCall call = check_call(*this, args, context);
-    if (check_indices && call.device.type == DeviceType::cpu) check_indices(args);
-    launch(call);
-  });
+  naming_errors(*this, [&] { launch(check_call(*this, args, context)); });
 }
 
 ArgumentTypes Operator::autocast(ArgumentTypes given, DType low) const {

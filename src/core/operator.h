@@ -15,6 +15,7 @@ struct CheckedCall {
   Context context;  // as kernels expect it, but it may lack a workspace
   Device device;
   size_t workspace_size = 0;
+  size_t index_bytes = 0;  // at the start of the workspace, for the copies of its indices
 };
 
 // It reads no data, and so checks no index.
@@ -22,7 +23,8 @@ CheckedCall check_call(const Operator& op, const void* args, const Context& cont
 // The same, for arguments like those that have passed.
 CheckedCall prepare_call(const Operator& op, const Kernel& kernel, const void* args,
                          const Context& context, Device device);
-void launch(CheckedCall& call);
+// Checks the indices, and runs the kernel.
+void launch(CheckedCall call);
 
 // Unless it is null, it runs each call's kernel.
 using Observer = void (*)(const CheckedCall& call);

@@ -9,25 +9,30 @@
 #include <mutex>
 #include <thread>
 
+#include "core/cpus.h"
+#include "core/progress.h"
 #include "core/spin.h"
 
 namespace latentops {
 namespace {
+
+// Waking a sleeping thread takes about 60 us, so a thread polls for about that long first.
+constexpr std::chrono::microseconds kPoll{100};
 
 // One job at a time, as numbered tickets. The caller takes tickets too, so a job ends even if no
 // helper ever turns up. A pool and its helpers last as long as the process.
 class Pool {
  public:
   void run(int workers, void (*work)(void*, int), void* job) {
-    const std::unique_lock turn(one_job_, std::try_to_lock);
-    if (!turn) {  // The helpers are busy for another caller.
+    if (is_busy_.exchange(true)) {  // The helpers work for another call.
       for (int worker = 0; worker < workers; ++worker) work(job, worker);
       return;
     }
     hire(workers - 1);
     work_ = work;
     job_ = job;
-    unfinished_ = workers - 1;
+    has_spare_cpus_ = workers <= cpus_;
+    finished_.reset();
     tickets_ = workers - 1;
     if (sleepers_ > 0) {
       const std::scoped_lock lock(sleep_);
@@ -35,14 +40,24 @@ class Pool {
     }
     work(job, 0);
     take_tickets();
-    wait_until([&] { return unfinished_ == 0; });
+    finished_.wait_for(workers - 1, patience());
+    is_busy_ = false;
   }
 
  private:
+  // With more threads than CPUs, one that polls only keeps another from its work.
+  std::chrono::microseconds patience() const { return has_spare_cpus_ ? kPoll : kPoll.zero(); }
+
   void hire(int helpers) {
+    if (helpers_ >= helpers) return;
+    const UsableCpus usable;
+    cpus_ = usable.count();
     for (; helpers_ < helpers; ++helpers_) {
       try {
-        std::thread([this] { help(); }).detach();
+        std::thread([this, usable] {
+          usable.allow_this_thread();
+          help();
+        }).detach();
       } catch (const std::exception&) {
         return;  // The system has no more threads to give; the job needs none.
       }
@@ -54,7 +69,7 @@ class Pool {
     for (int ticket = tickets_; ticket > 0;) {
       if (!tickets_.compare_exchange_weak(ticket, ticket - 1)) continue;
       work_(job_, ticket);
-      --unfinished_;
+      finished_.advance();
       ticket = tickets_;
     }
   }
@@ -63,7 +78,7 @@ class Pool {
     pthread_setname_np(pthread_self(), "latentops");
     const auto has_work = [&] { return tickets_ > 0; };
     for (;;) {
-      if (!spin_until(has_work)) {
+      if (!spin_until(patience(), has_work)) {
         std::unique_lock lock(sleep_);
         ++sleepers_;
         // One wait only: a helper that wakes too late for this job should poll for the next.
@@ -74,12 +89,14 @@ class Pool {
     }
   }
 
-  std::mutex one_job_;
+  std::atomic<bool> is_busy_ = false;
+  std::atomic<bool> has_spare_cpus_ = true;
   int helpers_ = 0;
+  int cpus_ = 1;
   void (*work_)(void*, int) = nullptr;
   void* job_ = nullptr;
   std::atomic<int> tickets_ = 0;
-  std::atomic<int> unfinished_ = 0;
+  Progress finished_;
   std::atomic<int> sleepers_ = 0;
   std::mutex sleep_;
   std::condition_variable wake_;

@@ -1,16 +1,15 @@
 #pragma once
 
 #include <chrono>
-#include <thread>
 
 namespace latentops {
 
-// Waking a sleeping thread takes about 60 us, so a thread polls for about that long first.
+// Polls for at most `limit`, and returns whether done() became true.
 template <class Done>
-bool spin_until(Done done) {
+bool spin_until(std::chrono::microseconds limit, Done done) {
   if (done()) return true;
   using Clock = std::chrono::steady_clock;
-  const auto deadline = Clock::now() + std::chrono::microseconds(100);
+  const auto deadline = Clock::now() + limit;
   while (!done()) {
     if (Clock::now() > deadline) return false;
 #if defined(__x86_64__)
@@ -20,12 +19,6 @@ bool spin_until(Done done) {
 #endif
   }
   return true;
-}
-
-// For what a running thread is about to do.
-template <class Done>
-void wait_until(Done done) {
-  while (!spin_until(done)) std::this_thread::yield();
 }
 
 }  // namespace latentops

@@ -1,5 +1,7 @@
 #include "core/tiling.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <filesystem>
@@ -26,6 +28,10 @@ struct Choices {
 
 Choices& choices() {
   static Choices& instance = *new Choices;
+  // A forked child must not inherit the lock from a thread that it lacks.
+  constexpr auto kUnlock = [] { instance.mutex.unlock(); };
+  [[maybe_unused]] static const int kWatching =
+      pthread_atfork([] { instance.mutex.lock(); }, kUnlock, kUnlock);
   return instance;
 }
 
@@ -148,6 +154,8 @@ std::string load_tuning() {
 void save_tuning(std::string_view op) {
   const std::string path = tuning_path();
   require(!path.empty(), "[save_tuning] LATENTOPS_TUNING", "a path", "none");
+  std::filesystem::create_directories(std::filesystem::absolute(path).parent_path());
+  const FileLock lock("[save_tuning] writing", path);
   TileSizes sizes;
   try {
     sizes = read_tuning(path);
@@ -157,7 +165,6 @@ void save_tuning(std::string_view op) {
   }
   std::erase_if(sizes, [&](const auto& line) { return line.first.starts_with(text(op, ".")); });
   for (const TileSetting& tile : tiling(op)) sizes[text(op, ".", tile.name)] = tile.size;
-  std::filesystem::create_directories(std::filesystem::absolute(path).parent_path());
   write_file("[save_tuning] writing", path, format_tuning(sizes));
   load_tuning();
 }

@@ -9,11 +9,12 @@
 
 namespace latentops {
 
-// Entry i, or (i, j), of an int32 or int64 tensor.
+// Entry i, or (i, j), of an int32 or int64 tensor. The read is volatile, so that a value that has
+// been checked is not read again from memory that another thread may be writing.
 inline int64_t index_at(const Tensor& index, int64_t i, int64_t j = 0) {
   const int64_t offset = i * index.strides[0] + j * index.strides[1];
-  return index.dtype == DType::int32 ? static_cast<const int32_t*>(index.data)[offset]
-                                     : static_cast<const int64_t*>(index.data)[offset];
+  return index.dtype == DType::int32 ? static_cast<const volatile int32_t*>(index.data)[offset]
+                                     : static_cast<const volatile int64_t*>(index.data)[offset];
 }
 
 // Calls visit(value) for every element.

@@ -3,7 +3,6 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__)
-#include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
 
@@ -46,7 +45,8 @@ bool can_run(Isa isa) {
 }
 #elif defined(__aarch64__)
 bool can_run(Isa isa) {
-  if (isa == Isa::neon_bf16) return (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+  constexpr unsigned kHasBf16 = 1U << 14;  // HWCAP2_BF16, which older Linux headers lack
+  if (isa == Isa::neon_bf16) return (getauxval(AT_HWCAP2) & kHasBf16) != 0;
   return isa == Isa::portable || isa == Isa::neon;
 }
 #else
@@ -72,13 +72,13 @@ int best_up_to(std::string_view argument, std::string_view cap) {
   return static_cast<int>(Isa::portable);
 }
 
-constinit Setting chosen("LATENTOPS_ISA", [](std::string_view name, std::string_view cap) {
+constinit Setting chosen_isa("LATENTOPS_ISA", [](std::string_view name, std::string_view cap) {
   return best_up_to(name, cap.empty() ? available_isas().back() : cap);
 });
 
 }  // namespace
 
-Isa active_isa() { return Isa{chosen.get()}; }
+Isa active_isa() { return Isa{chosen_isa.get()}; }
 
 bool has_matrix_unit() {
 #if defined(__x86_64__) && !defined(LATENTOPS_EMULATE_AVX512)
@@ -98,10 +98,10 @@ bool has_matrix_unit() {
 
 namespace latentops {
 
-std::string_view isa() { return cpu::kNames[cpu::chosen.get()]; }
+std::string_view isa() { return cpu::kNames[cpu::chosen_isa.get()]; }
 
 void set_max_isa(std::string_view name) {
-  cpu::chosen.set(cpu::best_up_to("[set_max_isa] name", name));
+  cpu::chosen_isa.set(cpu::best_up_to("[set_max_isa] name", name));
 }
 
 std::vector<std::string_view> available_isas() {

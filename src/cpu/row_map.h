@@ -39,8 +39,10 @@ class RowMap {
 
   // The kernel that stores rows of `from` into the output.
   StoreRows store_from(DType from, bool normalises) const {
-    return row_kernels().store(
-        {.from = from, .to = out_.dtype, .normalises = normalises, .mode = output_mode(out_)});
+    return row_kernels().store({.from = from,
+                                .to = out_.dtype,
+                                .normalises = normalises,
+                                .is_plain = output_mode(out_) == StoreMode::cached});
   }
 
   // Calls body(Batch&) until every row is done.
@@ -52,9 +54,10 @@ class RowMap {
     parallel_for(context, workers_, rows_, [&](int worker, int64_t begin, int64_t end) {
       Arena own = arena;
       own.skip(worker * share);
-      Walk walk = walk_from(begin);
+      Walk walk = walk_from(out_, begin);
       Batch batch;
       const auto readers = lay_out(walk, own, batch, std::make_index_sequence<kInputs>{});
+      batch.store.mode = output_mode(out_);
       while (begin < end) {
         const auto count = static_cast<int>(std::min({int64_t{batch_}, walk.run(), end - begin}));
         batch.count = count;
@@ -72,8 +75,8 @@ class RowMap {
  private:
   using Walk = RowWalk<kInputs + 1>;
 
-  Walk walk_from(int64_t row) const {
-    return std::apply([&](auto... input) { return Walk({&out_, input...}, row); }, inputs_);
+  Walk walk_from(const Tensor& out, int64_t row) const {
+    return std::apply([&](auto... input) { return Walk({&out, input...}, row); }, inputs_);
   }
 
   template <size_t... kEach>
@@ -89,7 +92,8 @@ class RowMap {
   size_t worker_bytes() const {
     Arena arena;
     Batch batch;
-    lay_out(walk_from(0), arena, batch, std::make_index_sequence<kInputs>{});
+    // The output may be absent or wrong while a workspace is being sized.
+    lay_out(walk_from(*inputs_[0], 0), arena, batch, std::make_index_sequence<kInputs>{});
     return arena.size();
   }
 

@@ -61,6 +61,7 @@ struct StoreJob {
   const float* scale = nullptr;
   const float* offset = nullptr;
 
+  StoreMode mode = StoreMode::cached;
   int64_t chunk_stride = kChunkBytes;
   std::array<std::byte*, kMaxBatch> to;  // null skips a row
 
@@ -91,8 +92,7 @@ struct StoreKind {
   DType from = DType::fp32;
   DType to = DType::fp32;
   bool normalises = false;
-  bool chunked = false;
-  StoreMode mode = StoreMode::cached;
+  bool is_plain = true;  // Its jobs have contiguous rows and StoreMode::cached.
 };
 
 // Picks the kernels for some types, once for each call.

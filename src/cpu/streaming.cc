@@ -22,20 +22,21 @@ int policy_named(std::string_view argument, std::string_view name) {
   return static_cast<int>(found - kNames.begin());
 }
 
-constinit Setting chosen("LATENTOPS_STREAMING", [](std::string_view name, std::string_view value) {
-  return policy_named(name, value.empty() ? kNames[kAuto] : value);
-});
+constinit Setting chosen_policy("LATENTOPS_STREAMING",
+                                [](std::string_view name, std::string_view value) {
+                                  return policy_named(name, value.empty() ? kNames[kAuto] : value);
+                                });
 
 }  // namespace
 
-std::string_view streaming() { return kNames[chosen.get()]; }
+std::string_view streaming() { return kNames[chosen_policy.get()]; }
 
 void set_streaming(std::string_view policy) {
-  chosen.set(policy_named("[set_streaming] policy", policy));
+  chosen_policy.set(policy_named("[set_streaming] policy", policy));
 }
 
 bool cpu::should_stream(bool would_pay) {
-  const int policy = chosen.get();
+  const int policy = chosen_policy.get();
   return policy == kAuto ? would_pay : policy == kAlways;
 }
 

@@ -10,6 +10,7 @@ void check_device_errors() {}
 std::shared_ptr<const cuda::Interval> cuda::timed(const Context&, const std::function<void()>&) {
   return {};
 }
+std::function<bool()> cuda::mark_stream(int, void*) { return {}; }
 std::pair<double, double> cuda::Timeline::place(const Interval&) { return {host_seconds_(), 0}; }
 double cuda::bandwidth(int) { return 0; }
 

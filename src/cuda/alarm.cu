@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 
+#include "cuda/event.h"
 #include "cuda/launch.h"
 #include "latentops/check.h"
 
@@ -15,13 +16,10 @@ __device__ Fault device_fault;
 
 // The current device's. It is not kept, as cudaDeviceReset moves it.
 Fault* find_fault() {
-  // This may load the module, which a strict capture need not allow.
-  auto mode = cudaStreamCaptureModeRelaxed;
   void* address = nullptr;
-  check(cudaThreadExchangeStreamCaptureMode(&mode), "relaxing a capture");
-  const cudaError_t status = cudaGetSymbolAddress(&address, device_fault);
-  check(cudaThreadExchangeStreamCaptureMode(&mode), "resuming a capture");
-  check(status, "loading the kernels");
+  // This may load the module.
+  check(despite_captures([&] { return cudaGetSymbolAddress(&address, device_fault); }),
+        "loading the kernels");
   return static_cast<Fault*>(address);
 }
 

@@ -3,34 +3,10 @@
 #include <algorithm>
 #include <mutex>
 
+#include "cuda/event.h"
 #include "cuda/launch.h"
 
 namespace latentops::cuda {
-
-// Recorded as it is made, on the current device.
-class Event {
- public:
-  explicit Event(void* stream) {
-    cudaEvent_t made = nullptr;
-    check(cudaEventCreateWithFlags(&made, cudaEventDefault), "making an event");
-    event_.reset(made);
-    check(cudaEventRecord(made, static_cast<cudaStream_t>(stream)), "recording an event");
-  }
-
-  void wait() const { check(cudaEventSynchronize(event_.get()), "waiting for an event"); }
-
-  double seconds_until(const Event& later) const {
-    float milliseconds = 0;
-    wait();
-    later.wait();
-    check(cudaEventElapsedTime(&milliseconds, event_.get(), later.event_.get()),
-          "reading an event");
-    return milliseconds / 1e3;
-  }
-
- private:
-  std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> event_{nullptr, cudaEventDestroy};
-};
 
 struct Interval {
   int device;
@@ -40,11 +16,8 @@ struct Interval {
 
 std::shared_ptr<const Interval> timed(const Context& context, const std::function<void()>& launch) {
   CurrentDevice current(context.device);
-  auto capture = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &capture),
-        "looking for a capture");
   std::shared_ptr<const Interval> interval;
-  if (capture == cudaStreamCaptureStatusNone) {
+  if (!is_capturing(context.stream)) {
     Event start(context.stream);
     launch();
     interval = std::make_shared<Interval>(
@@ -54,6 +27,15 @@ std::shared_ptr<const Interval> timed(const Context& context, const std::functio
   }
   current.restore();
   return interval;
+}
+
+std::function<bool()> mark_stream(int device, void* stream) {
+  CurrentDevice current(device);
+  std::function<bool()> has_passed;
+  if (!is_capturing(stream))
+    has_passed = [event = std::make_shared<Event>(stream)] { return event->has_passed(); };
+  current.restore();
+  return has_passed;
 }
 
 // Two events' distance is a float, so each interval is measured from the one before.

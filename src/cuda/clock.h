@@ -1,4 +1,4 @@
-// The profiler's view of a GPU. It compiles without the toolkit.
+// Where a GPU's streams have got to, and when. It compiles without the toolkit.
 #pragma once
 
 #include <functional>
@@ -16,6 +16,10 @@ class Event;
 
 // Calls launch() between them. Null if the stream is being captured.
 std::shared_ptr<const Interval> timed(const Context& context, const std::function<void()>& launch);
+
+// A function that says, without waiting, whether the stream has done all that it has been given so
+// far. Empty if the stream is being captured. With it a binding knows when to let go of memory.
+LATENTOPS_API std::function<bool()> mark_stream(int device, void* stream);
 
 // Puts intervals on the host's clock.
 class Timeline {

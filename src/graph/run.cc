@@ -1,8 +1,8 @@
 // Operators that are checked once and then replayed.
-#include <cstring>
 #include <map>
 
 #include "core/arena.h"
+#include "core/interrupt.h"
 #include "core/operator.h"
 #include "core/overlap.h"
 #include "graph/spares.h"
@@ -81,14 +81,15 @@ class Run::Replay {
     if (!holds(*checked, tensors, context) || !lie_apart(tensors, arena, checked->accesses))
       *checked = check(tensors, arena, context);
     Workspace workspace;
+    const InterruptCheck check_interrupt;
     for (size_t i = 0; i < steps_.size(); ++i) {
+      if (i > 0) check_interrupt();
       const Operator* const op = checked->kernels[i].first;
       const auto* const kernel = checked->kernels[i].second;
       const Call call = bound(steps_[i], *op, tensors, arena);
       naming_errors(*op, [&] {
         CheckedCall ready = prepare_call(*op, *kernel, call.args(), context, device_);
         if (device_.type == DeviceType::cpu) {
-          if (op->check_indices) op->check_indices(call.args());
           if (ready.workspace_size > 0 && !has_used_workspace_) has_used_workspace_ = true;
           ready.context.workspace = workspace.of_size(ready.workspace_size, op->name);
         }
@@ -185,8 +186,7 @@ class Run::Replay {
 
   static Call bound(const Step& step, const Operator& op, std::span<const Tensor> tensors,
                     std::span<std::byte> arena) {
-    Call call(op);
-    std::memcpy(call.bytes(), step.args.data(), step.args.size());
+    Call call(op, step.args.data());
     for (const auto& [position, place] : step.tensors) {
       auto& tensor = call.field<Tensor>(op.arguments[position]);
       tensor = place.is_whole ? tensors[place.base] : place.layout;

@@ -4,27 +4,16 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <new>
-#include <stdexcept>
 
 #include "core/arena.h"
+#include "core/out_of_memory.h"
 #include "core/overlap.h"
-#include "latentops/check.h"
 #include "latentops/graph_program.h"
 
 namespace latentops::graph {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
-
-class OutOfMemory : public std::bad_alloc {
- public:
-  explicit OutOfMemory(const std::string& message) : message_(message) {}
-  const char* what() const noexcept override { return message_.what(); }
-
- private:
-  std::runtime_error message_;  // Unlike a string, it is copied without allocating.
-};
 
 // A union's member is never destroyed, as another thread may still be in a call at exit.
 union Kept {
@@ -44,9 +33,7 @@ std::shared_ptr<std::byte> allocate_for(std::string_view owner, std::string_view
   const size_t alignment = bytes >= kHugePage ? kHugePage : Arena::kAlignment;
   const size_t size = std::max((bytes + alignment - 1) / alignment, size_t{1}) * alignment;
   void* memory = bytes > kMaxSpan ? nullptr : std::aligned_alloc(alignment, size);
-  if (memory == nullptr)
-    throw OutOfMemory(
-        latentops::text("[", owner, "] ", what, ": could not allocate ", bytes, " bytes"));
+  if (memory == nullptr) throw OutOfMemory(owner, what, bytes);
   if (alignment == kHugePage) madvise(memory, size, MADV_HUGEPAGE);  // Only a hint.
   return {static_cast<std::byte*>(memory), [](std::byte* held) { std::free(held); }};
 }

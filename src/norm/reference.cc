@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "core/interrupt.h"
 #include "norm/norm.h"
 
 namespace latentops {
@@ -11,9 +12,13 @@ class Set {
   Set(const Norm& norm, const NormSets& sets, int64_t number, const Tensor& x,
       const Tensor& residual)
       : norm_(norm), sets_(sets), number_(number), values(sets.size()) {
+    InterruptCheck()();
     const auto size = static_cast<double>(sets.size());
     for (int64_t i = 0; i < sets.size(); ++i)
       values[i] = read_value(x, position(i)) + (residual ? read_value(residual, position(i)) : 0);
+    // Measured from its first value, a constant set is exact zeros, whatever its size.
+    const double pivot = norm.centres ? values[0] : 0;
+    for (double& value : values) value -= pivot;
     // The second turn takes away the first one's rounding error.
     for (int turn = 0; norm.centres && turn < 2; ++turn) {
       double mean = 0;

@@ -1,7 +1,5 @@
 #include "profile/record.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -9,6 +7,7 @@
 #include <mutex>
 
 #include "core/arguments.h"
+#include "core/thread_id.h"
 #include "cpu/ceilings.h"
 #include "cpu/counters.h"
 #include "latentops/check.h"
@@ -21,7 +20,7 @@ struct Meter {
   static void parallel_for(void* erased, int workers, void (*work)(void*, int), void* job) {
     Meter& meter = *static_cast<Meter*>(erased);
     auto counted = [&](int worker) {
-      if (gettid() == meter.caller) return work(job, worker);
+      if (thread_id() == meter.caller) return work(job, worker);
       const cpu::Counts before = cpu::counts_of_thread();
       work(job, worker);
       meter.add(before, cpu::counts_of_thread());
@@ -39,7 +38,7 @@ struct Meter {
   }
 
   const Context& given;
-  pid_t caller = gettid();
+  pid_t caller = thread_id();
   int threads = 1;
   std::atomic<uint64_t> instructions = 0;
   std::atomic<uint64_t> cycles = 0;

@@ -225,7 +225,10 @@ TEST_P(Merging, AtTheEndsOfFp32) {
   const std::vector<std::array<double, 4>> cases = {{0x1p127, 0x1p127, 1.5, 0x1p127},
                                                     {-0x1p127, 0x1p127, 2, 0x1p127},
                                                     {-0x1p127, -kInf, 1, -0x1p127},
-                                                    {kInf, 3, 1, kInf}};
+                                                    // FlashMLA marks an empty part with +infinity.
+                                                    {kInf, 3, 2, 3},
+                                                    {kInf, -kInf, 0, -kInf},
+                                                    {kInf, kInf, 0, -kInf}};
   for (const auto& each : cases) {
     run(merge_attention,
         {outs, Array(DType::fp32, {2, 1, 1}).fill([&](int64_t i) { return each.at(i); }), out, lse},

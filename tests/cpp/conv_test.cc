@@ -106,6 +106,12 @@ TEST(PackedWeights, AreRefusedFromAnotherInstructionSetOrCut) {
   EXPECT_TRUE(refused(weight.slice(0, 0, 8)).starts_with("[conv2d_3x3] weight: expected"));
   EXPECT_TRUE(
       refused(Array(DType::fp32, weight.shape)).starts_with("[conv2d_3x3] weight: expected"));
+  // After the weights: a mark, the two counts of channels, the set, and the width of its panels.
+  const int64_t panel_width_at = 40 * 3 * 36 + 4;
+  const double panel_width = weight.get(panel_width_at);
+  weight.set(panel_width_at, 2 * panel_width);  // as on another architecture
+  EXPECT_TRUE(refused(weight).ends_with("another's; pack them again"));
+  weight.set(panel_width_at, panel_width);
   set_max_isa("portable");
   if (before != "portable") {
     EXPECT_EQ(refused(weight),

@@ -60,16 +60,17 @@ size_t kept_bytes() {
   return bytes;
 }
 
-constexpr int64_t kBytes = 1 << 16;
+constexpr int64_t kProbeBytes = 1 << 16;
 
 TEST(GraphWorkspace, IsSharedByRunsAndCalls) {
-  const graph::Program program = program_that_needs(kBytes);
-  for (int i = 0; i < 3; ++i) call(program, [](auto workspace) { workspace[kBytes - 1] = {}; });
-  EXPECT_EQ(kept_bytes(), kBytes);
+  const graph::Program program = program_that_needs(kProbeBytes);
+  for (int i = 0; i < 3; ++i)
+    call(program, [](auto workspace) { workspace[kProbeBytes - 1] = {}; });
+  EXPECT_EQ(kept_bytes(), kProbeBytes);
 }
 
 TEST(GraphWorkspace, IsEachThreadsOwnAndIsFreedWithTheProgram) {
-  std::optional program = program_that_needs(kBytes);
+  std::optional program = program_that_needs(kProbeBytes);
   std::latch all_inside(3);
   std::latch all_returned(3);
   std::latch may_end(1);
@@ -78,7 +79,7 @@ TEST(GraphWorkspace, IsEachThreadsOwnAndIsFreedWithTheProgram) {
     call(*program, [&](auto workspace) {
       std::ranges::fill(workspace, mark);
       if (std::exchange(is_first_run, false)) all_inside.arrive_and_wait();
-      EXPECT_EQ(std::ranges::count(workspace, mark), kBytes);
+      EXPECT_EQ(std::ranges::count(workspace, mark), kProbeBytes);
     });
     all_returned.count_down();
     may_end.wait();
@@ -86,14 +87,14 @@ TEST(GraphWorkspace, IsEachThreadsOwnAndIsFreedWithTheProgram) {
   const std::array threads = {std::jthread(work, std::byte{1}), std::jthread(work, std::byte{2}),
                               std::jthread(work, std::byte{3})};
   all_returned.wait();
-  EXPECT_EQ(kept_bytes(), 3 * kBytes);
+  EXPECT_EQ(kept_bytes(), 3 * kProbeBytes);
   program.reset();
   EXPECT_EQ(kept_bytes(), 0);
   may_end.count_down();
 }
 
 TEST(GraphWorkspace, ShrinksToTheProgramsThatAreLeftEvenIfOneIsRunning) {
-  std::optional large = program_that_needs(kBytes);
+  std::optional large = program_that_needs(kProbeBytes);
   const graph::Program small = program_that_needs(64);
   call(*large, [](auto) {});
   call(small, [&](auto workspace) {

@@ -224,6 +224,36 @@ TEST_P(Norms, AddRmsNormHasAGradientThroughBothResults) {
   });
 }
 
+// Each group of six channels is of another kind, and must not disturb the others.
+TEST_P(Norms, AGroupIsRightWhateverItsNeighboursHold) {
+  Random random(1);
+  const Array normal = random_array(DType::fp32, {1, 25, 6}, random);
+  const Array x = Array(DType::fp32, {1, 25, 30}).fill([&](int64_t i) {
+    const double value = normal.get(i / 30 * 6 + i % 6);
+    const std::array<double, 5> kinds = {value, 3e30, i == 402 ? NAN : value, value * 0x1p100,
+                                         i == 24 ? INFINITY : value};
+    return kinds.at(i % 30 / 6);
+  });
+  double mean = 0;
+  double variance = 0;
+  for (int64_t i = 0; i < 150; ++i) mean += normal.get(i) / 150;
+  for (int64_t i = 0; i < 150; ++i) variance += std::pow(normal.get(i) - mean, 2) / 150;
+  for (const double epsilon : {1e-20, 1e-300}) {
+    const Array out(DType::fp32, x.shape);
+    run_in_exact_workspace(GroupNormArgs{.x = x, .groups = 5, .epsilon = epsilon, .out = out},
+                           context());
+    for (int64_t i = 0; i < 150; ++i) {
+      const int64_t first = i / 6 * 30 + i % 6;
+      const Exact expected = {(normal.get(i) - mean) / std::sqrt(variance), 1};
+      ASSERT_TRUE(is_close(out, first, expected));
+      ASSERT_EQ(out.get(first + 6), 0);
+      ASSERT_TRUE(std::isnan(out.get(first + 12)));
+      ASSERT_TRUE(is_close(out, first + 18, expected));
+      ASSERT_TRUE(std::isnan(out.get(first + 24)));
+    }
+  }
+}
+
 using Activations = OnBackend;
 LATENTOPS_ON_EACH_BACKEND(Activations);
 

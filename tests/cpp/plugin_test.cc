@@ -47,7 +47,7 @@ std::vector<std::string> load(const char* name, float value = 1, bool replace = 
   return register_plugin(adapt(&kept.back()->info()), replace);
 }
 
-double run(const Operator& op, int threads = 1) {
+double result_of(const Operator& op, int threads = 1) {
   const Array x(DType::fp32, {3, 5});
   const Array y(DType::fp32, {3, 2});
   const Args args{.x = x, .y = y};
@@ -73,7 +73,7 @@ TEST(Plugin, GivesShapesByItsRule) {
 TEST(Plugin, PassesOnAnExceptionFromAnyThread) {
   load("failing", NAN);
   for (const int threads : {1, 3})
-    EXPECT_EQ(refusal(ErrorKind::plugin, [&] { run(find_operator("failing"), threads); }),
+    EXPECT_EQ(refusal(ErrorKind::plugin, [&] { result_of(find_operator("failing"), threads); }),
               "[failing] the plug-in failed: no value");
 }
 
@@ -137,10 +137,11 @@ TEST(Plugin, IsReplacedWhileOtherThreadsCallIt) {
   const Operator& first = find_operator("replaced");
   const std::jthread caller([&] {
     for (double last = 0; last < 20;)
-      ASSERT_LE(std::exchange(last, run(first.latest())), run(find_operator("replaced")));
+      ASSERT_LE(std::exchange(last, result_of(first.latest())),
+                result_of(find_operator("replaced")));
   });
   for (int value = 1; value <= 20; ++value) load("replaced", static_cast<float>(value), true);
-  EXPECT_EQ(run(first), 0);
+  EXPECT_EQ(result_of(first), 0);
   EXPECT_EQ(tiling("replaced")[0].size, 2);
 }
 
@@ -156,7 +157,7 @@ TEST(Plugin, KeepsItsOperatorUnlessAReplacementIsAskedForAndFits) {
                   .ends_with("another default for count"));
   EXPECT_TRUE(
       refused(true, editing([](auto& op) { op.name = "rope"; })).ends_with("taken by a built-in"));
-  EXPECT_EQ(run(find_operator("kept")), 1);
+  EXPECT_EQ(result_of(find_operator("kept")), 1);
 }
 
 TEST(Plugin, IsRefusedForADeclarationThatABindingCouldNotFollow) {

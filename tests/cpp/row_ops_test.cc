@@ -5,7 +5,7 @@
 namespace latentops::test {
 namespace {
 
-Dims random_shape(Random& random, int64_t width) {
+Dims shape_of_rows(Random& random, int64_t width) {
   return random.pick({Dims{width}, Dims{random.between(0, 40), width},
                       Dims{2, 1, random.between(1, 9), width}, Dims{2, 1, 2, 1, 1, 3, 2, width}});
 }
@@ -29,7 +29,7 @@ TEST_P(RmsNorm, MatchesFloat64) {
   for_each_seed(200, [](Random& random) {
     const DType type = kFloats[random.between(0, 2)];
     const int64_t width = random.one_in(2) ? random.between(0, 200) : random.pick({64, 512, 2112});
-    const Array x = random_array(type, random_shape(random, width), random);
+    const Array x = random_array(type, shape_of_rows(random, width), random);
     const Array gamma = random_array(random.pick({type, DType::fp32}), {width}, random);
     const Array out(type, x.shape, random.pick({Spacing::dense, Spacing::gaps}), random);
     set_streaming(random.pick({"always", "never"}));
@@ -110,7 +110,7 @@ TEST_P(Rope, MatchesFloat64) {
   for_each_seed(300, [](Random& random) {
     const DType type = kFloats[random.between(0, 2)];
     const int64_t width = random.one_in(2) ? 2 * random.between(0, 70) : random.pick({32, 64, 128});
-    const Array x = random_array(type, random_shape(random, width), random);
+    const Array x = random_array(type, shape_of_rows(random, width), random);
     const auto angles = [&] {
       Dims shape(std::span(x.shape.begin() + random.between(0, x.rank() - 1), x.shape.end()));
       for (int axis = 0; axis < shape.rank() - 1; ++axis)

@@ -28,6 +28,7 @@ const std::vector<CacheKind> kCacheKinds = {
     {"fp8 rows", kFp8, kFp8},
     {"e5m2 bytes", DType::fp8_e5m2, DType::fp8_e5m2, CacheFormat::fp8_e5m2},
     {"fp8_ds_mla", kFp8, DType::bf16, CacheFormat::fp8_ds_mla},
+    {"fp8_ds_mla_fp16", kFp8, DType::fp16, CacheFormat::fp8_ds_mla_fp16},
     {"int8_tiled", DType::int8, DType::bf16, CacheFormat::int8_tiled},
 };
 

@@ -1,6 +1,7 @@
 // Streams, graphs, devices and workspaces.
 #include <latentops/latentops.h>
 
+#include "cuda/clock.h"
 #include "latentops/graph_passes.h"
 #include "latentops/graph_program.h"
 #include "latentops/profile.h"
@@ -41,6 +42,24 @@ class Queue : public OnGpu {
   Array lengths_ = indices({1, 1});
   Array ones_ = indices({1, 1});
 };
+
+TEST_F(Queue, AMarkIsPassedOnceItsStreamHasRun) {
+  const DeviceCall call(decode());
+  call.launch();
+  const std::function<bool()> has_passed = cuda::mark_stream(0, call.stream());
+#ifdef LATENTOPS_EMULATED_CUDA  // where a stream runs as late as it may
+  EXPECT_FALSE(has_passed());
+#endif
+  call.download();
+  EXPECT_TRUE(has_passed());
+  replay(
+      call,
+      [&] {
+        call.launch();
+        EXPECT_FALSE(cuda::mark_stream(0, call.stream()));
+      },
+      [] {});
+}
 
 TEST_F(Queue, AGraphOfAttentionFollowsLaterLengths) {
   for (const bool has_workspace : {true, false}) {

@@ -5,10 +5,14 @@ import pytest
 from support import ROOT, run
 
 
-def add_driver(folder, version):
-    """Make a library that loads as a driver would."""
+def add_driver(folder, version, chip=9):
+    """Make a library that loads as a driver would, with one GPU of that major version."""
     source = folder / "driver.c"
-    source.write_text(f"int cuDriverGetVersion(int* version) {{ *version = {version}; return 0; }}")
+    source.write_text(f"""
+        int cuInit(unsigned flags) {{ return 0; }}
+        int cuDriverGetVersion(int* version) {{ *version = {version}; return 0; }}
+        int cuDeviceGetAttribute(int* value, int which, int gpu) {{ *value = {chip}; return gpu; }}
+    """)
     run("cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1")
     return folder
 
@@ -48,3 +52,9 @@ def test_it_is_off_with_a_driver_too_old_for_nvcc(folder, tmp_path):
     printed = configure(folder, LD_LIBRARY_PATH=str(add_driver(tmp_path, 12080)))
     assert "the driver is older than nvcc" in " ".join(printed.split())
     assert "building without CUDA" in printed
+
+
+@pytest.mark.parametrize(("chip", "newest"), [(8, "12999"), (9, "12999"), (12, "12040")])
+def test_a_chip_that_gets_ptx_needs_a_driver_as_new_as_nvcc(chip, newest, tmp_path):
+    run("cc", ROOT / "cmake" / "newest-nvcc.c", "-ldl", "-o", tmp_path / "probe")
+    assert run(tmp_path / "probe", LD_LIBRARY_PATH=str(add_driver(tmp_path, 12040, chip))) == newest

@@ -21,26 +21,26 @@ def is_available():
     return "cuda" in lo.info()["backends"] and (IS_EMULATED or torch.cuda.is_available())
 
 
-def labelled_as_cuda(capsule):
+def labelled_as_cuda(capsule, kind=2):
     """Change the device in a "dltensor" capsule, where it follows the data's address."""
     prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    ctypes.c_int32.from_address(address + 8).value = 2
+    ctypes.c_int32.from_address(address + 8).value = kind
     return capsule
 
 
 class Foreign:
     """A producer of CUDA tensors that we know only through DLPack."""
 
-    def __init__(self, tensor):
-        self.tensor, self.streams = tensor, []
+    def __init__(self, tensor, kind=2):
+        self.tensor, self.kind, self.streams = tensor, kind, []
 
     def __dlpack__(self, stream=None):
         self.streams.append(stream)
-        return labelled_as_cuda(torch._C._to_dlpack(self.tensor))
+        return labelled_as_cuda(torch._C._to_dlpack(self.tensor), self.kind)
 
     def __dlpack_device__(self):
-        return 2, 0
+        return self.kind, 0
 
 
 def _emulate():

@@ -1,6 +1,7 @@
 """What is particular to CUDA tensors. The operators' own tests run on them through `backend`."""
 
 import sys
+import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import torch
 
 import gpu
 import latentops as lo
+from latentops import _native
 from latentops.cli import main, selftest
 from latentops.testing import check_op
 from support import BUILT_INS, run_python
@@ -106,6 +108,33 @@ def test_another_producer_waits_for_the_default_stream_and_brings_its_outputs(cu
         lo.LatentCache.allocate(1, 1, like=latent)
     with pytest.raises(TypeError, match="dequant_scale: expected a tensor on the rows' GPU"):
         lo.LatentCache.from_rows(latent, dequant_scale=0.5)
+
+
+def test_managed_memory_is_taken_as_the_gpus(cuda):
+    x = torch.full((4,), 3.0, device=cuda)
+    gamma = gpu.Foreign(x, kind=13)
+    assert lo.rms_norm(x, gamma, epsilon=0).tolist() == pytest.approx([3] * 4)
+    assert gamma.streams == [1]
+
+
+def test_another_librarys_temporary_is_held_until_its_kernel_has_ended(cuda, monkeypatch):
+    has_ended, mark = False, _native.mark_stream
+
+    def mark_a_slow_stream(*where):
+        has_passed = mark(*where)
+        return lambda: has_passed() and has_ended
+
+    monkeypatch.setattr(_native, "mark_stream", mark_a_slow_stream)
+    x = torch.ones(4, device=cuda)
+    temporary = gpu.Foreign(x.clone())
+    watched = weakref.ref(temporary)
+    lo.rms_norm(x, temporary)
+    del temporary
+    lo.rms_norm(x, x).tolist()
+    assert watched() is not None
+    has_ended = True
+    lo.rms_norm(x, x)
+    assert watched() is None
 
 
 @under_emulation

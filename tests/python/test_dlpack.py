@@ -56,6 +56,21 @@ def test_a_write_to_a_copy_or_to_read_only_memory_is_refused():
     assert is_untouched(call["c_kv_cache"])
 
 
+@pytest.mark.parametrize("module", ["jaxlib._jax", "jax", "tensorflow.python.framework.ops"])
+def test_an_immutable_array_is_read_but_never_written(module):
+    """Their capsules are of the old kind, which cannot say that it is read-only."""
+    immutable = type("Array", (OldProducer,), {"__module__": module})
+    subclass = type("Subclass", (immutable,), {})
+    call, x = paged_call(), np.float32([0, 0])
+    for kind in (immutable, subclass):
+        with pytest.raises(ValueError, match="k_cache: expected a writable tensor"):
+            lo.kv_rmsnorm_rope_cache(**call | {"k_cache": kind(call["k_cache"])})
+        with pytest.raises(ValueError, match="y: expected a writable tensor"):
+            lo.sigmoid(np.float32([1, 1]), out=kind(x))
+    assert is_untouched(call["k_cache"])
+    assert lo.sigmoid(immutable(x), out=np.empty_like(x)).tolist() == [0.5, 0.5]
+
+
 def test_our_structs_match_the_real_header():
     package = Path(importlib.util.find_spec("tvm_ffi").origin).parent
     compiler = os.environ.get("CXX", "c++").split()

@@ -1,6 +1,7 @@
 """The examples, and the code in the manual, run against the installed package."""
 
 import re
+import shlex
 import sys
 
 import diffusers
@@ -35,6 +36,25 @@ def test_an_example_builds_shared_and_static(language, tmp_path):
         printed = run(tmp_path / "graph")
         assert "2 x group_norm_silu" in printed
         assert printed.endswith("same results: yes\n")
+
+
+def test_the_c_example_links_by_name_and_through_pkg_config(tmp_path):
+    source, program = ROOT / "examples" / "c" / "write_cache.c", tmp_path / "program"
+    libraries = lo.pkg_config_dir().parent
+    run(
+        "cc",
+        source,
+        f"-I{libraries.parent}/include",
+        f"-L{libraries}",
+        "-llatentops",
+        "-o",
+        program,
+    )
+    assert run(program, LD_LIBRARY_PATH=str(libraries)) == EXPECTED
+    folder = run(sys.executable, "-m", "latentops", "pkg-config-dir").strip()
+    flags = run("pkg-config", "--cflags", "--libs", "latentops", PKG_CONFIG_PATH=folder)
+    run("cc", source, *shlex.split(flags), "-o", program)
+    assert run(program) == EXPECTED
 
 
 def test_the_int8_example_is_within_half_a_step():

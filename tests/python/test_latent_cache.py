@@ -51,6 +51,31 @@ def test_an_fp8_row_has_flashmlas_bytes(backend):
     assert np.array_equal(buffer.reshape(8, 656), np.hstack([p.view(np.uint8) for p in parts]))
 
 
+def test_vllms_rows_from_an_fp16_model_are_read(backend):
+    """Its CUDA writer scales by amax / 448, and keeps the rotary part in the model's type."""
+    values = rows(8)
+    tiles = values[:, :512].reshape(8, 4, 128)
+    scales = abs(tiles).max(-1, keepdims=True) / np.float32(448)
+    parts = ((tiles / scales).astype(FP8), scales, values[:, 512:].astype(np.float16))
+    buffer = np.hstack([p.view(np.uint8).reshape(8, -1) for p in parts]).reshape(2, 4, 656)
+    cache = lo.LatentCache.from_rows(buffer, format="fp8_ds_mla_fp16")
+    latent, rope = lo.cache_read(cache, np.arange(8))
+    assert np.array_equal(rope, parts[2])
+    assert np.array_equal(latent, (parts[0].astype(np.float32) * scales).reshape(8, 512))
+
+
+@pytest.mark.parametrize("format", ["fp8_ds_mla", "fp8_ds_mla_fp16"])
+def test_deepseek_v4s_rows_are_not_taken_for_narrow_ones(format):
+    buffer = np.zeros((2, 4, 584), np.uint8)
+    for latent_dim in (512, 384):
+        with pytest.raises(ValueError, match=r"rows: expected .* got 584 bytes, the size of V4's"):
+            lo.LatentCache.from_rows(buffer, latent_dim, format=format)
+    with pytest.raises(ValueError, match="rope_dim: expected 28"):
+        lo.LatentCache.from_rows(buffer, format=format, rope_dim=64)
+    assert lo.LatentCache.from_rows(buffer, format=format, rope_dim=28).rope_dim == 28
+    assert lo.LatentCache.allocate(2, 4, 512, 28, format=format).nbytes == buffer.nbytes
+
+
 def test_an_indexer_page_has_vllms_bytes(backend):
     keys, cache = rows(8, 128), np.zeros((2, 4, 132), np.uint8)
     lo.indexer_cache_write(cache, keys, np.arange(8))

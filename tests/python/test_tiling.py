@@ -35,6 +35,29 @@ def tune_to(size, op="sigmoid", **options):
         return lo.tune(op, workload, **options)
 
 
+def test_processes_that_save_together_keep_every_result(tuning):
+    ops = ["sigmoid", "silu", "gelu", "gelu_backward"]
+    printed = run_python(
+        f"""
+        import multiprocessing, latentops as lo
+        from latentops import _native
+        forking = multiprocessing.get_context("fork")
+        together = forking.Barrier(4)
+        def save(op):
+            together.wait()
+            _native.save_tuning(op)
+        for _ in range(5):
+            lo.tuning_path().unlink(missing_ok=True)
+            children = [forking.Process(target=save, args=[op]) for op in {ops}]
+            [child.start() for child in children], [child.join() for child in children]
+            print(lo.tuning_path().read_text().count(".grain"))
+        """,
+        LATENTOPS_TUNING=str(tuning),
+    )
+    assert printed.split() == ["4"] * 5
+    assert list(tuning.parent.iterdir()) == [tuning]
+
+
 def test_a_size_is_shown_set_used_and_unset():
     standard = lo.attention(Q, Q, Q)
     assert lo.tiling("attention")["keys"] == (96, "standard", 96, [48, 96, 144, 192], True)

@@ -348,17 +348,20 @@ def test_a_cache_may_be_repeated_selected_and_cropped(family):
     assert_close(patched(more, **{CACHE: cache}).logits, expected)
 
 
-@pytest.mark.parametrize("count", [0, -3, -9, -20, 4, 20, torch.tensor(-2)])
-def test_crop_is_the_installed_versions(count):
+def test_a_positive_crop_is_the_length_to_keep():
+    cache = logits_in_chunks(stock_and_patched("youtu")[1], tokens(2, 9), [9])[1]
+    for count, left in ((20, 9), (4, 4)):
+        cache.crop(count)
+        assert cache.get_seq_length() == left
+
+
+@pytest.mark.parametrize("count", [0, -3, -9, -20, torch.tensor(-2)])
+def test_crop_removes_what_the_stock_cache_does(count):
     def cropped(model):
         cache = logits_in_chunks(model, tokens(2, 9), [9])[1]
-        try:
-            cache.crop(count)
-            refusal = None
-        except ValueError as error:
-            refusal = str(error)
+        cache.crop(count)
         cache.batch_repeat_interleave(2)
-        return refusal, cache.get_seq_length(), cache.is_initialized, cache.layers[0].keys.shape
+        return cache.get_seq_length(), cache.is_initialized, cache.layers[0].keys.shape
 
     stock, patched = stock_and_patched("youtu")
     assert cropped(patched) == cropped(stock)

@@ -39,6 +39,11 @@ def _show_cmake_dir(_: argparse.Namespace) -> int:
     return 0
 
 
+def _show_pkg_config_dir(_: argparse.Namespace) -> int:
+    print(lo.pkg_config_dir())
+    return 0
+
+
 def _add_kit_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     new_op = add("new-op", help="write a plug-in project with one working operator")
     new_op.add_argument("name", metavar="NAME", help="the operator's, as in latentops.ops.NAME")
@@ -80,6 +85,8 @@ def _parser() -> argparse.ArgumentParser:
 
     cmake = commands.add_parser("cmake-dir", help="print the value for CMake's latentops_DIR")
     cmake.set_defaults(run=_show_cmake_dir)
+    pkg_config = commands.add_parser("pkg-config-dir", help="print the value for PKG_CONFIG_PATH")
+    pkg_config.set_defaults(run=_show_pkg_config_dir)
     _add_kit_commands(commands.add_parser)
     return parser
 

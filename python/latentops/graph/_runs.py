@@ -47,9 +47,11 @@ class NativeRun:
     ):
         self._run = _native.Run(core, first)
         self.inputs, fresh = self._run.inputs(), self._run.results()
-        placed = [value for value in made if value in needed and value not in fresh]
+        new = set(fresh)
+        placed = [value for value in made if value in needed and value not in new]
         self.results = fresh + placed
         self.written = [i for i, value in enumerate(self.inputs) if value in written]
+        self._is_written = frozenset(self.written)
         self.arena_size = core.arena_size if any(core.value(v)[2] >= 0 for v in made) else 0
         self._fresh = [_describe(core, value) for value in fresh]
         self._placed = [_describe(core, value) for value in placed]
@@ -62,7 +64,7 @@ class NativeRun:
     def fill(
         self, arena: Tensor | None, inputs: Sequence[Tensor], results: Sequence[Tensor]
     ) -> None:
-        given = [x if i in self.written else _fit_to_read(x) for i, x in enumerate(inputs)]
+        given = [x if i in self._is_written else _fit_to_read(x) for i, x in enumerate(inputs)]
         self._run(arena, *given, *results)
         if self.written:
             increment_versions([inputs[i] for i in self.written])
@@ -76,7 +78,7 @@ class NativeRun:
 
     def as_operator(self, *inputs: Tensor) -> list[Tensor]:
         """The same, for Inductor. `sizes` is there for its cache, which outlives the numbers."""
-        read = [x for i, x in enumerate(inputs) if i not in self.written]
+        read = [x for i, x in enumerate(inputs) if i not in self._is_written]
         if not self.written:
             return list(torch.ops.latentops._run(self.number, repr(self._fresh), read))
         results = self.new_results(inputs[0])

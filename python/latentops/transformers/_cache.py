@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn, cast
 
 import numpy as np
 import torch
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache
 
 from latentops._cache import Format, LatentCache, cache_read, cache_write
 from latentops._pages import Mask, PagedBatch
@@ -139,13 +139,9 @@ class PagedCache(DynamicCache):
         return self.pages.columns
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Remove the last -n tokens."""
-        # To transformers 5.17 a positive n is the length to keep, and later versions refuse it.
-        # Cropping a stock layer of our length gives the installed version's answer.
-        stock, tokens = cast(Any, DynamicLayer)(), torch.zeros(self.pages.columns, 1, device="cpu")
-        stock.update(tokens, tokens)
-        stock.crop(operator.index(tokens_to_remove))
-        self.pages.truncate(stock.get_seq_length())
+        """Remove the last -n tokens. A positive n is the number to keep."""
+        count = operator.index(tokens_to_remove)
+        self.pages.truncate(count if count > 0 else max(0, self.pages.columns + count))
 
     def reset(self) -> None:
         """Empty the cache, and free its memory. The layers stay, uninitialised."""

@@ -24,8 +24,8 @@ const CachePart& values_of(const Attention& attention) {
 }
 
 // What all workers share. Construction only lays out the workspace.
-struct Plan {
-  Plan(const Attention& given, const Context& context, Arena& arena)
+struct AttendPlan {
+  AttendPlan(const Attention& given, const Context& context, Arena& arena)
       : attention(given),
         scoring(given.scoring),
         columns(values_of(given).width),
@@ -52,9 +52,9 @@ struct Plan {
 };
 
 // A state is a Softmax for each panel of the task.
-class Worker {
+class AttendWorker {
  public:
-  Worker(const Plan& plan, Arena& arena)
+  AttendWorker(const AttendPlan& plan, Arena& arena)
       : plan_(plan),
         attention_(plan.attention),
         scorer_(plan.scoring, plan.block, plan.tile_keys, arena),
@@ -212,7 +212,7 @@ class Worker {
     }
   }
 
-  const Plan& plan_;
+  const AttendPlan& plan_;
   const Attention& attention_;
   const TileKernels* kernels_ = nullptr;
   StoreRows store_ = nullptr;
@@ -234,15 +234,15 @@ bool is_empty(const Attention& attention) {
 size_t attention_workspace(const Attention& attention, const Context& context) {
   if (is_empty(attention)) return 0;
   Arena arena;
-  const Plan plan(attention, context, arena);
-  return arena.size() + workers_bytes<Worker>(plan);
+  const AttendPlan plan(attention, context, arena);
+  return arena.size() + workers_bytes<AttendWorker>(plan);
 }
 
 void attend(const Attention& attention, const Context& context) {
   if (is_empty(attention)) return;
   Arena arena(context.workspace);
-  Plan plan(attention, context, arena);
-  run_workers<Worker>(plan, arena, context);
+  AttendPlan plan(attention, context, arena);
+  run_workers<AttendWorker>(plan, arena, context);
 }
 
 }  // namespace latentops::cpu

@@ -12,7 +12,7 @@ void KeyTile::find(const Sequences& sequences, int64_t sequence, const CacheLayo
   count = 0;
   run_count = 0;
   while (end < limit && count < most) {
-    const int64_t slot = sequences.slot_of(sequence, end, layout.page_size);
+    const int64_t slot = sequences.slot_of(sequence, end, layout);
     int64_t rows = 1;
     if (slot >= 0) {
       const int64_t page = layout.page_of(slot);

@@ -114,6 +114,7 @@ bool Schedule::open_next_task() {
 
 bool Schedule::renew(Ticket& ticket) {
   const std::scoped_lock lock(mutex_);
+  if (is_abandoned_) return false;
   if (ticket.total != nullptr && ticket.end_part == ticket.task.parts) ticket.total->in_use = false;
   if (open_.end_part < open_.task.parts) {
     open_.first_part = open_.end_part++;
@@ -121,7 +122,7 @@ bool Schedule::renew(Ticket& ticket) {
     // Every other total in use has a ticket that another worker holds, so one is free.
     open_.total = std::ranges::find(totals_, totals_ + workers_, false, &Total::in_use);
     open_.total->in_use = true;
-    open_.total->parts_folded = 0;
+    open_.total->parts_folded.reset();
     const double work = work_of(open_.task.rows, static_cast<double>(open_.task.keys));
     work_left_ = std::max(0.0, work_left_ - work);
     open_.first_part = 0;
@@ -131,6 +132,12 @@ bool Schedule::renew(Ticket& ticket) {
   }
   ticket = open_;
   return true;
+}
+
+void Schedule::abandon() {
+  const std::scoped_lock lock(mutex_);
+  is_abandoned_ = true;
+  for (int i = 0; i < workers_; ++i) totals_[i].parts_folded.abandon();
 }
 
 }  // namespace latentops::cpu

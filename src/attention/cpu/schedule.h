@@ -6,13 +6,13 @@
 // takes a whole task; the last ones are shared part by part.
 #pragma once
 
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
 
 #include "attention/attention.h"
 #include "core/arena.h"
+#include "core/progress.h"
 
 namespace latentops::cpu {
 
@@ -47,7 +47,7 @@ void for_each_row(const Task& task, int64_t group, int first, int count, Visit v
 // A task's total, while the task is in progress.
 struct alignas(Arena::kAlignment) Total {
   std::byte* state = nullptr;
-  std::atomic<int> parts_folded = 0;
+  Progress parts_folded;
   bool in_use = false;
 };
 
@@ -74,6 +74,8 @@ class Schedule {
 
   // Hands back a ticket that is done, if any, and gets the next. False if there is none.
   bool renew(Ticket& ticket);
+  // For a worker that cannot finish its ticket: no more are given out, and no worker waits for it.
+  void abandon();
 
  private:
   int workers_for(double rows_by_keys, int most) const;
@@ -92,6 +94,7 @@ class Schedule {
   std::byte* states_;
 
   std::mutex mutex_;
+  bool is_abandoned_ = false;
   Ticket open_;           // the last that was given out
   double work_left_ = 0;  // rows times keys, in the tasks that follow it
 };

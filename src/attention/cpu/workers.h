@@ -2,22 +2,26 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstdint>
 #include <utility>
 
 #include "attention/cpu/key_tile.h"
 #include "attention/cpu/schedule.h"
-#include "core/spin.h"
+#include "core/interrupt.h"
 #include "cpu/parallel.h"
 
 namespace latentops::cpu {
+
+// Longer than a fold takes, and much shorter than a part.
+inline constexpr std::chrono::microseconds kWaitForFold{15};
 
 // Runs tickets until none is left. Of a Worker it needs:
 //   start(task), clear(task, state), add(task, tile, state, ahead), fold(task, total, state),
 //   finish(task, total), list_ahead(task, next tile, ahead), and spare_state().
 template <class Worker>
 void work_on(Schedule& schedule, const Scoring& scoring, int tile_keys, PrefetchList& ahead,
-             Worker& worker) {
+             InterruptCheck check_interrupt, Worker& worker) {
   std::array<KeyTile, 2> tiles;
   int64_t started = -1;
   for (Ticket ticket; schedule.renew(ticket);) {
@@ -39,13 +43,14 @@ void work_on(Schedule& schedule, const Scoring& scoring, int tile_keys, Prefetch
         find(*next, tile->end, part);
         is_last = next->count == 0;
         if (is_last) find(*next, task.start_of(next_part), next_part);
+        check_interrupt();
         worker.list_ahead(task, *next, ahead);
         worker.add(task, *tile, state, ahead);
       }
       // The parts before this one were given out earlier, so running threads hold them.
-      wait_until([&] { return ticket.total->parts_folded == part; });
+      if (!ticket.total->parts_folded.wait_for(part, kWaitForFold)) return;
       if (part > 0) worker.fold(task, ticket.total->state, state);
-      ticket.total->parts_folded = part + 1;
+      ticket.total->parts_folded.advance();
     }
     if (ticket.end_part == task.parts) worker.finish(task, ticket.total->state);
   }
@@ -69,10 +74,17 @@ template <class Worker, class Plan>
 void run_workers(Plan& plan, const Arena& arena, const Context& context) {
   const int workers = plan.schedule.start();
   const TileKernels& kernels = tile_kernels(plan.may_round_to_bf16());
+  const InterruptCheck check_interrupt;
   parallel_with<Prefetching<Worker, Plan>>(
       plan, arena, context, workers, workers, [&](auto& own, int64_t, int64_t) {
         own.worker.prepare(kernels);
-        work_on(plan.schedule, plan.scoring, plan.tile_keys, own.ahead, own.worker);
+        try {
+          work_on(plan.schedule, plan.scoring, plan.tile_keys, own.ahead, check_interrupt,
+                  own.worker);
+        } catch (...) {  // An interrupt, or a table that has changed since its check.
+          plan.schedule.abandon();
+          throw;
+        }
       });
 }
 

@@ -46,8 +46,8 @@ bool sequences_join_up(const FusedWrite& write) {
 }
 
 // What all workers share. Construction only lays out the workspace.
-struct Plan {
-  Plan(const FusedWrite& fused, int threads, Arena& arena)
+struct WritePlan {
+  WritePlan(const FusedWrite& fused, int threads, Arena& arena)
       : write(fused),
         other(write.value ? write.value : write.rotary),
         chunked(!write.latent_part.layout.rows_are_contiguous()),
@@ -106,9 +106,9 @@ struct Plan {
 };
 
 // One thread's buffers, and its loop over batches of tokens.
-class Worker {
+class WriteWorker {
  public:
-  Worker(const Plan& plan, Arena& arena)
+  WriteWorker(const WritePlan& plan, Arena& arena)
       : plan_(plan),
         write_(plan.write),
         normed_(reader(write_.normed, arena)),
@@ -254,7 +254,7 @@ class Worker {
     for_each_group(batch.count, [&](int first, int count) { kernel(job, first, count); });
   }
 
-  const Plan& plan_;
+  const WritePlan& plan_;
   const FusedWrite& write_;
   RowReader normed_;
   RowReader other_;
@@ -271,20 +271,21 @@ class Worker {
 size_t fused_write_workspace(const FusedWrite& write, int threads) {
   if (is_empty(write)) return 0;
   Arena arena;
-  const Plan plan(write, threads, arena);
-  return arena.size() + plan.workers * bytes_of<Worker>(plan);
+  const WritePlan plan(write, threads, arena);
+  return arena.size() + plan.workers * bytes_of<WriteWorker>(plan);
 }
 
 void fused_write(const FusedWrite& write, const Context& context) {
   if (is_empty(write)) return;
   Arena arena(context.workspace);
-  Plan plan(write, context.threads, arena);
+  WritePlan plan(write, context.threads, arena);
   plan.prepare();
-  parallel_with<Worker>(plan, arena, context, plan.workers, write.tokens(),
-                        [&](Worker& worker, int64_t begin, int64_t end) {
-                          worker.write_tokens(begin, end, static_cast<bool>(write.key_out));
-                        });
-  if (plan.slots.turn_to_held_back()) Worker(plan, arena).write_tokens(0, write.tokens(), false);
+  parallel_with<WriteWorker>(plan, arena, context, plan.workers, write.tokens(),
+                             [&](WriteWorker& worker, int64_t begin, int64_t end) {
+                               worker.write_tokens(begin, end, static_cast<bool>(write.key_out));
+                             });
+  if (plan.slots.turn_to_held_back())
+    WriteWorker(plan, arena).write_tokens(0, write.tokens(), false);
 }
 
 }  // namespace latentops::cpu

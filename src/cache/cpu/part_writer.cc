@@ -46,8 +46,7 @@ void PartWriter::prepare(const RowKernels& kernels, DType from, bool normalises,
   store_ = kernels.store({.from = from,
                           .to = part_.type,
                           .normalises = normalises,
-                          .chunked = chunked,
-                          .mode = mode_});
+                          .is_plain = !chunked && !streams()});
   if (scale_ == nullptr) return;
   fill_table(*part_.scale, table_size_, scale_);
   if (part_.scale_divides) std::fill_n(scale_, table_size_, 1 / scale_[0]);

@@ -25,6 +25,7 @@ class PartWriter {
   void locate(int count, const int64_t* slots, int64_t head, StoreJob& job) const {
     const CacheLayout layout = part_.layout;
     job.width = part_.width;
+    job.mode = mode_;
     job.chunk_stride = layout.chunk_stride;
     job.scale = scale_ + head * table_pitch_;
     job.offset = offset_ + head * table_pitch_;

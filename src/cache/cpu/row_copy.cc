@@ -102,8 +102,8 @@ class PartCopy {
 };
 
 // Construction only lays out the workspace.
-struct Plan {
-  Plan(const RowCopy& given, int threads, Arena& arena)
+struct CopyPlan {
+  CopyPlan(const RowCopy& given, int threads, Arena& arena)
       : copy(given),
         tokens(copy.source_slots->shape[0]),
         workers(workers_for(tokens, copy.target.latent.row_bytes() + copy.target.rope.row_bytes(),
@@ -119,9 +119,9 @@ struct Plan {
   std::optional<SlotPlan> slots;
 };
 
-class Worker {
+class CopyWorker {
  public:
-  Worker(const Plan& plan, Arena& arena)
+  CopyWorker(const CopyPlan& plan, Arena& arena)
       : plan_(plan),
         latent_(plan.copy.source.latent, plan.copy.target.latent, Reorder::none, arena),
         rope_(plan.copy.source.rope, plan.copy.target.rope, plan.copy.reorder, arena) {}
@@ -144,7 +144,7 @@ class Worker {
   }
 
  private:
-  const Plan& plan_;
+  const CopyPlan& plan_;
   PartCopy latent_;
   PartCopy rope_;
 };
@@ -153,20 +153,20 @@ class Worker {
 
 size_t row_copy_workspace(const RowCopy& copy, int threads) {
   Arena arena;
-  const Plan plan(copy, threads, arena);
-  return arena.size() + plan.workers * bytes_of<Worker>(plan);
+  const CopyPlan plan(copy, threads, arena);
+  return arena.size() + plan.workers * bytes_of<CopyWorker>(plan);
 }
 
 void copy_rows(const RowCopy& copy, const Context& context) {
   Arena arena(context.workspace);
-  Plan plan(copy, context.threads, arena);
+  CopyPlan plan(copy, context.threads, arena);
   if (plan.tokens == 0) return;
   if (plan.slots) plan.slots->fill();
-  parallel_with<Worker>(
+  parallel_with<CopyWorker>(
       plan, arena, context, plan.workers, plan.tokens,
-      [&](Worker& worker, int64_t begin, int64_t end) { worker.copy_tokens(begin, end); });
+      [&](CopyWorker& worker, int64_t begin, int64_t end) { worker.copy_tokens(begin, end); });
   if (plan.slots && plan.slots->turn_to_held_back())
-    Worker(plan, arena).copy_tokens(0, plan.tokens);
+    CopyWorker(plan, arena).copy_tokens(0, plan.tokens);
 }
 
 }  // namespace latentops::cpu

@@ -101,9 +101,11 @@ DecodeRows pick_decode_to(DType from, Scaling scaling) {
 inline DecodeRows pick_decode(DType from, Scaling scaling, DType to) {
 #if defined(LATENTOPS_BF16_DOT)
   if (to == DType::bf16) return pick_decode_to<Bf16>(from, scaling);
-#endif
+  return codec_kernels_for<kBaseIsa>().decode(from, scaling, to);
+#else
   if (to != DType::fp32) no_kernel_for(name_of(to));
   return pick_decode_to<float>(from, scaling);
+#endif
 }
 
 LATENTOPS_ISA_END

@@ -3,47 +3,65 @@
 #include "cpu/norms/gradient.h"
 #include "cpu/norms/rows.h"
 
-namespace latentops::cpu {
+LATENTOPS_ISA_BEGIN
 namespace {
-
-namespace isa = LATENTOPS_ISA_NAME;
 
 // Only the activations that some operator pairs with each kind of norm are built.
 NormKernel<RowNormJob> pick_rows(DType type, Activation activation) {
   return visit_float(type, [&]<class T>(T) -> NormKernel<RowNormJob> {
-    if (activation == Activation::silu) no_kernel_for("silu after a row's norm");
-    return activation == Activation::gelu        ? isa::NormRows<T, Activation::gelu>::run
-           : activation == Activation::gelu_tanh ? isa::NormRows<T, Activation::gelu_tanh>::run
-                                                 : isa::NormRows<T, Activation::none>::run;
+    if constexpr (kIsInherited<T>) {
+      return norm_kernels_for<kBaseIsa>().rows(type, activation);
+    } else {
+      if (activation == Activation::silu) no_kernel_for("silu after a row's norm");
+      return activation == Activation::gelu        ? NormRows<T, Activation::gelu>::run
+             : activation == Activation::gelu_tanh ? NormRows<T, Activation::gelu_tanh>::run
+                                                   : NormRows<T, Activation::none>::run;
+    }
   });
 }
 
 NormKernel<ColumnNormJob> pick_columns(DType type, Activation activation) {
   return visit_float(type, [&]<class T>(T) -> NormKernel<ColumnNormJob> {
-    if (activation == Activation::silu) return isa::NormColumns<T, Activation::silu>::run;
-    if (activation != Activation::none) no_kernel_for("gelu after a group's norm");
-    return isa::NormColumns<T, Activation::none>::run;
+    if constexpr (kIsInherited<T>) {
+      return norm_kernels_for<kBaseIsa>().columns(type, activation);
+    } else {
+      if (activation == Activation::silu) return NormColumns<T, Activation::silu>::run;
+      if (activation != Activation::none) no_kernel_for("gelu after a group's norm");
+      return NormColumns<T, Activation::none>::run;
+    }
   });
 }
 
 NormKernel<ColumnSumsJob> pick_column_sums(DType type) {
-  return visit_float(
-      type, []<class T>(T) -> NormKernel<ColumnSumsJob> { return isa::ColumnSums<T>::run; });
+  return visit_float(type, [&]<class T>(T) -> NormKernel<ColumnSumsJob> {
+    if constexpr (kIsInherited<float>) {
+      return norm_kernels_for<kBaseIsa>().column_sums(type);
+    } else {
+      return ColumnSums<T>::run;
+    }
+  });
 }
 
 NormKernel<NormGradientJob> pick_gradient(Activation activation) {
   return visit_activation(activation, []<Activation kActivation>() -> NormKernel<NormGradientJob> {
-    return isa::norm_gradient<kActivation>;
+    if constexpr (kIsInherited<float>) {
+      return norm_kernels_for<kBaseIsa>().gradient(kActivation);
+    } else {
+      return norm_gradient<kActivation>;
+    }
   });
 }
 
+constexpr NormKernels kNormKernels = {pick_rows, pick_column_sums, pick_columns, pick_gradient};
+
 }  // namespace
+LATENTOPS_ISA_END
+
+namespace latentops::cpu {
 
 template <>
 const NormKernels& norm_kernels_for<Isa::LATENTOPS_ISA_NAME>() {
-  static constexpr NormKernels kKernels = {pick_rows, pick_column_sums, pick_columns,
-                                           pick_gradient};
-  return kKernels;
+  return LATENTOPS_ISA_NAME::kNormKernels;
 }
 
 }  // namespace latentops::cpu

@@ -24,39 +24,58 @@ struct RotaryRow {
             job.out + r * job.out_pitch + start};
   }
 
-  // out = kept * cos + turned * sin, for two vectors from start + at.
-  template <class End>
-  LATENTOPS_INLINE void mix(Two kept, Two turned, int64_t start, int64_t at, End end) const {
-    const Two c = load_two(cos + start, at, end);
-    const Two s = load_two(sin + start, at, end);
-    store(out + start, at, end, fma(turned.a, s.a, kept.a * c.a));
-    store(out + start, at + kLanes, end, fma(turned.b, s.b, kept.b * c.b));
+  // out = kept * cos + turned * sin, for two vectors from `at`.
+  LATENTOPS_INLINE void mix(Two kept, Two turned, int64_t at) const {
+    const Two c = load_two(cos, at, Whole{});
+    const Two s = load_two(sin, at, Whole{});
+    store(out + at, fma(turned.a, s.a, kept.a * c.a));
+    store(out + at + kLanes, fma(turned.b, s.b, kept.b * c.b));
   }
 
-  // Pairs [at, at + kPairStep) of `half`, or those of them before `end`.
-  template <RopeStyle kStyle, class End>
-  LATENTOPS_INLINE void step(int64_t half, int64_t at, End end) const {
+  // Pairs [at, at + kPairStep) of `half`.
+  template <RopeStyle kStyle>
+  LATENTOPS_INLINE void step(int64_t half, int64_t at) const {
     if constexpr (kStyle == RopeStyle::pairs) {
 #pragma GCC unroll 2
       for (int64_t i = 0; i < 2; ++i) {
-        const Two pairs = load_two(x, 2 * at + i * kPairStep, twice(end));
-        mix(pairs, {quarter_turn(pairs.a), quarter_turn(pairs.b)}, 0, 2 * at + i * kPairStep,
-            twice(end));
+        const Two pairs = load_two(x, 2 * at + i * kPairStep, Whole{});
+        mix(pairs, {quarter_turn(pairs.a), quarter_turn(pairs.b)}, 2 * at + i * kPairStep);
       }
     } else {
       Two first;
       Two second;
       if constexpr (kStyle == RopeStyle::halves) {
-        first = load_two(x, at, end);
-        second = load_two(x + half, at, end);
+        first = load_two(x, at, Whole{});
+        second = load_two(x, half + at, Whole{});
       } else {
-        const Two low = load_pairs(x, 2 * at, twice(end));
-        const Two high = load_pairs(x, 2 * at + kPairStep, twice(end));
+        const Two low = load_pairs(x, 2 * at, Whole{});
+        const Two high = load_pairs(x, 2 * at + kPairStep, Whole{});
         first = {low.a, high.a};
         second = {low.b, high.b};
       }
-      mix(first, {-second.a, -second.b}, 0, at, end);
-      mix(second, first, half, at, end);
+      mix(first, {-second.a, -second.b}, at);
+      mix(second, first, half + at);
+    }
+  }
+
+  // The same for one vector, which may be cut short by `end`.
+  template <class End>
+  LATENTOPS_INLINE void mix(Vec kept, Vec turned, int64_t at, End end) const {
+    store(out, at, end, fma(turned, load(sin, at, end), kept * load(cos, at, end)));
+  }
+
+  // Pairs [at, at + kLanes) of `half`, or those of them before `end`.
+  template <RopeStyle kStyle, class End>
+  LATENTOPS_INLINE void half_step(int64_t half, int64_t at, End end) const {
+    if constexpr (kStyle == RopeStyle::pairs) {
+      const Two pairs = load_two(x, 2 * at, twice(end));
+      mix(pairs.a, quarter_turn(pairs.a), 2 * at, twice(end));
+      mix(pairs.b, quarter_turn(pairs.b), 2 * at + kLanes, twice(end));
+    } else {
+      const Two v = kStyle == RopeStyle::halves ? Two{load(x, at, end), load(x + half, at, end)}
+                                                : load_pairs(x, 2 * at, twice(end));
+      mix(v.a, -v.b, at, end);
+      mix(v.b, v.a, half + at, twice(end));
     }
   }
 };
@@ -68,8 +87,8 @@ template <RopeStyle kStyle, class Row>
     for (int64_t start = 0; start < job.width; start += job.part) {
       const Row row = Row::of(job, r, start);
       int64_t at = 0;
-      for (; at + kPairStep <= half; at += kPairStep) row.template step<kStyle>(half, at, Whole{});
-      if (at < half) row.template step<kStyle>(half, at, half);
+      for (; at + kLanes <= half; at += kLanes) row.template half_step<kStyle>(half, at, Whole{});
+      if (at < half) row.template half_step<kStyle>(half, at, half);
     }
   }
 }
@@ -95,7 +114,7 @@ void rotate(const RotateJob& job, int first, int count) {
     prefetch_group<Sin>(job.sin, first, at);
     Row row = Row::of(job, first, 0);
     for (int r = 0; r < kGroup; ++r) {
-      row.template step<kStyle>(half, at, Whole{});
+      row.template step<kStyle>(half, at);
       row = {bytes_after(row.x, job.x.stride), bytes_after(row.cos, job.cos.stride),
              bytes_after(row.sin, job.sin.stride), row.out + job.out_pitch};
     }
@@ -115,12 +134,17 @@ RotateRows pick_style(RopeStyle style) {
   }
 }
 
-inline RotateRows pick_rotate(DType type, DType cos, DType sin, RopeStyle style) {
-  return visit_float(type, [&]<class T>(T) {
-    return visit_float(cos, [&]<class Cos>(Cos) {
-      return visit_float(sin, [&]<class Sin>(Sin) { return pick_style<T, Cos, Sin>(style); });
+template <bool kInherits = kIsInherited<float>>
+RotateRows pick_rotate(DType type, DType cos, DType sin, RopeStyle style) {
+  if constexpr (kInherits) {
+    return row_kernels_for<kBaseIsa>().rotate(type, cos, sin, style);
+  } else {
+    return visit_float(type, [&]<class T>(T) {
+      return visit_float(cos, [&]<class Cos>(Cos) {
+        return visit_float(sin, [&]<class Sin>(Sin) { return pick_style<T, Cos, Sin>(style); });
+      });
     });
-  });
+  }
 }
 
 LATENTOPS_ISA_END

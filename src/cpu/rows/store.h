@@ -106,31 +106,60 @@ struct SquareSums {
   }
 };
 
+// Where a row's byte lies, from its first.
+LATENTOPS_INLINE int64_t place_of(uint64_t byte, int64_t chunk_stride) {
+  return static_cast<int64_t>(byte / kChunkBytes * chunk_stride + byte % kChunkBytes);
+}
+
+template <StoreMode kMode, bool kInChunks, int kRows>
+LATENTOPS_INLINE void put_each(std::byte* const (&rows)[kRows], int64_t at, int64_t chunk_stride,
+                               const Packed (&vectors)[kRows]) {
+#pragma GCC unroll 4
+  for (int r = 0; r < kRows; ++r) {
+    kInChunks ? put_chunks<kMode>(rows[r] + at, chunk_stride, vectors[r])
+              : put<kMode>(rows[r] + at, vectors[r]);
+  }
+}
+
+// Puts a vector at the same byte of each row, in any mode and layout. The branches are well
+// predicted, and such stores wait for memory anyway. A kernel for each case would take minutes to
+// compile.
+template <int kRows>
+LATENTOPS_INLINE void put_column(StoreMode mode, std::byte* const (&rows)[kRows], int64_t byte,
+                                 int64_t chunk_stride, const Packed (&vectors)[kRows]) {
+  const int64_t at = place_of(byte, chunk_stride);
+  if (!kCanStream || mode == StoreMode::cached) {
+    put_each<StoreMode::cached, true>(rows, at, chunk_stride, vectors);
+  } else if (mode == StoreMode::stream_16) {
+    put_each<StoreMode::stream_16, true>(rows, at, chunk_stride, vectors);
+  } else if (kVectorBytes > kChunkBytes && chunk_stride != kChunkBytes) {
+    put_each<StoreMode::stream, true>(rows, at, chunk_stride, vectors);
+  } else {
+    put_each<StoreMode::stream, false>(rows, at, chunk_stride, vectors);
+  }
+}
+
 template <class From, class To, bool kNormalises>
 struct Store {
   template <class End>
   using Encode = Encoder<From, To, kNormalises, End>;
   static constexpr int64_t kStep = Encode<Whole>::kStep;
 
-  // Where value `at` lies in a stored row.
-  LATENTOPS_INLINE static int64_t place(uint64_t at, int64_t chunk_stride) {
-    return static_cast<int64_t>(at * sizeof(To) / kChunkBytes * chunk_stride +
-                                at * sizeof(To) % kChunkBytes);
-  }
-
   // The full vectors of kRows rows, column by column. Where neighbouring rows' chunks share a cache
   // line, that order fills the line at once. Calls also(r, at) before each vector.
-  template <int kRows, StoreMode kMode, bool kChunked, class Also>
+  // kPlain promises contiguous rows and cached stores.
+  template <int kRows, bool kPlain, class Also>
   LATENTOPS_INLINE static void vectors(const StoreJob& job, const From* x, Four factors, int first,
                                        Also& also) {
     const int64_t stride = job.x.stride;
-    const int64_t chunk_stride = job.chunk_stride;
     const int64_t end = job.width & -kStep;
     const float* const gamma = job.gamma;
     const float* const scale = job.scale;
     const float* const offset = job.offset;
-    ReadAhead<From> ahead(x, job.x, end);
+    const int64_t chunk_stride = job.chunk_stride;
+    const StoreMode mode = job.mode;
     std::byte* to[kRows];
+    ReadAhead<From> ahead(x, job.x, end);
     Vec factor[kRows];
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
@@ -140,16 +169,14 @@ struct Store {
     for (int64_t at = 0; at < end; at += kStep) {
       ahead.template ask_for<kRows * kStep>();
       const Encode<Whole> encode(gamma, scale, offset, at, {});
+      Packed stored[kRows];
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; ++r) {
         also(r, at);
-        const Packed stored = encode(bytes_after(x, r * stride), factor[r]);
-        if constexpr (kChunked) {
-          put_chunks<kMode>(to[r] + place(at, chunk_stride), chunk_stride, stored);
-        } else {
-          put<kMode>(to[r] + at * sizeof(To), stored);
-        }
+        stored[r] = encode(bytes_after(x, r * stride), factor[r]);
+        if constexpr (kPlain) store(to[r] + at * sizeof(To), stored[r]);
       }
+      if constexpr (!kPlain) put_column(mode, to, at * sizeof(To), chunk_stride, stored);
     }
   }
 
@@ -157,68 +184,68 @@ struct Store {
   [[gnu::noinline]] static void tail(const StoreJob& job, Measured<From> row, std::byte* to) {
     const int64_t at = job.width & -kStep;
     const Encode<int64_t> encode(job.gamma, job.scale, job.offset, at, job.width);
-    store_first(to + place(at, job.chunk_stride), encode(row.x, splat(row.factor)),
+    store_first(to + place_of(at * sizeof(To), job.chunk_stride), encode(row.x, splat(row.factor)),
                 (job.width - at) * int64_t{sizeof(To)});
   }
 
-  template <StoreMode kMode, bool kChunked>
-  [[gnu::noinline]] static void one_by_one(const StoreJob& job, int first, int count) {
+  template <bool kPlain>
+  [[gnu::noinline]] static void one_by_one(StoreJob& job, int first, int count) {
     for (int r = first; r < first + count; ++r) {
       if (job.to[r] == nullptr) continue;
       const auto row =
           kNormalises ? measure_row<From>(job, r) : Measured<From>{job.x.row<From>(r), 1};
       const Nothing nothing;
-      vectors<1, kMode, kChunked>(job, row.x, Four{row.factor}, r, nothing);
+      vectors<1, kPlain>(job, row.x, Four{row.factor}, r, nothing);
       if (job.width % kStep != 0) tail(job, row, job.to[r]);
     }
   }
 
   // Chunked rows that are not neighbours share no cache lines, and are faster one by one.
-  template <bool kChunked>
-  LATENTOPS_INLINE static bool suit_a_group(std::byte* const* to) {
+  template <bool kPlain>
+  LATENTOPS_INLINE static bool suit_a_group(const StoreJob& job, int first) {
+    std::byte* const* const to = &job.to[first];
     return to[0] != nullptr && to[1] != nullptr && to[2] != nullptr && to[3] != nullptr &&
-           (!kChunked || to[1] == to[0] + kChunkBytes);
+           (kPlain || job.chunk_stride == kChunkBytes || to[1] == to[0] + kChunkBytes);
   }
 
   // While one group is stored, the next is measured. That work fills the time that the stores
   // wait for memory, and its square root is ready before it is needed.
-  template <StoreMode kMode, bool kChunked>
+  template <bool kPlain>
   static void group(StoreJob& job, int first, int count) {
     const From* x = job.x.row<From>(first);
     const bool measured = std::exchange(job.measured_rows, nullptr) == x;
-    if (count < kGroup || job.width % kStep != 0 || !suit_a_group<kChunked>(&job.to[first])) {
-      return one_by_one<kMode, kChunked>(job, first, count);
+    if (count < kGroup || job.width % kStep != 0 || !suit_a_group<kPlain>(job, first)) {
+      return one_by_one<kPlain>(job, first, count);
     }
     Four factors{};
     if constexpr (kNormalises) {
       factors = measured ? load_as<Four>(job.factors.data()) : measure_group<From>(job, first);
-      if (factors[0] == 0) return one_by_one<kMode, kChunked>(job, first, count);
+      if (factors[0] == 0) return one_by_one<kPlain>(job, first, count);
     }
     if constexpr (kNormalises && kStep >= 2 * kLanes) {
       const bool has_next = first + 2 * kGroup <= job.x.count;
       SquareSums<From, kStep> next{has_next ? job.x.row<From>(first + kGroup) : x, job.x.stride};
-      vectors<kGroup, kMode, kChunked>(job, x, factors, first, next);
+      vectors<kGroup, kPlain>(job, x, factors, first, next);
       if (!has_next) return;
       store(job.factors.data(),
             factors_of(sums(next.sum[0], next.sum[1], next.sum[2], next.sum[3]), job));
       job.measured_rows = next.x;
     } else {
       const Nothing nothing;
-      vectors<kGroup, kMode, kChunked>(job, x, factors, first, nothing);
+      vectors<kGroup, kPlain>(job, x, factors, first, nothing);
     }
   }
 
-  template <StoreMode kMode>
-  static StoreRows pick_layout(const StoreKind& kind) {
-    return kind.chunked ? group<kMode, true> : group<kMode, false>;
-  }
-
-  static StoreRows pick(const StoreKind& kind) {
-    if constexpr (kCanStream) {
-      if (kind.mode == StoreMode::stream) return pick_layout<StoreMode::stream>(kind);
-      if (kind.mode == StoreMode::stream_16) return pick_layout<StoreMode::stream_16>(kind);
+  static StoreRows pick(bool is_plain) {
+    // Where software converts each value, that takes all the time, and groups would gain nothing.
+    if constexpr (kThisIsa == Isa::portable &&
+                  ((sizeof(To) == 1 && !std::is_same_v<To, int8_t>) || std::is_same_v<To, Fp16> ||
+                   std::is_same_v<From, Fp16>) &&
+                  (kNormalises || !std::is_same_v<From, To>)) {
+      return one_by_one<false>;
+    } else {
+      return is_plain ? group<true> : group<false>;
     }
-    return pick_layout<StoreMode::cached>(kind);
   }
 };
 
@@ -227,9 +254,14 @@ inline StoreRows pick_store(const StoreKind& kind) {
     return visit_stored(kind.to, [&]<class To>(To) -> StoreRows {
       if constexpr (kMixesHalves<From, To>) {
         no_kernel_for("fp16 mixed with bf16");
+      } else if constexpr (kIsInherited<From, To>) {
+        return row_kernels_for<kBaseIsa>().store(kind);
+      } else if (kind.normalises) {
+        return Store<From, To, true>::pick(kind.is_plain);
+      } else if constexpr (kIsInherited<To>) {
+        return row_kernels_for<kBaseIsa>().store(kind);
       } else {
-        return kind.normalises ? Store<From, To, true>::pick(kind)
-                               : Store<From, To, false>::pick(kind);
+        return Store<From, To, false>::pick(kind.is_plain);
       }
     });
   });

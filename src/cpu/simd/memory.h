@@ -21,6 +21,14 @@ LATENTOPS_INLINE Packed load_first(const void* from, int64_t bytes) {
 LATENTOPS_INLINE void store_first(void* to, Packed vector, int64_t bytes) {
   _mm512_mask_storeu_epi8(to, first_bytes(bytes), vector);
 }
+
+// Where `wanted` bytes can be read, of which the first `bytes` are those at `from` and the rest are
+// zeros. `bytes` may be negative.
+LATENTOPS_INLINE const void* first_or_padded(const void* from, int64_t bytes, int64_t /*wanted*/,
+                                             Packed& padded) {
+  padded = load_first(from, bytes > 0 ? bytes : 0);
+  return &padded;
+}
 #else
 LATENTOPS_INLINE Packed load_first(const void* from, int64_t bytes) {
   Packed vector{};
@@ -28,7 +36,19 @@ LATENTOPS_INLINE Packed load_first(const void* from, int64_t bytes) {
   return vector;
 }
 LATENTOPS_INLINE void store_first(void* to, Packed vector, int64_t bytes) {
-  std::memcpy(to, &vector, bytes);
+  if (bytes == kVectorBytes) return store(to, vector);
+  const Packed copy = vector;  // Only this one needs a place in memory.
+  std::memcpy(to, &copy, bytes);
+}
+
+inline constexpr Packed kZeros{};
+[[gnu::noinline]] inline const void* pad(const void* from, int64_t bytes, Packed& padded) {
+  padded = load_first(from, bytes);
+  return &padded;
+}
+LATENTOPS_INLINE const void* first_or_padded(const void* from, int64_t bytes, int64_t wanted,
+                                             Packed& padded) {
+  return bytes >= wanted ? from : bytes <= 0 ? &kZeros : pad(from, bytes, padded);
 }
 #endif
 

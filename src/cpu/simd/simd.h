@@ -42,10 +42,10 @@ LATENTOPS_INLINE Vec load(const T* row, int64_t at, Whole /*end*/) {
 
 template <class T>
 LATENTOPS_INLINE Vec load(const T* row, int64_t at, int64_t end) {
-  if (at >= end) return Vec{};
-  if (at + kLanes <= end) return load(row + at);
-  const Packed part = load_bits(row, at, end);
-  return load(reinterpret_cast<const T*>(&part));
+  Packed padded;
+  const void* from = first_or_padded(bytes_after(row, at * int64_t{sizeof(T)}),
+                                     (end - at) * int64_t{sizeof(T)}, kLanes * sizeof(T), padded);
+  return load(static_cast<const T*>(from));
 }
 
 template <class T, class End>

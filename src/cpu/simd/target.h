@@ -9,12 +9,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "cpu/isa.h"
 #include "latentops/numbers.h"
 
 #if defined(LATENTOPS_ISA_AVX512_BF16)
 #define LATENTOPS_ISA_NAME avx512_bf16
+#define LATENTOPS_BASE_ISA avx512
 #define LATENTOPS_ISA_FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16"
 #define LATENTOPS_BF16_DOT
 #define LATENTOPS_VECTOR_BYTES 64
@@ -28,6 +30,7 @@
 #define LATENTOPS_VECTOR_BYTES 32
 #elif defined(LATENTOPS_ISA_NEON_BF16)
 #define LATENTOPS_ISA_NAME neon_bf16
+#define LATENTOPS_BASE_ISA neon
 #if defined(__clang__)
 #define LATENTOPS_ISA_FEATURES "bf16"
 #endif
@@ -39,6 +42,10 @@
 #else
 #define LATENTOPS_ISA_NAME portable
 #define LATENTOPS_VECTOR_BYTES 16
+#endif
+
+#if !defined(LATENTOPS_BASE_ISA)
+#define LATENTOPS_BASE_ISA LATENTOPS_ISA_NAME
 #endif
 
 #define LATENTOPS_PRAGMA(words) _Pragma(#words)
@@ -56,15 +63,26 @@
 #define LATENTOPS_POP_TARGET LATENTOPS_PRAGMA(GCC pop_options)
 #endif
 
+// GCC 14 and later drop the tokens that follow a target pragma in a macro, so it comes last.
 // clang-format off
 #define LATENTOPS_ISA_BEGIN \
-  LATENTOPS_PUSH_TARGET(LATENTOPS_ISA_FEATURES) namespace latentops::cpu::LATENTOPS_ISA_NAME {
-#define LATENTOPS_ISA_END } LATENTOPS_POP_TARGET
+  namespace latentops::cpu::LATENTOPS_ISA_NAME { LATENTOPS_PUSH_TARGET(LATENTOPS_ISA_FEATURES)
+#define LATENTOPS_ISA_END LATENTOPS_POP_TARGET }
 // clang-format on
 
 #define LATENTOPS_INLINE [[gnu::always_inline]] inline
 
 LATENTOPS_ISA_BEGIN
+
+// A bf16 extension changes few kernels, and takes the rest from the set that it extends.
+inline constexpr Isa kThisIsa = Isa::LATENTOPS_ISA_NAME;
+inline constexpr Isa kBaseIsa = Isa::LATENTOPS_BASE_ISA;
+
+// Whether the base set's kernel serves, for one that rounds to these types or squares them. Of the
+// extensions, only x86's has instructions for that.
+template <class... T>
+inline constexpr bool kIsInherited =
+    kThisIsa != kBaseIsa && !(kThisIsa == Isa::avx512_bf16 && (std::is_same_v<T, Bf16> || ...));
 
 inline constexpr int64_t kVectorBytes = LATENTOPS_VECTOR_BYTES;
 inline constexpr int64_t kLanes = kVectorBytes / sizeof(float);

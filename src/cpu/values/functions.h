@@ -62,27 +62,37 @@ LATENTOPS_INLINE Real load_real(const T* row, int64_t at, End end) {
 }
 
 // Rounded to T. Only whole vectors can stream.
-template <StoreMode kMode = StoreMode::cached, class T, class End>
-LATENTOPS_INLINE void store_real(T* row, int64_t at, End end, Real values) {
+template <class T, class End>
+LATENTOPS_INLINE void store_or_stream(T* row, int64_t at, End end, Real values, bool streams) {
   constexpr int kVectors = sizeof(T) == 2 ? 2 : 1;  // in one store
+  constexpr int kStores = kChains / kVectors;
+  Packed packed[kStores];
 #pragma GCC unroll 8
-  for (int i = 0; i < kChains; i += kVectors) {
-    const int64_t first = at + i * kLanes;
-    const Packed packed =
-        kVectors == 1 ? Packed(values.v[i]) : pack<T>({values.v[i], values.v[i + kVectors - 1]});
-    if constexpr (std::is_same_v<End, Whole>) {
-      put<kMode>(reinterpret_cast<std::byte*>(row + first), packed);
-    } else if (first < end) {
-      store_first(row + first, packed, std::min((end - first) * int64_t{sizeof(T)}, kVectorBytes));
+  for (int i = 0; i < kStores; ++i) {
+    const Vec* const v = &values.v[i * kVectors];
+    packed[i] = kVectors == 1 ? Packed(v[0]) : pack<T>({v[0], v[kVectors - 1]});
+  }
+  auto* const to = reinterpret_cast<std::byte*>(row + at);
+  if constexpr (!std::is_same_v<End, Whole>) {
+    const int64_t bytes = (end - at) * int64_t{sizeof(T)};
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kStores; ++i) {
+      if (i * kVectorBytes < bytes)
+        store_first(to + i * kVectorBytes, packed[i],
+                    std::min(bytes - i * kVectorBytes, kVectorBytes));
     }
+  } else if (kCanStream && streams) {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kStores; ++i) put<StoreMode::stream>(to + i * kVectorBytes, packed[i]);
+  } else {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kStores; ++i) store(to + i * kVectorBytes, packed[i]);
   }
 }
 
 template <class T, class End>
-LATENTOPS_INLINE void store_or_stream(T* row, int64_t at, End end, Real values, bool streams) {
-  if (kCanStream && std::is_same_v<End, Whole> && streams)
-    return store_real<StoreMode::stream>(row, at, end, values);
-  store_real(row, at, end, values);
+LATENTOPS_INLINE void store_real(T* row, int64_t at, End end, Real values) {
+  store_or_stream(row, at, end, values, false);
 }
 
 LATENTOPS_INLINE Vec folded(Real values) {

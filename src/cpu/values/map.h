@@ -30,19 +30,18 @@ template <class Function, class T>
 struct Map {
   static constexpr int64_t kStep = kRealLanes;
 
-  template <StoreMode kMode, class End>
-  LATENTOPS_INLINE static void step(const T* first, const T* second, T* to, int64_t at, End end) {
+  template <class End>
+  LATENTOPS_INLINE static Real values(const T* first, const T* second, int64_t at, End end) {
     if constexpr (requires(Real x) { Function::of(x); }) {
-      store_real<kMode>(to, at, end, Function::of(load_real(first, at, end)));
+      return Function::of(load_real(first, at, end));
     } else {
-      store_real<kMode>(to, at, end,
-                        Function::of(load_real(first, at, end), load_real(second, at, end)));
+      return Function::of(load_real(first, at, end), load_real(second, at, end));
     }
   }
 
   [[gnu::noinline]] static void part(const T* first, const T* second, T* to, int64_t at,
                                      int64_t end) {
-    if (at < end) step<StoreMode::cached>(first, second, to, at, end);
+    if (at < end) store_real(to, at, end, values(first, second, at, end));
   }
 
   static void run(const MapJob& job) {
@@ -59,26 +58,30 @@ struct Map {
     if (kCanStream && job.streams && is_long) {
       for (; at + kStep <= count; at += kStep) {
         prefetch<kStep>(first + at, 4096);
-        step<StoreMode::stream>(first, second, to, at, Whole{});
+        store_or_stream(to, at, Whole{}, values(first, second, at, Whole{}), true);
       }
       fence_streams();
     }
     for (; at + kStep <= count; at += kStep)
-      step<StoreMode::cached>(first, second, to, at, Whole{});
+      store_real(to, at, Whole{}, values(first, second, at, Whole{}));
     part(first, second, to, at, count);
   }
 };
 
 inline MapValues pick_map(Formula formula, DType type) {
   return visit_float(type, [&]<class T>(T) -> MapValues {
-    return visit_activation(formula.activation, [&]<Activation kActivation>() -> MapValues {
-      if constexpr (kActivation == Activation::none) {
-        return formula.is_gradient ? Map<SigmoidGradient, T>::run : Map<Sigmoid, T>::run;
-      } else {
-        return formula.is_gradient ? Map<ActivationGradient<kActivation>, T>::run
-                                   : Map<Activate<kActivation>, T>::run;
-      }
-    });
+    if constexpr (kIsInherited<T>) {
+      return map_kernel_for<kBaseIsa>(formula, type);
+    } else {
+      return visit_activation(formula.activation, [&]<Activation kActivation>() -> MapValues {
+        if constexpr (kActivation == Activation::none) {
+          return formula.is_gradient ? Map<SigmoidGradient, T>::run : Map<Sigmoid, T>::run;
+        } else {
+          return formula.is_gradient ? Map<ActivationGradient<kActivation>, T>::run
+                                     : Map<Activate<kActivation>, T>::run;
+        }
+      });
+    }
   });
 }
 

@@ -167,12 +167,22 @@ const WinogradKernels& winograd_kernels_for<Isa::LATENTOPS_ISA_NAME>() {
   namespace isa = LATENTOPS_ISA_NAME;
   static constexpr WinogradKernels kKernels = {
       [](DType type) {
-        return visit_float(type,
-                           []<class T>(T) -> TransformPatch { return isa::transform_patch<T>; });
+        return visit_float(type, [&]<class T>(T) -> TransformPatch {
+          if constexpr (isa::kIsInherited<float>) {
+            return winograd_kernels_for<isa::kBaseIsa>().patch(type);
+          } else {
+            return isa::transform_patch<T>;
+          }
+        });
       },
       [](DType type) {
-        return visit_float(type,
-                           []<class T>(T) -> TransformTile { return isa::transform_tile<T>; });
+        return visit_float(type, [&]<class T>(T) -> TransformTile {
+          if constexpr (isa::kIsInherited<T>) {
+            return winograd_kernels_for<isa::kBaseIsa>().tile(type);
+          } else {
+            return isa::transform_tile<T>;
+          }
+        });
       },
       isa::transform_taps};
   return kKernels;

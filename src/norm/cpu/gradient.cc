@@ -8,8 +8,8 @@
 namespace latentops::cpu {
 namespace {
 
-struct Plan {
-  Plan(const Norm& norm, int threads, Arena& arena)
+struct GradientPlan {
+  GradientPlan(const Norm& norm, int threads, Arena& arena)
       : sets(norm),
         pitch(padded_width(sets.width)),
         workers(workers_for(sets.count(), 8 * sets.size(), threads)),
@@ -28,9 +28,9 @@ struct Plan {
   double* sums;  // for each worker, the weight's and then the bias's
 };
 
-class Worker {
+class GradientWorker {
  public:
-  Worker(const Plan& plan, Arena& arena)
+  GradientWorker(const GradientPlan& plan, Arena& arena)
       : plan_(plan),
         sets_(plan.sets),
         pitch_(sets_.rows > 0 ? padded_width(sets_.size()) : 0),
@@ -98,7 +98,7 @@ class Worker {
     });
   }
 
-  const Plan& plan_;
+  const GradientPlan& plan_;
   const NormSets& sets_;
   int64_t pitch_;
   float* x_;
@@ -111,24 +111,24 @@ class Worker {
 
 size_t norm_gradient_workspace(const Norm& norm, int threads) {
   Arena arena;
-  const Plan plan(norm, threads, arena);
-  return arena.size() + plan.workers * bytes_of<Worker>(plan);
+  const GradientPlan plan(norm, threads, arena);
+  return arena.size() + plan.workers * bytes_of<GradientWorker>(plan);
 }
 
 void norm_gradient(const Norm& norm, const Norm& grad, const Context& context) {
   Arena arena(context.workspace);
-  const Plan plan(norm, context.threads, arena);
+  const GradientPlan plan(norm, context.threads, arena);
   const int64_t width = plan.sets.width;
   if (width == 0) return;
   fill_padded(norm.weight, 1, width, plan.weight);
   fill_padded(norm.bias, 0, width, plan.bias);
   std::fill_n(plan.sums, 2 * plan.pitch * plan.workers, 0);
-  const size_t share = bytes_of<Worker>(plan);
+  const size_t share = bytes_of<GradientWorker>(plan);
   parallel_for(context, plan.workers, plan.sets.count(),
                [&](int number, int64_t begin, int64_t end) {
                  Arena own = arena;
                  own.skip(number * share);
-                 const Worker worker(plan, own);
+                 const GradientWorker worker(plan, own);
                  for (; begin < end; ++begin)
                    worker.run(norm, grad, begin, plan.sums + 2 * plan.pitch * number);
                });

@@ -13,8 +13,8 @@ namespace {
 constexpr int64_t kMostParts = 64;
 constexpr int64_t kLeastPixels = int64_t{4} * kColumnRows;
 
-struct Plan {
-  Plan(const Norm& given, int threads)
+struct GroupNormPlan {
+  GroupNormPlan(const Norm& given, int threads)
       : norm(given),
         sets(given),
         pitch(padded_width(sets.width)),
@@ -36,7 +36,7 @@ struct Plan {
 
 // What is known of one image.
 struct Tables {
-  Tables(const Plan& plan, Arena& arena)
+  Tables(const GroupNormPlan& plan, Arena& arena)
       : pivot(arena.take<float>(plan.pitch)),
         mean(arena.take<float>(plan.pitch)),
         factor(arena.take<float>(plan.pitch)),
@@ -52,7 +52,7 @@ struct Tables {
 
 class Image {
  public:
-  Image(const Plan& plan, const Tables& tables, int64_t number)
+  Image(const GroupNormPlan& plan, const Tables& tables, int64_t number)
       : plan_(plan), norm_(plan.norm), sets_(plan.sets), tables_(tables), number_(number) {
     read_padded(norm_.x, RowWalk<1>({&norm_.x}, number * sets_.pixels).row(0), tables.pivot);
   }
@@ -68,8 +68,8 @@ class Image {
     }
   }
 
-  // Fills the tables. False if some group's squares have left fp32's range.
-  bool conclude() const {
+  // Fills the tables.
+  void conclude() const {
     double* const sums = tables_.sums;
     for (int64_t part = 1; part < plan_.parts; ++part) {
       for (int64_t i = 0; i < 2 * plan_.pitch; ++i) sums[i] += sums[2 * part * plan_.pitch + i];
@@ -77,10 +77,7 @@ class Image {
     fill_padded(norm_.weight, 1, sets_.width, tables_.factor);
     fill_padded(norm_.bias, 0, sets_.width, tables_.offset);
     std::fill_n(tables_.mean, plan_.pitch, 0);
-    bool is_sound = true;
-    for (int64_t first = 0; first < sets_.width; first += sets_.span)
-      is_sound &= conclude_group(first);
-    return is_sound;
+    for (int64_t first = 0; first < sets_.width; first += sets_.span) conclude_group(first);
   }
 
   void write(const DenseRows& reader, int64_t first_part, int64_t end_part) const {
@@ -92,16 +89,18 @@ class Image {
     row_kernels().fence();
   }
 
-  // For an image with infinities, NaN or extreme values.
-  void write_by_definition() const {
-    Norm alone = norm_;
-    alone.x = norm_.x.slice(0, number_, number_ + 1);
-    alone.out = norm_.out.slice(0, number_, number_ + 1);
-    reference_norm(alone);
+  // Writes again, in float64, the groups for which write() could only put NaN.
+  void mend() const {
+    for (int64_t first = 0; first < sets_.width; first += sets_.span) {
+      if (std::isnan(tables_.factor[first]))
+        visit_float(norm_.x.dtype, [&]<class T>(T) { mend_group<T>(first); });
+    }
   }
 
  private:
-  bool conclude_group(int64_t first) const {
+  // A group that fp32 cannot normalise gets factors of NaN: it has values that are not finite, or
+  // squares that have left fp32's range.
+  void conclude_group(int64_t first) const {
     const auto pixels = static_cast<double>(sets_.pixels);
     const double origin = tables_.pivot[first];
     double sum = 0;
@@ -126,7 +125,48 @@ class Image {
           static_cast<float>(tables_.offset[c] - (origin - rough_mean + mean) * factor);
       is_sound &= std::isfinite(tables_.factor[c]);
     }
-    return is_sound;
+    if (!is_sound) std::fill_n(tables_.factor + first, sets_.span, std::nanf(""));
+  }
+
+  // Calls visit(value, channel, result) for the values of a group, for as long as it returns true.
+  template <class T, class Visit>
+  bool visit_group(int64_t first, Visit visit) const {
+    RowWalk<2> walk({&norm_.x, &norm_.out}, number_ * sets_.pixels);
+    for (int64_t pixel = 0; pixel < sets_.pixels; ++pixel, walk.advance(1)) {
+      for (int64_t c = first; c < first + sets_.span; ++c) {
+        const T value = reinterpret_cast<const T*>(walk.row(0))[c * norm_.x.strides[-1]];
+        if (!visit(to_float(value), c, reinterpret_cast<T*>(walk.row(1))[c])) return false;
+      }
+    }
+    return true;
+  }
+
+  // Measured from its first value, a constant group is exact zeros, whatever its size.
+  template <class T>
+  void mend_group(int64_t first) const {
+    const auto size = static_cast<double>(sets_.size());
+    const double origin = tables_.pivot[first];
+    double sum = 0;
+    const bool is_finite = visit_group<T>(first, [&](double value, int64_t, T&) {
+      sum += value - origin;
+      return std::isfinite(value);
+    });
+    if (!is_finite) return;  // Then NaN is the right result.
+    const double mean = sum / size;
+    double squares = 0;
+    visit_group<T>(first, [&](double value, int64_t, T&) {
+      squares += (value - origin - mean) * (value - origin - mean);
+      return true;
+    });
+    const double deviation = std::sqrt(squares / size + norm_.epsilon);
+    visit_group<T>(first, [&](double value, int64_t c, T& result) {
+      const double weight = norm_.weight ? read_value(norm_.weight, c) : 1;
+      const double bias = norm_.bias ? read_value(norm_.bias, c) : 0;
+      const double normal = (value - origin - mean) / deviation;
+      result =
+          from_float<T>(static_cast<float>(activated(norm_.activation, normal * weight + bias)));
+      return true;
+    });
   }
 
   template <class Visit>
@@ -144,7 +184,7 @@ class Image {
     }
   }
 
-  const Plan& plan_;
+  const GroupNormPlan& plan_;
   const Norm& norm_;
   const NormSets& sets_;
   const Tables& tables_;
@@ -152,7 +192,7 @@ class Image {
 };
 
 struct Reader {
-  Reader(const Plan& plan, Arena& arena)
+  Reader(const GroupNormPlan& plan, Arena& arena)
       : rows(plan.norm.x, static_cast<int>(std::min<int64_t>(kColumnRows, plan.sets.pixels)),
              arena) {}
 
@@ -160,7 +200,7 @@ struct Reader {
 };
 
 struct Loner : Reader {
-  Loner(const Plan& plan, Arena& arena) : Reader(plan, arena), tables(plan, arena) {}
+  Loner(const GroupNormPlan& plan, Arena& arena) : Reader(plan, arena), tables(plan, arena) {}
 
   Tables tables;
 };
@@ -169,14 +209,14 @@ struct Loner : Reader {
 
 size_t group_norm_workspace(const Norm& norm, int threads) {
   if (norm.x.elements() == 0) return 0;
-  const Plan plan(norm, threads);
+  const GroupNormPlan plan(norm, threads);
   return plan.shares_images ? bytes_of<Tables>(plan) + plan.workers * bytes_of<Reader>(plan)
                             : plan.workers * bytes_of<Loner>(plan);
 }
 
 void group_norm(const Norm& norm, const Context& context) {
   if (norm.x.elements() == 0) return;
-  const Plan plan(norm, context.threads);
+  const GroupNormPlan plan(norm, context.threads);
   Arena arena(context.workspace);
   if (!plan.shares_images) {
     return parallel_with<Loner>(plan, arena, context, plan.workers, plan.sets.images,
@@ -184,8 +224,9 @@ void group_norm(const Norm& norm, const Context& context) {
                                   for (; begin < end; ++begin) {
                                     const Image image(plan, own.tables, begin);
                                     image.measure(own.rows, 0, plan.parts);
-                                    image.conclude() ? image.write(own.rows, 0, plan.parts)
-                                                     : image.write_by_definition();
+                                    image.conclude();
+                                    image.write(own.rows, 0, plan.parts);
+                                    image.mend();
                                   }
                                 });
   }
@@ -199,7 +240,9 @@ void group_norm(const Norm& norm, const Context& context) {
                             });
     };
     in_parallel(&Image::measure);
-    image.conclude() ? in_parallel(&Image::write) : image.write_by_definition();
+    image.conclude();
+    in_parallel(&Image::write);
+    image.mend();
   }
 }
 

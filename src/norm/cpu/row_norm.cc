@@ -6,8 +6,8 @@
 namespace latentops::cpu {
 namespace {
 
-struct Plan {
-  Plan(const Norm& given, int threads, Arena& arena)
+struct RowNormPlan {
+  RowNormPlan(const Norm& given, int threads, Arena& arena)
       : norm(given),
         sets(given),
         // An activation takes about as long again as the memory does.
@@ -25,8 +25,8 @@ struct Plan {
   float* bias;
 };
 
-struct Worker {
-  Worker(const Plan& plan, Arena& arena)
+struct RowNormWorker {
+  RowNormWorker(const RowNormPlan& plan, Arena& arena)
       : group(static_cast<int>(std::min<int64_t>(kGroup, plan.sets.rows))),
         buffer(arena.take<float>(group * padded_width(plan.sets.width))),
         x(plan.norm.x, group, arena),
@@ -43,21 +43,21 @@ struct Worker {
 size_t row_norm_workspace(const Norm& norm, int threads) {
   if (norm.x.elements() == 0) return 0;
   Arena arena;
-  const Plan plan(norm, threads, arena);
-  return arena.size() + plan.workers * bytes_of<Worker>(plan);
+  const RowNormPlan plan(norm, threads, arena);
+  return arena.size() + plan.workers * bytes_of<RowNormWorker>(plan);
 }
 
 void row_norm(const Norm& norm, const Context& context) {
   if (norm.x.elements() == 0) return;
   Arena arena(context.workspace);
-  const Plan plan(norm, context.threads, arena);
+  const RowNormPlan plan(norm, context.threads, arena);
   fill_padded(norm.weight, 1, plan.sets.width, plan.weight);
   fill_padded(norm.bias, 0, plan.sets.width, plan.bias);
   const auto kernel = norm_kernels().rows(norm.x.dtype, norm.activation);
   const bool adds = static_cast<bool>(norm.sum);
-  parallel_with<Worker>(
+  parallel_with<RowNormWorker>(
       plan, arena, context, plan.workers, plan.sets.rows,
-      [&](const Worker& own, int64_t begin, int64_t end) {
+      [&](const RowNormWorker& own, int64_t begin, int64_t end) {
         RowNormJob job{.width = plan.sets.width,
                        .weight = plan.weight,
                        .bias = plan.bias,

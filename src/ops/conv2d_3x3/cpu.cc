@@ -1,5 +1,6 @@
 // A worker transforms a block of tiles, and then for each block of output channels takes the 36
 // products and transforms them back. So its memory does not grow with the image.
+#include "core/interrupt.h"
 #include "cpu/float_rows.h"
 #include "cpu/parallel.h"
 #include "ops/conv2d_3x3/op.h"
@@ -56,6 +57,7 @@ struct Plan {
   float* transformed;  // the weights, unless they come packed
   int64_t by_tiles;
   int64_t by_channels;
+  InterruptCheck check_interrupt;
 };
 
 class Worker {
@@ -87,6 +89,7 @@ class Worker {
       count_ = std::min(end - first_, even_share(end - first_, plan_.block, 12));
       transform_patches();
       for (int64_t panel = first_panel, panels = 0; panel < end_panel; panel += panels) {
+        plan_.check_interrupt();
         panels = even_share(end_panel - panel, plan_.channels / kernels_->panel_width, 1);
         multiply(panel, panels, panel + panels < end_panel ? panel + panels : first_panel);
         transform_products(panel, panels);

@@ -12,11 +12,16 @@ namespace {
 
 using namespace cpu;
 
-// A mark that changes with the layout, the two counts of channels, and the instruction set.
+// The label is a mark that changes with the layout, the two counts of channels, and the instruction
+// set.
 constexpr float kMark = 0x1.4c4f02p-30F;
 std::array<float, 4> label_for(int64_t outputs, int64_t inputs, Isa isa) {
   return {kMark, static_cast<float>(outputs), static_cast<float>(inputs), static_cast<float>(isa)};
 }
+
+// Then comes the width of a panel, in which `portable` differs between x86-64 and aarch64. Release
+// 0.1.0 left it 0.
+constexpr int kPanelWidthAt = 4;
 
 }  // namespace
 
@@ -29,6 +34,7 @@ PackedWeights::PackedWeights(const Tensor& weight, float* to, const Context& con
   });
   std::fill_n(label(), outputs_ * kPoints, 0);
   std::ranges::copy(label_for(outputs_, inputs_, isa_), label());
+  label()[kPanelWidthAt] = static_cast<float>(width_);
 }
 
 PackedWeights::PackedWeights(const Tensor& packed)
@@ -39,7 +45,8 @@ PackedWeights::PackedWeights(const Tensor& packed)
   const auto expected = label_for(outputs_, inputs_, isa_);
   require(is_dense(packed) && std::equal(expected.begin(), expected.end() - 1, label()), "weight",
           "a whole result of pack_conv2d_3x3", "a part of one, or other values");
-  if (label()[3] != expected[3]) {
+  const float width = label()[kPanelWidthAt];
+  if (label()[3] != expected[3] || (width != 0 && width != static_cast<float>(width_))) {
     refuse(ErrorKind::value, "weight",
            text("weights packed for the instruction set ", latentops::isa()),
            "another's; pack them again");

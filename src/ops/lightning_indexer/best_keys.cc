@@ -48,12 +48,10 @@ void BestKeys::prune() {
   count_ = kept_;
 }
 
-int64_t BestKeys::write_positions(int32_t* to) {
+std::span<const BestKeys::Rank> BestKeys::sorted() {
   prune();
   std::sort(ranks(), ranks() + count_);
-  std::transform(ranks(), ranks() + count_, to,
-                 [](Rank rank) { return static_cast<int32_t>(rank); });
-  return count_;
+  return {ranks(), ranks() + count_};
 }
 
 }  // namespace latentops::ops::lightning_indexer

@@ -15,6 +15,9 @@ namespace latentops::ops::lightning_indexer {
 // The lower position wins among equal scores, and NaN loses to every number.
 class alignas(Arena::kAlignment) BestKeys {
  public:
+  // A score and a position as one number, which is lower for the better key.
+  using Rank = uint64_t;
+
   static size_t bytes_for(int64_t kept);
   static void make(std::byte* memory, int64_t kept) { new (memory) BestKeys(kept); }
   static BestKeys& at(std::byte* memory) {
@@ -26,13 +29,11 @@ class alignas(Arena::kAlignment) BestKeys {
   void offer(std::span<const float> scores, int64_t first_position);
   void offer(BestKeys& other);
 
-  // Best first. Returns how many.
-  int64_t write_positions(int32_t* to);
+  // Best first.
+  std::span<const Rank> sorted();
+  static int64_t position_of(Rank rank) { return static_cast<uint32_t>(rank); }
 
  private:
-  // A score and a position as one number, which is lower for the better key.
-  using Rank = uint64_t;
-
   explicit BestKeys(int64_t kept) : kept_(kept) {}
 
   static int64_t capacity_for(int64_t kept);

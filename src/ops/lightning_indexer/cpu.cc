@@ -92,10 +92,14 @@ class Worker {
     const Args& args = plan_.args;
     int32_t* const out =
         static_cast<int32_t*>(args.out.data) + token_of(task) * args.out.strides[0];
-    const int64_t count = BestKeys::at(total).write_positions(out);
-    for (int64_t i = 0; args.return_slots && i < count; ++i) {
-      out[i] = static_cast<int32_t>(
-          plan_.scoring.sequences.slot_of(task.sequence, out[i], args.key_cache.shape[1]));
+    const Scoring& scoring = plan_.scoring;
+    int64_t count = 0;
+    for (const BestKeys::Rank rank : BestKeys::at(total).sorted()) {
+      const int64_t position = BestKeys::position_of(rank);
+      out[count++] = static_cast<int32_t>(
+          args.return_slots
+              ? scoring.sequences.slot_of(task.sequence, position, scoring.keys[0].layout)
+              : position);
     }
     std::fill(out + count, out + args.top_k, -1);
   }

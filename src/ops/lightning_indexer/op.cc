@@ -28,10 +28,6 @@ void check(const Args& args) {
   }
 }
 
-void check_indices(const Args& args) {
-  check_paged_indices(scoring_of(args).sequences, args.key_cache.shape[0], args.key_cache.shape[1]);
-}
-
 }  // namespace
 
 Scoring scoring_of(const Args& args) {
@@ -58,7 +54,8 @@ Declaration declare() {
                 {schema.axis(args.q, 0), schema.computed_from_widths(result_size)});
   schema.autocast(Autocast::low, args.q);
   schema.check(check);
-  schema.check_indices(check_indices);
+  schema.check_indices([](const Args& given) { check_table(scoring_of(given)); });
+  schema.bounds_in_kernel(args.block_table);
   schema.tile(key_tile(false));
   schema.cost([](const Args& given) {
     Cost cost = cost_of({.scoring = scoring_of(given)});

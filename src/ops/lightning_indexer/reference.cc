@@ -13,7 +13,7 @@ void reference(const Args& args) {
   const Scoring scoring = scoring_of(args);
   for_each_query(scoring.sequences, [&](const Query& query) {
     const auto slot_of = [&](int64_t position) {
-      return scoring.sequences.slot_of(query.sequence, position, args.key_cache.shape[1]);
+      return scoring.sequences.slot_of(query.sequence, position, scoring.keys[0].layout);
     };
     const Row weights = read_row(args.weights, query.token);
     Row scores(query.visible);

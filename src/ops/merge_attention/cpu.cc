@@ -1,4 +1,5 @@
 #include "cache/cpu/part_reader.h"
+#include "core/interrupt.h"
 #include "cpu/parallel.h"
 #include "ops/merge_attention/op.h"
 
@@ -17,7 +18,7 @@ class Merger {
         part_(arena.take<float>(pitch_)),
         sum_(arena.take<float>(pitch_)) {}
 
-  void merge(int64_t begin, int64_t end) {
+  void merge(int64_t begin, int64_t end, InterruptCheck check_interrupt) {
     const CacheLayout out = CacheLayout::nd(args_.out);
     const cpu::StoreRows store = cpu::row_kernels().store({.to = args_.out.dtype});
     reader_.prepare(DType::fp32);
@@ -27,6 +28,7 @@ class Merger {
     for (int64_t row = begin; row < end; ++row) {
       const int64_t token = row / args_.outs.shape[2];
       const int64_t head = row % args_.outs.shape[2];
+      if (head == 0) check_interrupt();
       find_shares(token, head);
       add_parts(token, head);
       job.to[0] = out.row(0, token, head);
@@ -81,9 +83,12 @@ size_t cpu_workspace(const Args& args, const Context& context) {
 }
 
 void run_on_cpu(const Args& args, const Context& context) {
-  cpu::parallel_with<Merger>(
-      args, Arena(context.workspace), context, workers_for(args, context.threads), row_count(args),
-      [](Merger& merger, int64_t begin, int64_t end) { merger.merge(begin, end); });
+  const InterruptCheck check_interrupt;
+  cpu::parallel_with<Merger>(args, Arena(context.workspace), context,
+                             workers_for(args, context.threads), row_count(args),
+                             [&](Merger& merger, int64_t begin, int64_t end) {
+                               merger.merge(begin, end, check_interrupt);
+                             });
 }
 
 }  // namespace latentops::ops::merge_attention

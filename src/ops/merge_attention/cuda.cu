@@ -27,15 +27,18 @@ __global__ void __launch_bounds__(kThreads, 1) merge_rows(const __grid_constant_
   const auto in = [&](const CacheLayout& layout, int part) {
     return layout.row(part, row.quotient, row.remainder);
   };
-  const auto lse_of = [&](int part) { return *reinterpret_cast<const float*>(in(job.lses, part)); };
+  // Either infinity marks an empty part.
+  const auto lse_of = [&](int part) {
+    const float lse = *reinterpret_cast<const float*>(in(job.lses, part));
+    return lse == kInfinity ? -kInfinity : lse;
+  };
   const auto parts = static_cast<int>(job.lses.pages);
 
   float largest = -kInfinity;
   for (int part = 0; part < parts; ++part) largest = fmaxf(largest, lse_of(part));
-  // A part at -infinity has no share, and parts at +infinity share everything.
   const auto weight_of = [&](int part) {
     const float lse = lse_of(part);
-    return lse == -kInfinity ? 0 : lse == largest ? 1 : expf(lse - largest);
+    return lse == -kInfinity ? 0 : expf(lse - largest);
   };
   CarefulSum sum;
   for (int part = 0; part < parts; ++part) sum.add(weight_of(part));

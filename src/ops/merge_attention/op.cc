@@ -26,10 +26,10 @@ void check(const Args& args) {
 
 double to_shares(std::span<double> lses) {
   double largest = -kWideInfinity;
-  for (const double lse : lses) largest = std::max(largest, lse);
+  for (const double lse : lses) largest = std::isinf(lse) ? largest : std::max(largest, lse);
   double sum = 0;
   for (double& lse : lses) {
-    lse = lse == -kWideInfinity ? 0 : lse == largest ? 1 : std::exp(lse - largest);
+    lse = std::isinf(lse) ? 0 : std::exp(lse - largest);
     sum += lse;
   }
   for (double& share : lses) share = sum == 0 ? 0 : share / sum;

@@ -11,8 +11,8 @@ using Args = MergeAttentionArgs;
 
 Declaration declare();
 
-// Turns each part's lse into its share of the result, and returns the lse of them all. A part at
-// -infinity has no share, and parts at +infinity share everything.
+// Turns each part's lse into its share of the result, and returns the lse of them all. An infinite
+// lse marks an empty part, which has no share: ours are -infinity, and FlashMLA's +infinity.
 double to_shares(std::span<double> lses);
 
 void reference(const Args& args);

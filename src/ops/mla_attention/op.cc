@@ -7,23 +7,16 @@
 namespace latentops::ops::mla_attention {
 namespace {
 
-Sequences sequences_of(const Args& args) {
-  return Sequences::paged(args.q_latent.shape[0], args.block_table, args.seq_lens, args.query_lens,
-                          args.cache.latent.shape[1], args.causal);
-}
-
 void check(const Args& args) {
   check_mla(args.q_latent, args.q_rope, args.cache, args.scale);
   check_paged_shapes({"q_latent", args.q_latent}, args.block_table, args.seq_lens, args.query_lens);
 }
 
-void check_indices(const Args& args) {
-  check_paged_indices(sequences_of(args), args.cache.latent.shape[0], args.cache.latent.shape[1]);
-}
-
 Attention as_attention(const Args& args) {
   Attention mla = mla_of(args.q_latent, args.q_rope, args.cache, args.scale, args.out, args.lse);
-  mla.scoring.sequences = sequences_of(args);
+  mla.scoring.sequences =
+      Sequences::paged(args.q_latent.shape[0], args.block_table, args.seq_lens, args.query_lens,
+                       args.cache.latent.shape[1], args.causal);
   return mla;
 }
 
@@ -46,7 +39,8 @@ Declaration declare() {
   schema.autocast(Autocast::low, args.q_latent, args.q_rope);
   schema.autocast(Autocast::cache, args.cache.latent);
   schema.check(check);
-  schema.check_indices(check_indices);
+  schema.check_indices([](const Args& given) { check_table(as_attention(given).scoring); });
+  schema.bounds_in_kernel(args.block_table);
   add_mla_kernels<as_attention>(schema);
   return schema.finish();
 }

@@ -15,10 +15,6 @@ void check(const Args& args) {
   check_token_count("slots", args.slots.shape[1]);
 }
 
-void check_indices(const Args& args) {
-  check_index_range({"slots", args.slots}, slot_count(args.cache), "slots");
-}
-
 Attention as_attention(const Args& args) {
   Attention mla = mla_of(args.q_latent, args.q_rope, args.cache, args.scale, args.out, args.lse);
   mla.scoring.sequences = {.order = KeyOrder::listed,
@@ -45,7 +41,8 @@ Declaration declare() {
   schema.autocast(Autocast::low, args.q_latent, args.q_rope);
   schema.autocast(Autocast::cache, args.cache.latent);
   schema.check(check);
-  schema.check_indices(check_indices);
+  schema.check_indices([](const Args& given) { check_table(as_attention(given).scoring); });
+  schema.bounds_in_kernel(args.slots);
   add_mla_kernels<as_attention>(schema);
   return schema.finish();
 }

@@ -15,7 +15,10 @@ set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
 add_library(latentops_cuda OBJECT ${cuda_sources})
 target_compile_options(latentops_cuda PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
 target_link_libraries(latentops_cuda PRIVATE latentops_options latentops_cuda_runtime)
-precompile(latentops_cuda <cuda/launch.h>)
+# Its files cannot be compiled as one, since most have a `Job`.
+target_precompile_headers(latentops_cuda PRIVATE <algorithm> <cmath> <functional> <cuda/launch.h>)
+# GCC 12 reports this one falsely in a standard header that was precompiled.
+target_compile_options(latentops_cuda PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overread>)
 
 add_executable(emulated_two_streams examples/cuda/two_streams.cc)
 target_link_libraries(emulated_two_streams PRIVATE latentops_static latentops_cuda_runtime)

@@ -275,6 +275,9 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     return status;
   });
 }
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return call([&] { return *event->milliseconds < 0 ? cudaErrorNotReady : cudaSuccess; });
+}
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return blocking_call([&] {
     if (event->stream != nullptr) event->stream->run_until(event->count);

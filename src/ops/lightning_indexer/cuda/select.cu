@@ -28,6 +28,7 @@ struct Shared {
   int counts[kThreads];
   Scan::TempStorage scan;
   Search search;
+  KeysOfQueries::Query query;
   int gathered;
 };
 
@@ -91,7 +92,11 @@ __device__ void sort(Rank* ranks, int size) {
 __global__ void __launch_bounds__(kThreads, 1) select_best(const __grid_constant__ Wave wave) {
   auto& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int token = wave.first_token + static_cast<int>(blockIdx.x);
-  const KeysOfQueries::Query query = wave.keys_of.query(token);
+  // One thread reads the length. If it changed meanwhile and the threads disagreed on it, they
+  // could gather more ranks than there is room for.
+  if (thread() == 0) shared.query = wave.keys_of.query(token);
+  __syncthreads();
+  const KeysOfQueries::Query query = shared.query;
   const uint32_t* const orders = wave.orders + blockIdx.x * wave.order_pitch;
   Rank* const ranks =
       wave.ranks != nullptr ? wave.ranks + int64_t{blockIdx.x} * wave.rank_pitch : shared.ranks;

@@ -1,0 +1,71 @@
+# Compiles the CPU's sources, and lists the results in `objects`.
+#
+# Most of the time to compile one file goes into the standard headers and their templates. So the
+# sources form a few groups, and each group is compiled as one file. An anonymous namespace then
+# reaches into the files that follow; `make lint` checks that none of them uses it by accident.
+
+# add_objects(<name> <optimisation in a release build> <source>...) makes latentops_<name>.
+macro(add_objects name level)
+  add_library(latentops_${name} OBJECT ${ARGN})
+  set_target_properties(latentops_${name} PROPERTIES UNITY_BUILD ${LATENTOPS_UNITY})
+  target_compile_options(latentops_${name} PRIVATE $<$<CONFIG:Release>:${level}>)
+  target_link_libraries(latentops_${name} PRIVATE latentops_options)
+  list(APPEND objects $<TARGET_OBJECTS:latentops_${name}>)
+endmacro()
+
+# add_group(<name> <optimisation> <regular expression>) takes the files that match out of `sources`.
+macro(add_group name level pattern)
+  set(matching ${sources})
+  list(FILTER matching INCLUDE REGEX "${pattern}")
+  list(REMOVE_ITEM sources ${matching})
+  add_objects(${name} ${level} ${matching})
+  target_compile_definitions(latentops_${name} PRIVATE
+    LATENTOPS_VERSION="${PROJECT_VERSION}" LATENTOPS_BUILT_ISAS=${built_isas})
+endmacro()
+
+include(CheckSymbolExists)
+check_symbol_exists(__x86_64__ "" LATENTOPS_FOR_X86_64)
+check_symbol_exists(__aarch64__ "" LATENTOPS_FOR_AARCH64)
+set(isas PORTABLE)
+if(LATENTOPS_FOR_X86_64)
+  list(APPEND isas AVX2 AVX512 AVX512_BF16)
+elseif(LATENTOPS_FOR_AARCH64)
+  list(APPEND isas NEON NEON_BF16)
+endif()
+# An extension takes most of its kernels from the set that it extends, and so goes with it.
+list(FILTER isas EXCLUDE REGEX "^(${LATENTOPS_SKIP_ISAS})(_BF16)?$")
+string(TOLOWER "${isas}" built_isas)
+list(TRANSFORM built_isas PREPEND "latentops::cpu::Isa::")
+list(JOIN built_isas "," built_isas)
+
+# A source named *.simd.cc is compiled once for each instruction set; see src/cpu/simd/target.h.
+file(GLOB_RECURSE vector_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.simd.cc)
+foreach(isa IN LISTS isas)
+  # The kernels are unrolled by hand. -O3 only makes them larger.
+  add_objects(${isa} -O2 ${vector_sources})
+  target_compile_definitions(latentops_${isa} PRIVATE LATENTOPS_ISA_${isa})
+  # ASan's checks as calls: inline, they take the unrolled loops twice as long to compile.
+  target_compile_options(latentops_${isa} PRIVATE
+    $<$<AND:$<CONFIG:Sanitized>,$<CXX_COMPILER_ID:GNU>>:--param=asan-instrumentation-with-call-threshold=0>)
+  # On Arm, GCC would hoist the micro-kernels' loads until their sums spill.
+  target_compile_options(latentops_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  # GCC 12 and 13 warn about the undefined values inside their own AVX-512 intrinsics.
+  target_compile_options(latentops_${isa} PRIVATE
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+  if(LATENTOPS_EMULATE_AVX512 AND isa MATCHES AVX512)
+    target_compile_options(latentops_${isa} PRIVATE
+      -include ${PROJECT_SOURCE_DIR}/tests/cpp/emulated_avx512.h
+      -mavx2 -mfma -mf16c -O1 -Wno-psabi -Wno-ignored-attributes)
+  endif()
+endforeach()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.cc bindings/c/*.cc)
+list(REMOVE_ITEM sources ${vector_sources})
+# What each call passes through: the shared checks, and the loops around the vector kernels.
+add_group(hot -O3
+  "/cpu/|cpu.cc$|/(arguments|best_keys|call|checks|index_copies|layout|operator|overlap|packed).cc$")
+# What runs once, or not for speed: graph passes, reports, loaders and the reference kernels.
+add_group(cold -O1
+  "^src/(graph/[^r]|profile/|plugins/)|/(cpus|declarations|files|pattern|reference|report|tuning_file).cc$")
+# Above all, each operator's schema and checks.
+add_group(operators -O2 ".")

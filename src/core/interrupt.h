@@ -1,0 +1,49 @@
+// How a caller stops a long call, as Python does at Ctrl-C. Only kernels that write no cache check
+// for it, and they leave their outputs partly written.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <exception>
+
+#include "latentops/export.h"
+
+namespace latentops {
+
+struct LATENTOPS_API Interrupted : std::exception {
+  const char* what() const noexcept override { return "the call was interrupted"; }
+};
+
+// While one lives, long calls on its thread ask `should_stop` about five times a second, on that
+// thread. Once it says so, they throw Interrupted.
+class LATENTOPS_API Interruptible {
+ public:
+  explicit Interruptible(bool (*should_stop)());
+  Interruptible(const Interruptible&) = delete;
+  Interruptible& operator=(const Interruptible&) = delete;
+  ~Interruptible();
+
+  // This thread's, or null.
+  static Interruptible* current();
+  // Any thread that works on the call may do this. It takes about 10 ns.
+  void check();
+
+ private:
+  bool (*should_stop_)();
+  Interruptible* outer_;
+  int64_t next_poll_ms_ = 0;  // 0 until the first check
+  std::atomic<bool> stopped_ = false;
+};
+
+// A kernel makes one on the calling thread, and its workers call it between pieces of work.
+class InterruptCheck {
+ public:
+  void operator()() const {
+    if (call_ != nullptr) call_->check();
+  }
+
+ private:
+  Interruptible* call_ = Interruptible::current();
+};
+
+}  // namespace latentops
