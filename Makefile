@@ -2,12 +2,19 @@
 # torch and the test, lint and benchmark tools.
 PYTHON ?= python3
 export PYTHON
+# The environments are installed without bytecode, and torch takes a minute to import without it.
+unexport PYTHONDONTWRITEBYTECODE
 
 DEV := .venv-dev/bin
 WITH_DEV := PATH="$(CURDIR)/$(DEV):$$PATH"
 BENCH_FLAGS ?=
+# CI takes the newest of each, and test-full all; see tools/test-compilers.
+COMPILERS ?= gcc-16 --build-only clang-23
+ALL_COMPILERS := gcc-11 gcc-12 gcc-13 gcc-14 gcc-15 gcc-16 gcc-15-aarch64 clang-23-aarch64 \
+  clang-14 clang-16 clang-17 clang-18 clang-19 clang-20 clang-21 clang-22 --file-by-file clang-23
 
 .PHONY: help demo dev dev-cuda test test-mindspore test-sanitizers test-emulated test-cuda test-package test-full
+.PHONY: test-compilers test-lowest wheel
 .PHONY: test-gpu lint format bench bench-write bench-attention bench-models bench-diffusion bench-graphs
 .PHONY: bench-build
 .NOTPARALLEL:
@@ -42,14 +49,25 @@ test-emulated: dev ## Run the C++ tests on old x86 and Arm CPUs, under qemu-user
 test-cuda: dev-cuda ## Run the CUDA kernels under the emulator, and check what nvcc makes of them
 	@$(WITH_DEV) tools/test-cuda
 
-test-gpu: ## On a GPU: test and time the CUDA kernels, with the Python packages at hand
+test-gpu: ## On a GPU: test and time the CUDA kernels, with the Python packages at hand; STAGES chooses
 	@tools/test-gpu
 
-test-package: dev ## Run the demo from a wheel and from a git URL, outside the checkout
-	@$(WITH_DEV) tools/test-package
+test-compilers: dev ## Build with conda-forge's GCC and Clang against glibc 2.28; COMPILERS chooses
+	@$(WITH_DEV) tools/test-compilers $(COMPILERS)
+
+test-lowest: ## Run the Python tests with the oldest Python and packages that we declare
+	@tools/install lowest
+	@PATH="$(CURDIR)/.venv-lowest/bin:$$PATH" pytest -q
+
+wheel: ## Make a manylinux_2_28 wheel in dist/
+	@tools/wheel
+
+test-package: ## Run the demo from that wheel and from a git URL, outside the checkout
+	@tools/test-package
 
 test-full: export LATENTOPS_TEST_PERCENT = 100
-test-full: test test-mindspore test-sanitizers test-emulated test-cuda test-package ## Run every case in every configuration
+test-full: COMPILERS = $(ALL_COMPILERS)
+test-full: test test-mindspore test-sanitizers test-emulated test-cuda test-compilers test-lowest test-package ## Run every case in every configuration
 
 lint: dev-cuda ## Run clang-format, clang-tidy, ruff and mypy
 	@$(WITH_DEV) tools/build-asan
