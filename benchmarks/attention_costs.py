@@ -64,7 +64,8 @@ def formats_table() -> Table:
         torch.arange(4096),
     )
     exact = (q.double() @ rows.double().T * SCALE).softmax(-1) @ rows[:, :LATENT].double()
-    formats: tuple[Any, ...] = ("fp32", "fp16", "bf16", "fp8_ds_mla", "int8_tiled")
+    tiled = ("fp8_ds_mla", "fp8_ds_mla_fp16", "int8_tiled")
+    formats: tuple[Any, ...] = ("fp32", "fp16", "bf16", *tiled)
     caches = {name: lo.LatentCache.allocate(64, 64, format=name, like=rows) for name in formats}
     plain = {"int8": (torch.int8, 127), "fp8_e4m3fn": (torch.float8_e4m3fn, 448)}
     for name, (dtype, largest) in (plain | {"fp8_e5m2": (torch.float8_e5m2, 57344)}).items():

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import sys
 
 import diffusers
@@ -38,19 +39,17 @@ def test_an_example_builds_shared_and_static(language, tmp_path):
         assert printed.endswith("same results: yes\n")
 
 
-def test_the_c_example_links_by_name_and_through_pkg_config(tmp_path):
+def test_the_c_example_links_by_name(tmp_path):
     source, program = ROOT / "examples" / "c" / "write_cache.c", tmp_path / "program"
     libraries = lo.pkg_config_dir().parent
-    run(
-        "cc",
-        source,
-        f"-I{libraries.parent}/include",
-        f"-L{libraries}",
-        "-llatentops",
-        "-o",
-        program,
-    )
+    folders = [f"-I{libraries.parent}/include", f"-L{libraries}"]
+    run("cc", source, *folders, "-llatentops", "-o", program)
     assert run(program, LD_LIBRARY_PATH=str(libraries)) == EXPECTED
+
+
+@pytest.mark.skipif(not shutil.which("pkg-config"), reason="this machine lacks pkg-config")
+def test_the_c_example_links_through_pkg_config(tmp_path):
+    source, program = ROOT / "examples" / "c" / "write_cache.c", tmp_path / "program"
     folder = run(sys.executable, "-m", "latentops", "pkg-config-dir").strip()
     flags = run("pkg-config", "--cflags", "--libs", "latentops", PKG_CONFIG_PATH=folder)
     run("cc", source, *shlex.split(flags), "-o", program)

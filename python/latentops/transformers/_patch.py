@@ -37,8 +37,8 @@ def patch(
 
     Args:
         model: In eval mode on the CPU. It may wrap the language model, as a multimodal one does.
-        cache_format: "fp32", "fp16", "bf16", "fp8_ds_mla" or "int8_tiled". The model's own type if
-            left out.
+        cache_format: "fp32", "fp16", "bf16", "fp8_ds_mla", "fp8_ds_mla_fp16" or "int8_tiled". The
+            model's own type if left out.
         page_size: Tokens in a page.
         group: Spreads a dense model's context over these ranks, which all make the same calls.
     """
