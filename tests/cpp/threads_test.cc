@@ -1,6 +1,7 @@
 // Waiting for other threads, and counting the CPUs.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <map>
