@@ -14,7 +14,7 @@ ALL_COMPILERS := gcc-11 gcc-12 gcc-13 gcc-14 gcc-15 gcc-16 gcc-15-aarch64 clang-
   clang-14 clang-16 clang-17 clang-18 clang-19 clang-20 clang-21 clang-22 --file-by-file clang-23
 
 .PHONY: help demo dev dev-cuda test test-mindspore test-sanitizers test-emulated test-cuda test-package test-full
-.PHONY: test-compilers test-lowest wheel
+.PHONY: test-compilers test-lowest test-wheel wheel
 .PHONY: test-gpu lint format bench bench-write bench-attention bench-models bench-diffusion bench-graphs
 .PHONY: bench-build
 .NOTPARALLEL:
@@ -62,12 +62,16 @@ test-lowest: ## Run the Python tests with the oldest Python and packages that we
 wheel: ## Make a manylinux_2_28 wheel in dist/
 	@tools/wheel
 
-test-package: ## Run the demo from that wheel and from a git URL, outside the checkout
+test-wheel: ## Run the Python tests against the stable ABI's wheel, in a recent Python
+	@tools/install newest
+	@PATH="$(CURDIR)/.venv-newest/bin:$$PATH" pytest -q
+
+test-package: ## Run the demo from the wheel and from a git URL, outside the checkout
 	@tools/test-package
 
 test-full: export LATENTOPS_TEST_PERCENT = 100
 test-full: COMPILERS = $(ALL_COMPILERS)
-test-full: test test-mindspore test-sanitizers test-emulated test-cuda test-compilers test-lowest test-package ## Run every case in every configuration
+test-full: test test-mindspore test-sanitizers test-emulated test-cuda test-compilers test-lowest test-wheel test-package ## Run every case in every configuration
 
 lint: dev-cuda ## Run clang-format, clang-tidy, ruff and mypy
 	@$(WITH_DEV) tools/build-asan

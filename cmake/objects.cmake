@@ -64,8 +64,11 @@ list(REMOVE_ITEM sources ${vector_sources})
 # What each call passes through: the shared checks, and the loops around the vector kernels.
 add_group(hot -O3
   "/cpu/|cpu.cc$|/(arguments|best_keys|call|checks|index_copies|layout|operator|overlap|packed).cc$")
-# What runs once, or not for speed: graph passes, reports, loaders and the reference kernels.
+# What runs once, or not for speed: graph passes, reports, loaders and the reference kernels. Of
+# src/graph, only run.cc runs at each call, and it is left to the last group.
+list(REMOVE_ITEM sources src/graph/run.cc)
 add_group(cold -O1
-  "^src/(graph/[^r]|profile/|plugins/)|/(cpus|declarations|files|pattern|reference|report|tuning_file).cc$")
-# Above all, each operator's schema and checks.
+  "^src/(graph|profile|plugins)/|/(cpus|declarations|files|pattern|reference|report|tuning_file).cc$")
+# Everything else: mostly each operator's schema and checks.
+list(APPEND sources src/graph/run.cc)
 add_group(operators -O2 ".")

@@ -25,6 +25,8 @@ def captured_names(group: str, command: list[str]) -> Iterator[str]:
     flags = [flag for flag in command if flag.startswith(("-I", "-D", "-std"))]
     # Clang cannot read GCC's intrinsics. It reports that, and goes on.
     unit = cindex.Index.create().parse(group, [*flags, "-isystem", builtins, "-ferror-limit=0"])
+    for fatal in (each for each in unit.diagnostics if each.severity == each.Fatal):
+        yield f"{group} could not be read: {fatal}"
     for top in unit.cursor.get_children():
         if not file_of(top).endswith(".cc"):
             continue
@@ -42,12 +44,14 @@ def captured_names(group: str, command: list[str]) -> Iterator[str]:
 
 
 def main(build: Path) -> int:
-    found = {
-        problem
+    groups = {
+        entry["file"]: shlex.split(entry["command"])
         for entry in json.loads((build / "compile_commands.json").read_text())
         if "/Unity/" in entry["file"] and "nanobind-static" not in entry["file"]
-        for problem in captured_names(entry["file"], shlex.split(entry["command"]))
     }
+    if not groups:
+        sys.exit(f"{build} compiles no sources in groups")
+    found = {problem for group in groups.items() for problem in captured_names(*group)}
     sys.stderr.writelines(f"{problem}\n" for problem in sorted(found))
     return 1 if found else 0
 

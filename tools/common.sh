@@ -29,6 +29,9 @@ logged() {
   fail "that failed. All of its output is in $log"
 }
 
+# Each version of Python has its own, as the wheel is made for the one that makes it.
+wheel_venv() { "${PYTHON:-python3}" -c 'import sys; print(".venv-wheel-%d.%d" % sys.version_info[:2])'; }
+
 # Goes before a sanitized program. Older runtimes crash under newer kernels' address randomisation.
 fixed_addresses=()
 if setarch -R true 2> /dev/null; then fixed_addresses=(setarch -R); fi

@@ -1,11 +1,15 @@
 # Sourced after common.sh. Compilers from conda-forge, which build against glibc 2.28.
 
+need_micromamba() {
+  command -v micromamba > /dev/null ||
+    fail "micromamba is missing. It installs compilers from conda-forge; see docs/development.md"
+}
+
 # install_from_conda NAME PACKAGE...: into build/toolchains/NAME, unless it is there.
 install_from_conda() {
   local prefix=$PWD/build/toolchains/$1
   [[ -f $prefix/.installed ]] && return
-  command -v micromamba > /dev/null ||
-    fail "micromamba is missing. It installs $1 from conda-forge; see docs/development.md"
+  need_micromamba
   say "Installing ${*:2}"
   rm -rf "$prefix"
   logged "build/toolchain-$1.log" micromamba create --yes --prefix "$prefix" \
@@ -35,6 +39,8 @@ use_toolchain() {
     export CC=$prefix/bin/clang CXX=$prefix/bin/clang++ CFLAGS=$flags CXXFLAGS=$flags
   fi
   install_from_conda "$1" "${packages[@]}"
+  # Debian's Python.h includes a header that only this folder has.
+  [[ $arch != "$(uname -m)" ]] || CXXFLAGS+=" -idirafter /usr/include"
   toolchain_bin=$prefix/bin/$triple-
   local glibc=$prefix/$triple/sysroot/lib64
   on_target=("$glibc"/ld-2.28.so --library-path "$glibc:$prefix/$triple/lib:$prefix/lib")

@@ -73,9 +73,15 @@ class PythonCall {
     context.reference = entry_ == Entry::reference;
     const Interruptible interruptible(has_signal_handler_raised);
     const auto run_operator = [&] { call_.op().run(call_.args(), context); };
-    is_long_ ? without_gil(run_operator) : run_operator();
+    try {
+      is_long_ ? without_gil(run_operator) : run_operator();
+    } catch (const Interrupted&) {
+      const nb::error_scope keeps_the_handlers_exception;
+      count_writes();
+      throw;
+    }
     if (is_on_cuda() && has_foreign_tensor_) hold_tensors();
-    if (!torch_written_.all().empty()) torch_->bump_versions(torch_written_.all());
+    count_writes();
     if (join_graph.is_valid()) join_graph();
     return results();
   }
@@ -86,6 +92,10 @@ class PythonCall {
     nb::object object{};
     bool is_buffer = false;  // still to be turned into the first tensor's kind
   };
+
+  void count_writes() const {
+    if (!torch_written_.all().empty()) torch_->bump_versions(torch_written_.all());
+  }
 
   void set_tensor(const Argument& argument, nb::handle value, bool is_new = false) {
     auto& view = call_.field<Tensor>(argument);

@@ -1,5 +1,7 @@
 #include "attention/sequences.h"
 
+#include <algorithm>
+
 #include "core/interrupt.h"
 #include "latentops/check.h"
 #include "latentops/numbers.h"
@@ -9,9 +11,21 @@ namespace {
 
 constexpr int64_t kEntriesPerInterruptCheck = 1 << 16;
 
+// Without queries, the batch's size is bounded by no memory: its lengths may all be one value.
+int64_t distinct_sequences(const Sequences& sequences) {
+  const auto is_broadcast = [](const Tensor* lengths) {
+    return lengths != nullptr && lengths->strides[0] == 0;
+  };
+  const bool are_alike = is_broadcast(sequences.lengths) && is_broadcast(sequences.query_lengths);
+  return sequences.tokens == 0 && are_alike ? std::min<int64_t>(sequences.count, 1)
+                                            : sequences.count;
+}
+
 void check_query_lengths(const Sequences& sequences) {
+  const InterruptCheck check_interrupt;
   int64_t total = 0;
-  for (int64_t b = 0; b < sequences.count; ++b) {
+  for (int64_t b = 0; b < distinct_sequences(sequences); ++b) {
+    if (b % kEntriesPerInterruptCheck == 0) check_interrupt();
     const int64_t queries = sequences.queries_of(b);
     if (queries < 0 || queries > sequences.tokens) {
       refuse(ErrorKind::value, "query_lens", text("0 to ", sequences.tokens, ", the query tokens"),
@@ -84,12 +98,17 @@ void check_table(const Sequences& sequences, int64_t heads, const CacheLayout& c
   const bool is_listed = sequences.order == KeyOrder::listed;
   if (!is_listed) check_query_lengths(sequences);
   const InterruptCheck check_interrupt;
-  for (int64_t b = 0, checked = 0; b < sequences.count; ++b) {
+  for (int64_t b = 0, checked = 0; b < distinct_sequences(sequences); ++b) {
+    if (b % kEntriesPerInterruptCheck == 0) check_interrupt();
     const int64_t length = is_listed ? sequences.max_length : checked_length(sequences, b);
     if (heads == 0 || length == 0 || sequences.queries_of(b) == 0) continue;
     const int64_t entries = is_listed ? length : ceil_div(length, cache.page_size);
     for (int64_t entry = 0; entry < entries; ++entry) {
-      is_listed ? sequences.slot_of(b, entry, cache) : sequences.page_at(b, entry, cache);
+      if (is_listed) {  // Each of these refuses a bad entry as it reads it.
+        sequences.slot_of(b, entry, cache);
+      } else {
+        sequences.page_at(b, entry, cache);
+      }
       if (++checked % kEntriesPerInterruptCheck == 0) check_interrupt();
     }
   }

@@ -49,6 +49,8 @@ FileLock::FileLock(std::string_view subject, const std::string& path)
             .number();
     if (file < 0) fail_on_file(subject, path, errno);
     if (flock(file, LOCK_EX) != 0 || fstat(file, &held) != 0) {
+      // Some network file systems have no locks. To save unlocked is better than not to save.
+      if (errno == ENOSYS || errno == ENOLCK || errno == EOPNOTSUPP) return;
       if (errno != EINTR) fail_on_file(subject, path, errno);
     } else if (stat(path_.c_str(), &named) == 0 && named.st_ino == held.st_ino) {
       return;

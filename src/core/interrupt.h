@@ -1,5 +1,5 @@
-// How a caller stops a long call, as Python does at Ctrl-C. Only kernels that write no cache check
-// for it, and they leave their outputs partly written.
+// How a caller stops a long call, as Python does at Ctrl-C. Kernels that write no cache check for
+// it, and leave their outputs partly written. A graph's run also checks between its steps.
 #pragma once
 
 #include <atomic>

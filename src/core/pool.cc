@@ -50,17 +50,17 @@ class Pool {
 
   void hire(int helpers) {
     if (helpers_ >= helpers) return;
-    const UsableCpus usable;
-    cpus_ = usable.count();
-    for (; helpers_ < helpers; ++helpers_) {
-      try {
+    try {
+      const UsableCpus usable;
+      cpus_ = usable.count();
+      for (; helpers_ < helpers; ++helpers_) {
         std::thread([this, usable] {
           usable.allow_this_thread();
           help();
         }).detach();
-      } catch (const std::exception&) {
-        return;  // The system has no more threads to give; the job needs none.
       }
+    } catch (const std::exception&) {
+      return;  // The system has no more threads or memory to give; the job needs no helper.
     }
   }
 

@@ -153,17 +153,22 @@ TEST_P(LatentCaches, AnyCacheConvertsToAnyOther) {
         const std::vector<int64_t> read = random_slots(11, source.size, random);
         const std::vector<int64_t> written = with_sure_winners(random_slots(11, size, random));
         const bool keeps_bytes = &from == &to && from.is_tiled();
+        const bool keeps_tiles = from.is_tiled() && to.is_tiled() && from.latent == to.latent;
         const auto reorder = static_cast<Reorder>(keeps_bytes ? 0 : random.between(0, 2));
         run(cache_copy,
             {source, random_indices({11}, read, random), target,
              random_indices({11}, written, random), reorder},
             context());
         for (const auto& [slot, token] : last_tokens(written)) {
+          const ExactRow expected = exact(reordered(source.row(read[token]), size, reorder));
           if (keeps_bytes && read[token] >= 0) {
             ASSERT_EQ(target.stored(slot), source.stored(read[token]));
+          } else if (keeps_tiles && read[token] >= 0) {  // Only the rotary types differ.
+            for (int64_t tile = 0; tile < size.latent / 128; ++tile)
+              ASSERT_EQ(target.tile_scale(slot, tile), source.tile_scale(read[token], tile));
+            ASSERT_TRUE(target.holds_values(slot, expected));
           } else {
-            ASSERT_TRUE(
-                target.holds(slot, exact(reordered(source.row(read[token]), size, reorder))));
+            ASSERT_TRUE(target.holds(slot, expected));
           }
         }
         ASSERT_TRUE(target.only_wrote(written));

@@ -204,6 +204,10 @@ testing::AssertionResult TestCache::holds(int64_t slot, const ExactRow& expected
     return testing::AssertionFailure()
            << "slot " << slot << ": a scale of " << scale << " for " << largest;
   }
+  return holds_values(slot, expected);
+}
+
+testing::AssertionResult TestCache::holds_values(int64_t slot, const ExactRow& expected) const {
   for (int64_t column = 0; column < size.width(); ++column) {
     const Field field = field_of(column);
     const double by = std::isinf(factor(slot, column)) ? 0 : factor(slot, column);

@@ -53,6 +53,8 @@ class TestCache : public LatentCache {
 
   // The row is these values, rounded once under the scales that the format prescribes.
   testing::AssertionResult holds(int64_t slot, const ExactRow& expected) const;
+  // The same under the row's own scales, whatever they are.
+  testing::AssertionResult holds_values(int64_t slot, const ExactRow& expected) const;
   testing::AssertionResult only_wrote(const std::vector<int64_t>& slots) const;
 
   CacheSize size;

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <ctime>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -33,6 +34,23 @@ TEST(Progress, GivesSleepingThreadsTheirTurnsInOrder) {
   }
   EXPECT_EQ(order.size(), 5U * kThreads);
   EXPECT_TRUE(std::ranges::is_sorted(order));
+}
+
+// A waiter that spun would take the core from the thread that it waits for.
+TEST(Progress, SleepsWhileTheCountStandsStill) {
+  Progress progress;
+  const std::jthread waiter([&] {
+    const auto cpu_seconds = [] {
+      timespec now{};
+      clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+      return static_cast<double>(now.tv_sec) + static_cast<double>(now.tv_nsec) / 1e9;
+    };
+    const double before = cpu_seconds();
+    EXPECT_TRUE(progress.wait_for(1, std::chrono::microseconds(100)));
+    EXPECT_LT(cpu_seconds() - before, 0.05);
+  });
+  std::this_thread::sleep_for(std::chrono::milliseconds(300));
+  progress.advance();
 }
 
 TEST(Progress, EndsEveryWaitOnceAbandoned) {

@@ -47,7 +47,24 @@ MAGNIFYING = {
 }
 
 
-@pytest.mark.parametrize(("step", "later"), [*MAGNIFYING.items(), ("gt", through_a_write)])
+TEMPERATURE = nn.Parameter(torch.tensor(1e-4))
+MORE_SPELLINGS = [
+    ("gt", through_a_write),
+    ("mul", lambda y: (y * 200 * 200).clamp(0, 1)),
+    ("add", lambda y: torch.add(torch.zeros_like(y), y, alpha=1e4).clamp(0, 1)),
+    ("multiply", lambda y: torch.multiply(y, 1e4).clamp(0, 1)),
+    ("mul", lambda y: (torch.tensor(1e4) * y).clamp(0, 1)),
+    ("div", lambda y: (y / TEMPERATURE).tanh()),
+    ("arcsin", lambda y: torch.arcsin(1 - y / 576)),
+    ("log1p", lambda y: torch.log1p(y + 1e-3 - 1)),
+    ("special_entr", torch.special.entr),
+    ("rms_norm", lambda y: functional.rms_norm(y.permute(0, 2, 3, 1), (1,))),
+    ("mean", lambda y: y * (y.pow(2).mean(1, True) + 1e-6).rsqrt()),
+    ("div", lambda y: y / (y.abs().mean(1, True) + 1e-6)),
+]
+
+
+@pytest.mark.parametrize(("step", "later"), [*MAGNIFYING.items(), *MORE_SPELLINGS])
 def test_a_convolution_whose_rounding_is_magnified_stays_torchs(step, later):
     report = check(lambda x: later(coverage(x)), mask_with_a_hole(), tolerance=0, force=True)
     assert f"a later {step} would magnify" in reasons(report, "conv2d_3x3")
@@ -59,6 +76,7 @@ def test_a_convolution_whose_rounding_is_magnified_stays_torchs(step, later):
         lambda y: y / 3 * 255,
         lambda y: y / (1 + torch.exp(-y)),
         lambda y: (y - y.mean(1, True)) / (y.var(1, keepdim=True) + 1e-5).sqrt(),
+        lambda y: y / (y.pow(2).mean(1, True) + 1e-6).sqrt(),
         lambda y: y.max(1).values ** 2,
         lambda y: torch.where(torch.ones_like(y).cumsum(2) > 3, y, 0),
         lambda y: y.masked_fill(y.isnan(), 0).half().float(),
@@ -128,9 +146,21 @@ def test_every_spelling_of_an_outer_product_stays_fp32():
     check(model, torch.arange(1000.0)[:, None], torch.rand(8, 1), precision="bf16", tolerance=1e-7)
 
 
-def test_fourier_features_keep_their_phase():
+@pytest.mark.parametrize(
+    "waves",
+    [
+        lambda angles: torch.cat([angles, angles], -1).sin(),
+        lambda angles: torch.stack([angles, angles], -1).repeat(1, 1, 2)[:, 3].cos(),
+        lambda angles: angles[torch.arange(4)].T.contiguous().sin_(),
+        lambda angles: torch.view_as_real(torch.exp(1j * angles)),
+    ],
+)
+@pytest.mark.parametrize(
+    "product",
+    [functional.linear, lambda x, w: functional.conv2d(x[..., None, None], w[..., None, None])],
+)
+def test_fourier_features_keep_their_phase(product, waves):
     def model(points, frequencies):
-        angles = 6.28 * functional.linear(points, frequencies)
-        return torch.cat([angles, angles], -1).sin()
+        return waves(6.28 * product(points, frequencies).flatten(1))
 
     check(model, 100 * torch.rand(50, 3), torch.randn(8, 3), precision="bf16", tolerance=0)

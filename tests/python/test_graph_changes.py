@@ -1,9 +1,12 @@
 """After a change to a model, its optimised form gives what the model gives, by either route."""
 
+import contextvars
 import dataclasses
 import gc
+import operator
 import os
 import signal
+import sys
 import threading
 import types
 import weakref
@@ -123,6 +126,31 @@ def test_attributes(route, monkeypatch):
     assert_each_is_followed(route(model), model, inputs, changes)
 
 
+class Decorated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(4, 4, 3)
+
+    @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)
+    def forward(self, x):
+        return self.conv(x) * GAIN
+
+
+def test_a_global_that_a_decorated_method_names(route, monkeypatch):
+    model, change = Decorated().eval(), lambda: monkeypatch.setitem(globals(), "GAIN", 2.0)
+    assert_each_is_followed(route(model), model, (torch.randn(1, 4, 8, 8),), [change])
+
+
+def test_a_python_module_of_settings(route):
+    settings = types.ModuleType("settings")
+    settings.__file__, settings.SCALE = __file__, 1.0
+    conv = nn.Conv2d(4, 4, 3).eval()
+    model = lambda x: conv(x) * settings.SCALE  # noqa: E731
+    change = lambda: setattr(settings, "SCALE", 2.0)  # noqa: E731
+    assert_each_is_followed(route(model), model, (torch.randn(1, 4, 8, 8),), [change])
+
+
 def test_modules_hooks_and_modes(route):
     model, inputs = adjustable()
     handles, strength = [], [2.0]
@@ -238,6 +266,104 @@ def test_diffusers_freeu_and_processors(route):
     assert_each_is_followed(route(model), model, (torch.randn(1, 4, 8, 8),), changes)
 
 
+class Server:
+    def __init__(self):
+        self.net, self.inbox, self.received = nn.LayerNorm(8).eval(), [], 0
+
+    def receive(self, item):
+        global RECEIVED
+        self.inbox.append(item)
+        self.received += 1
+        RECEIVED += 1
+
+    def encode(self, x):
+        return self.net(x)
+
+
+RECEIVED = 0
+
+
+def test_planning_keeps_what_another_thread_writes_beside_the_model(monkeypatch):
+    monkeypatch.setitem(globals(), "RECEIVED", 0)
+    server = Server()
+    thread = threading.Thread(target=server.receive, args=["request"])
+    server.net.register_forward_hook(lambda *_: thread.start() or thread.join())
+    fast = lo.graph.optimize(server.encode, torch.randn(2, 8))
+    assert (server.inbox, server.received, RECEIVED) == (["request"], 1, 1)
+    assert fast.report.replaced == {"layer_norm": 1}
+
+
+def test_state_that_the_model_never_reads_needs_no_new_plan(captures):
+    server, x = Server(), torch.randn(2, 8)
+    fast = lo.graph.optimize(server.encode, x)
+    for _ in range(3):
+        server.receive(fast(x))
+    assert len(captures) == 1
+    server.net = nn.Tanh()
+    assert_same(fast(x), x.tanh())
+
+
+def test_gradients_are_needed_by_tensors_that_only_a_trace_finds():
+    with torch.inference_mode(False), torch.enable_grad():
+        fast = lo.graph.optimize(Server().encode)
+        with pytest.warns(UserWarning, match="gradients are on"):
+            assert fast(torch.randn(2, 8)).requires_grad
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda helper: getattr(helper, "".join(["sc", "ale"])),
+        lambda helper: next(iter(vars(helper).values())),
+        operator.attrgetter("scale"),
+    ],
+)
+def test_an_attribute_that_is_read_without_its_name(read):
+    helper, x = Helper(), torch.ones(2)
+    fast = lo.graph.optimize(lambda x: x * read(helper), x)
+    helper.scale = 2.0
+    assert_same(fast(x), 2 * x)
+
+
+def test_a_model_that_keeps_changing_is_told_which_attribute(captures):
+    model, x = nn.LayerNorm(8).eval(), torch.randn(2, 8)
+    fast = lo.graph.optimize(model, x)
+    for model.requests in range(3):
+        fast(x)
+    model.requests += 1
+    with pytest.warns(UserWarning, match=r"LayerNorm\.requests keeps changing"):
+        fast(x)
+
+
+def test_variables_of_a_thread_or_a_context_and_flags_of_weights():
+    local, variable = threading.local(), contextvars.ContextVar("scale", default=1.0)
+    local.scale, conv = 1.0, nn.Conv2d(4, 4, 3).eval()
+
+    def model(x):
+        return conv(x) * local.scale * variable.get() * (1 if conv.weight.requires_grad else -1)
+
+    changes = [
+        lambda: setattr(local, "scale", 2.0),
+        lambda: variable.set(3.0),
+        lambda: conv.requires_grad_(False),
+    ]
+    assert_each_is_followed(ROUTES["optimize"](model), model, (torch.randn(1, 4, 8, 8),), changes)
+
+
+def test_a_python_module_that_the_model_imports(monkeypatch):
+    def model(x):
+        import model_settings
+
+        return x * model_settings.SCALE
+
+    settings, x = types.ModuleType("model_settings"), torch.ones(2)
+    settings.__file__, settings.SCALE = __file__, 1.0
+    monkeypatch.setitem(sys.modules, "model_settings", settings)
+    fast = lo.graph.optimize(model, x)
+    settings.SCALE = 2.0
+    assert_same(fast(x), 2 * x)
+
+
 def test_equal_values_and_earlier_states_are_not_planned_again(captures):
     model, inputs = adjustable()
     fast = lo.graph.optimize(model, inputs)
@@ -337,10 +463,12 @@ def test_a_helper_that_counts_calls_keeps_counting():
 
 
 @pytest.mark.filterwarnings("ignore:.*hook")
-def test_a_hook_for_all_modules(route):
+@pytest.mark.parametrize("skips_guards", [True, False])
+def test_a_hook_for_all_modules(route, skips_guards):
     model, inputs = adjustable()
     fast = route(model)
-    fast(*inputs)
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=skips_guards):
+        fast(*inputs)
     with nn.modules.module.register_module_forward_hook(
         lambda module, x, y: -y if module is model.conv else None
     ):
@@ -390,6 +518,7 @@ def test_a_child_computes_though_another_thread_held_a_lock(busy_with):
     if (child := os.fork()) == 0:
         try:
             signal.alarm(60)
+            torch.set_num_threads(1)  # Its own pool hangs in any child.
             _library.register_new_operators()
             assert_same((fast(x), fast(x[:1]), norm(x)), (expected, expected[:1], expected))
             os._exit(0)

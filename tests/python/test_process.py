@@ -2,9 +2,11 @@
 
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
+import torch
 
 import latentops as lo
 from support import run_python
@@ -24,6 +26,7 @@ LONG = (zeros_of_index(1, 2**17), np.array([2**27]))
 # Each would take minutes.
 ENDLESS = {
     "attention": lambda: lo.attention(ones(1, 4096, 4, 64), *[ones(1, 2**24, 4, 64)] * 2),
+    "causal": lambda: lo.attention(*[ones(1, 2**20, 1, 64)] * 3, causal=True),
     "mla": lambda: lo.mla_attention(ones(1, 128, 512), ones(1, 128, 64), CACHE, *LONG, scale=1),
     "sparse": lambda: lo.sparse_mla_attention(
         ones(64, 128, 512), ones(64, 128, 64), CACHE, zeros_of_index(64, 2**28), scale=1
@@ -36,19 +39,38 @@ ENDLESS = {
 }
 
 
+def assert_ctrl_c_stops(call):
+    before, start = signal.signal(signal.SIGALRM, signal.default_int_handler), time.thread_time()
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        with pytest.raises(KeyboardInterrupt):
+            call()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert time.thread_time() - start < 10, "Python raised only after the call had ended"
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("name", ENDLESS)
 def test_ctrl_c_stops_a_long_call(name, threads):
     lo.set_num_threads(threads)
-    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        signal.setitimer(signal.ITIMER_REAL, 0.1)
-        with pytest.raises(KeyboardInterrupt):
-            ENDLESS[name]()
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
+    assert_ctrl_c_stops(ENDLESS[name])
     assert lo.attention(*[ones(1, 512, 4, 64)] * 3) == pytest.approx(1)
+
+
+def test_autograd_counts_what_a_stopped_call_has_written():
+    q, k = torch.ones(1, 4096, 4, 64), torch.ones(64).expand(1, 2**24, 4, 64)
+    out = torch.empty_like(q)
+    assert_ctrl_c_stops(lambda: lo.attention(q, k, k, out=out))
+    assert out._version > 0
+
+
+@torch.no_grad()
+def test_ctrl_c_stops_an_optimised_model():
+    x = torch.ones(1, 2**20, 1, 32)
+    fast = lo.graph.optimize(lambda x: lo.attention(x, x, x), (x,))
+    assert_ctrl_c_stops(lambda: fast(x))
 
 
 def test_a_signal_handler_that_returns_lets_the_call_go_on_and_may_call_operators():
@@ -79,6 +101,15 @@ def test_a_call_with_no_work_does_not_read_its_table(tokens, heads):
     assert out.shape == (tokens, heads, 512)
     out, _ = lo.sparse_mla_attention(*q, cache, table[:tokens], scale=1)
     assert out.shape == (tokens, heads, 512)
+
+
+def test_a_huge_batch_with_no_queries_returns_at_once():
+    batch = zeros_of_index(2**28, 1), zeros_of_index(2**28)
+    q, start = ones(0, 16, 576), time.thread_time()
+    for _ in range(100):  # To visit every sequence would take minutes.
+        lo.mla_attention(q[..., :512], q[..., 512:], CACHE, *batch, scale=1, query_lens=batch[1])
+        lo.lightning_indexer(q, ones(0, 16), CACHE.tensors[0], *batch, query_lens=batch[1])
+    assert time.thread_time() - start < 10
 
 
 def test_exit_while_daemon_threads_are_in_operators():

@@ -66,6 +66,17 @@ def test_the_back_end_is_refused_while_hooks_are_unguarded(monkeypatch):
         compiled(torch.ones(1))
     with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
         assert compiled(torch.ones(1)) == 2
+        with (
+            torch.nn.modules.module.register_module_forward_hook(lambda *_: None),
+            pytest.raises(RuntimeError, match="registered for all modules"),
+        ):
+            compiled(torch.ones(1))
+
+
+def test_the_switch_takes_only_0_or_1(monkeypatch):
+    monkeypatch.setenv("LATENTOPS_TORCH_WORKAROUNDS", "on")
+    with pytest.raises(ValueError, match="LATENTOPS_TORCH_WORKAROUNDS: expected 0 or 1, got 'on'"):
+        runpy.run_path(_compat.__file__)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from latentops.graph._arguments import has_plain_memory
 from latentops.graph._capture import CaptureError
 from latentops.graph._optimized import refuse, settings_for
 from latentops.graph._plan import Settings
-from latentops.graph._planner import Planner, warn_of_original
+from latentops.graph._planner import Planner, has_global_hooks, warn_of_original
 from latentops.torch import _compat
 
 
@@ -75,6 +75,8 @@ class _Compiled:
         self._others = sorted(set(range(len(examples))) - set(self._weights))
         self._layers: dict[tuple[int, ...], _Layer] = {}
         self._is_refused = False
+        # Dynamo's graph has the modules' code inlined, and with it only the hooks of that time.
+        self._lacks_global_hooks = torch.compiler.is_compiling() and not has_global_hooks()
 
     def _planner(self, weights: Mapping[int, torch.Tensor]) -> Planner:
         key = tuple(map(id, weights.values()))
@@ -90,6 +92,11 @@ class _Compiled:
         return layer.planner
 
     def call(self, *given: Any) -> Any:
+        if self._lacks_global_hooks and has_global_hooks():
+            raise RuntimeError(
+                "[optimize] torch.compile would ignore the hook that was registered for all modules"
+                " after it compiled this model. Call torch.compiler.reset() first."
+            )
         arguments = [each.item() if i in self._floats else each for i, each in enumerate(given)]
         if not self._is_refused:
             planner = self._planner({i: arguments[i] for i in self._weights})

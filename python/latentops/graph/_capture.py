@@ -12,11 +12,12 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from latentops.graph._arguments import PLAIN, Arguments
+from latentops.graph._names import Names
 from latentops.graph._numbers import Numbers
+from latentops.graph._reach import EVERY_MODULES
 from latentops.graph._snapshot import Snapshot
 
 Assemble = Callable[[Sequence[torch.Tensor]], Any]
-_EVERY_MODULES = frozenset(vars(torch.nn.Module()))
 
 
 class CaptureError(ValueError):
@@ -75,7 +76,7 @@ def _python_state(model: torch.nn.Module, arguments: Any) -> dict[str, Any]:
     state = {"a list or a dict among its arguments": _fingerprint(arguments)}
     for module in model.modules():
         for name, value in {**vars(module), **module._buffers, **module._parameters}.items():
-            if name not in _EVERY_MODULES:
+            if name not in EVERY_MODULES:
                 key = f"the attribute {name} of a {type(module).__name__} at {id(module):#x}"
                 state[key] = _fingerprint(value)
     return state
@@ -89,11 +90,12 @@ class _Flat(torch.nn.Module):
         model: torch.nn.Module,
         arguments: Arguments,
         numbers: Numbers,
+        names: Names,
         found: Callable[..., None],
     ):
         super().__init__()
         self.model, self.with_tensors, self.found = model, arguments.with_tensors, found
-        self.listening = numbers.listening
+        self.listening, self.names = numbers.listening, names
         # While torch traces, `self.model` may give a proxy.
         self.take_snapshot: Callable[[], Snapshot] = lambda: Snapshot(model)
 
@@ -101,12 +103,14 @@ class _Flat(torch.nn.Module):
         args, kwargs = self.with_tensors(given)
         before = _python_state(self.model, (args, kwargs))
         snapshot = self.take_snapshot()
-        with self.listening():
+        self.names.are_complete &= not snapshot.has_getters
+        with self.listening(), self.names.recording():
             leaves, structure = pytree.tree_flatten(self.model(*args, **kwargs))
         after = _python_state(self.model, (args, kwargs))
         for name in (name for name in before | after if after.get(name) != before.get(name)):
             raise RuntimeError(f"it changes {name}; if only its first call does, make that first")
-        if not snapshot.is_current() and snapshot.fingerprint != self.take_snapshot().fingerprint:
+        has_changed = snapshot.has_changed(self.names.may_write)
+        if has_changed and snapshot.fingerprint != self.take_snapshot().fingerprint:
             raise SideEffectError
         tensors: list[torch.Tensor] = []
         parts = [_take_apart(leaf, tensors) for leaf in leaves]
@@ -128,13 +132,15 @@ def _is_patched(model: torch.nn.Module) -> bool:
     )
 
 
-def capture(model: torch.nn.Module, arguments: Arguments, numbers: Numbers) -> Captured:
+def capture(
+    model: torch.nn.Module, arguments: Arguments, numbers: Numbers, names: Names
+) -> Captured:
     """It may leave fake tensors in the model, and copies of its lists: restore it afterwards."""
     found: list[Assemble] = []
     examples = tuple(tensor.detach() for tensor in arguments.tensors)
     try:
         program = torch.export.export(
-            _Flat(model, arguments, numbers, found.append), examples, strict=False
+            _Flat(model, arguments, numbers, names, found.append), examples, strict=False
         )
     except SideEffectError:
         raise

@@ -57,13 +57,14 @@ class Numbers:
     def record(self, state: Mapping[Node, Any]) -> None:
         """`state` has the model's tensors that the traced graph takes."""
         taken = {each.data_ptr() for each in state.values() if type(each) is torch.Tensor}
-        # A read does not say which scalar it comes from, and `torch.tensor([x])` shows no read.
+        # The dispatch mode cannot tell which scalar was read, so after any read all are watched.
+        # `torch.tensor([x])` bypasses the mode, so scalars that the graph does not take are too.
         self._copied = [
             each
             for each in self._scalars
             if self._reads.has_seen_one or each.data_ptr() not in taken
         ]
-        # All that `tolist` leaves in a graph is its first step.
+        # `tolist()` is not traced, but it leaves a `resolve_conj` node on its tensor.
         self._copied += [
             value
             for node, value in state.items()

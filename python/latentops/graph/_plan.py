@@ -19,6 +19,7 @@ from latentops.graph._arguments import Arguments, storage_of
 from latentops.graph._capture import Captured, capture
 from latentops.graph._editor import Editor
 from latentops.graph._lower import CALL, FIXED, WEIGHTS, Lowered
+from latentops.graph._names import Names
 from latentops.graph._numbers import Numbers
 from latentops.graph._precision import lower_precision
 from latentops.graph._rebuild import Rebuilt
@@ -82,7 +83,7 @@ def _recognise(captured: Captured, storages: Mapping[Node, int], settings: Setti
     _tidy.tidy(editor, storages)
     for spelling in _NORM_SPELLINGS:
         editor.sweep(spelling)
-    _magnify.mark(editor.graph, settings.is_cut_short and not settings.force)
+    _magnify.mark(editor.graph, captured.state, settings.is_cut_short and not settings.force)
     for spelling in _OTHER_SPELLINGS:
         editor.sweep(spelling)
     editor.sweep(_spell_attention.unrecognised)
@@ -123,10 +124,12 @@ def _optimised(
 
 
 class Plan:
-    def __init__(self, model: State, arguments: Arguments, settings: Settings, shared: Shared):
+    def __init__(
+        self, model: State, names: Names, arguments: Arguments, settings: Settings, shared: Shared
+    ):
         self.numbers = Numbers(model.loose_tensors)
         with self.numbers.undoing_writes():
-            captured = capture(model.module, arguments, self.numbers)
+            captured = capture(model.module, arguments, self.numbers, names)
         self.numbers.record(captured.state)
         self.enables_gradients = _tidy.enables_gradients(captured.module)
         storages = _storages(captured, arguments)

@@ -12,15 +12,22 @@ from latentops import _native
 from latentops.graph._arguments import Arguments
 from latentops.graph._capture import SideEffectError
 from latentops.graph._lock import TRACING
+from latentops.graph._names import Names
 from latentops.graph._plan import Plan, Settings, Shared
 from latentops.graph._report import Report
+from latentops.graph._snapshot import every_attribute
 from latentops.graph._state import State
 
 _MOST_PLANS = 32
+_MOST_PLANS_IN_A_ROW = 4  # that changes to the model cause, before a warning
 
 
 def warn_of_original(reason: str) -> None:
     warnings.warn(f"[optimize] running the original model, as {reason}", stacklevel=6)
+
+
+def has_global_hooks() -> bool:
+    return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
 
 
 def _is_traced() -> bool:
@@ -43,7 +50,13 @@ class Planner:
             self._plans: OrderedDict[Any, Plan | None] = OrderedDict()
             self._shared = Shared()
             self._keeps_changing = False
-            self.state = State(self._model)
+            self._names = Names()
+            self.state = self._read_state()
+            self._outdated: State | None = None  # the state of the last call, if it has changed
+            self._plans_in_a_row = 0
+
+    def _read_state(self) -> State:
+        return State(self._model, self._names.may_read)
 
     def _outdate_folded_weights(self) -> None:
         self._shared.samples.assume_written()
@@ -53,8 +66,10 @@ class Planner:
     def follow_changes(self) -> None:
         """Bring `state` up to date, and drop whatever a change to the model has made stale."""
         with TRACING:
+            self._outdated = None
             if not (self._is_fixed or self.state.is_current()):
-                before, self.state = self.state, State(self._model)
+                before, self.state = self.state, self._read_state()
+                self._outdated = before
                 if before.tensor_layouts != self.state.tensor_layouts:
                     self._plans, self._shared = OrderedDict(), Shared()
                 elif before.snapshot.fingerprint != self.state.snapshot.fingerprint:
@@ -63,17 +78,36 @@ class Planner:
             self._shared.samples.compare()
 
     def _new_plan(self, arguments: Arguments) -> Plan | None:
+        whole = State(self._model, every_attribute)
         try:
-            return Plan(self.state, arguments, self.settings, self._shared)
+            return Plan(whole, self._names, arguments, self.settings, self._shared)
         except SideEffectError:
             return None
         finally:
-            self.state.snapshot.restore()
+            whole.snapshot.restore(self._names.may_write)
+            self.state = self._read_state()  # The trace may have named more attributes.
+
+    def _key(self, arguments: Arguments) -> Any:
+        state = self.state
+        flags = self._names.has_requires_grad and state.which_require_grad()
+        return state.snapshot.fingerprint, flags, arguments.key(state.storages), _native.isa()
+
+    def _count_changes(self, needs_a_plan: bool) -> None:
+        before, self._outdated = self._outdated, None
+        self._plans_in_a_row = self._plans_in_a_row + 1 if before and needs_a_plan else 0
+        if before and self._plans_in_a_row == _MOST_PLANS_IN_A_ROW:
+            what = ", ".join(before.snapshot.changed_attributes()[:3]) or "a list, dict or global"
+            warnings.warn(
+                f"[optimize] is planning every call anew, which takes seconds, as {what} keeps"
+                " changing. Keep what the model does not need outside it, and pass numbers that"
+                " change as tensors.",
+                stacklevel=1,
+            )
 
     def plan_for(self, arguments: Arguments) -> Plan | None:
         with TRACING, torch.no_grad():
-            fingerprint = self.state.snapshot.fingerprint
-            key = fingerprint, arguments.key(self.state.storages), _native.isa()
+            key = self._key(arguments)
+            self._count_changes(needs_a_plan=key not in self._plans)
             if (plan := self._plans.get(key)) is not None and not plan.numbers.are_current():
                 del self._plans[key]
                 warnings.warn(
@@ -82,7 +116,8 @@ class Planner:
                     stacklevel=1,
                 )
             if key not in self._plans:
-                self._plans[key] = self._new_plan(arguments)
+                plan = self._new_plan(arguments)
+                self._plans[key := self._key(arguments)] = plan
             self._plans.move_to_end(key)
             if len(self._plans) > _MOST_PLANS:
                 self._plans.popitem(last=False)
@@ -107,7 +142,7 @@ class Planner:
             return "forward-mode gradients are on"
         if torch._C._are_functorch_transforms_active():
             return "a transform of torch.func is on"
-        if modules._global_forward_hooks or modules._global_forward_pre_hooks:
+        if has_global_hooks():
             return "a hook is registered for all modules"
         return None
 
@@ -121,9 +156,11 @@ class Planner:
             self.follow_changes()
             plan, reason = None, self._obstacle(args, kwargs)
             if reason is None and not self._keeps_changing:
-                arguments = Arguments(args, kwargs)
+                arguments, state = Arguments(args, kwargs), self.state
                 plan = self.plan_for(arguments)
-        if plan is not None:
+                # A trace may have led to more tensors, which need gradients.
+                reason = None if self.state is state else self._obstacle(args, kwargs)
+        if plan is not None and reason is None:
             if not (plan.enables_gradients and self.state.needs_gradients(args, kwargs)):
                 with torch.no_grad():
                     return plan(arguments.tensors)

@@ -5,7 +5,7 @@ sum, stays in fp32. Between two products the casts cancel, across views and acti
 """
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.fx import Node
 from latentops.graph import _host
 from latentops.graph._editor import Editor
 from latentops.graph._nodes import arguments, aten, fake, shape
-from latentops.graph._tidy import is_rigid
+from latentops.graph._tidy import aten_name, is_rigid
 
 _MATRIX_PRODUCTS = (aten.matmul.default, aten.mm.default, aten.bmm.default)
 _PRODUCTS = {
@@ -27,9 +27,7 @@ _OFFERS = {_host.attention: ("q", "k", "v"), _host.conv2d_3x3: ("x",), _host.con
 _PASSED = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, _host.gelu, _host.silu)
 _TO_SOFTMAX = (*_PASSED, aten.to.dtype, aten.masked_fill.Scalar, aten.softmax.int)
 _SCORING = (*_MATRIX_PRODUCTS, aten.baddbmm.default, aten.einsum.default)
-_PERIODIC = (aten.sin.default, aten.cos.default, aten.polar.default)
-_TO_PERIODIC = (*_PASSED, aten.to.dtype, aten.cat.default, aten.repeat_interleave.self_int)
-_ANGLES = (*_SCORING, aten.linear.default, aten.addmm.default)
+_PERIODIC = {"sin", "cos", "tan", "polar", "remainder", "fmod", "frac"}
 
 
 def _einsum_terms(equation: str, operands: Sequence[Node]) -> int:
@@ -62,24 +60,44 @@ def _is_outer(node: Node) -> bool:
     return shape(given.get("mat1") or given.get("batch1") or given["self"])[-1] == 1
 
 
-def _steps_before(editor: Editor, ends: Sequence[Any], passed: Container[Any]) -> set[Node]:
-    """Return the steps whose results reach one of `ends` through pointwise or `passed` steps."""
-    left, found = [node for node in editor.graph.nodes if node.target in ends], set()
+def _steps_before(ends: list[Node], passes: Callable[[Node], bool]) -> set[Node]:
+    """Return the steps whose results reach one of `ends` through steps that pass them on."""
+    left, found = [each for end in ends for each in end.all_input_nodes], set()
     while left:
         node = left.pop()
-        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-        if node not in found and (is_pointwise or node.target in passed or node.target in ends):
+        if node not in found and passes(node):
             left += node.all_input_nodes
         found.add(node)
     return found
 
 
+def _leads_to_softmax(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target in _TO_SOFTMAX
+
+
+def _is_periodic(node: Node) -> bool:
+    name = aten_name(node).removesuffix("_")
+    return name in _PERIODIC or (name == "exp" and fake(node).is_complex())
+
+
+def _is_product(node: Node) -> bool:
+    return node.target in _PRODUCTS or node.target in (_host.conv2d, _host.conv2d_3x3)
+
+
+def _has_a_window(node: Node) -> bool:
+    """Such a convolution filters a signal, as before a vocoder's sines. It encodes no position."""
+    weight = arguments(node).get("weight")
+    return weight is not None and math.prod(shape(weight)[2:]) > 1
+
+
 def _kept_in_fp32(editor: Editor) -> set[Node]:
     """fp16 may not hold a softmax's scores or masks, and an angle loses its phase in 16 bits."""
-    scores = _steps_before(editor, [aten.softmax.int], _TO_SOFTMAX)
-    angles = _steps_before(editor, _PERIODIC, _TO_PERIODIC)
+    nodes = list(editor.graph.nodes)
+    softmaxes = [node for node in nodes if node.target is aten.softmax.int]
+    scores = _steps_before(softmaxes, _leads_to_softmax)
+    angles = _steps_before(list(filter(_is_periodic, nodes)), lambda node: not _is_product(node))
     return {node for node in scores if node.target in _SCORING} | {
-        node for node in angles if node.target in _ANGLES
+        node for node in angles if _is_product(node) and not _has_a_window(node)
     }
 
 

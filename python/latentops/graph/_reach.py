@@ -1,20 +1,23 @@
 """Which Python objects can decide what a model computes."""
 
+import contextlib
 import dis
 import functools
+import itertools
 import site
 import sys
 import sysconfig
 from collections import OrderedDict
 from collections.abc import Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 # Loggers, locks, queues and torch's own tables change all the time, and change no result. Of the
 # standard library, only these modules have classes in which a model may keep its settings.
 _MACHINERY = sys.stdlib_module_names - {"argparse", "collections", "functools", "types"}
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _INTERNALS = ("torch._", "torch.fx.", "latentops.graph.")
 _INSTALLED = (
     sysconfig.get_path("stdlib"),
@@ -22,10 +25,12 @@ _INSTALLED = (
     site.getusersitepackages(),
     "<frozen",
 )
+# The attributes that torch gives to every module.
+EVERY_MODULES = frozenset(vars(torch.nn.Module()))
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_machinery(module: str) -> bool:
+def is_machinery(module: str) -> bool:
     return module.partition(".")[0] in _MACHINERY or module.startswith(_INTERNALS)
 
 
@@ -33,9 +38,9 @@ def has_settings(value: object) -> bool:
     """Whether the attributes of this object are worth watching."""
     if type(value) is OrderedDict:  # Each module has several, and none has attributes.
         return False
-    if isinstance(value, ModuleType):  # Only the globals that a function names are watched.
+    if isinstance(value, ModuleType):  # See `is_users_module`.
         return False
-    return isinstance(value, torch.nn.Module) or not _is_machinery(str(type(value).__module__))
+    return isinstance(value, torch.nn.Module) or not is_machinery(str(type(value).__module__))
 
 
 def classes_of(kind: type) -> list[type]:
@@ -43,14 +48,50 @@ def classes_of(kind: type) -> list[type]:
     return [
         each
         for each in kind.__mro__
-        if each is not torch.nn.Module and not _is_machinery(str(each.__module__))
+        if each is not torch.nn.Module and not is_machinery(str(each.__module__))
     ]
+
+
+def is_in_a_library(code: CodeType) -> bool:
+    return code.co_filename.startswith(_INSTALLED)
 
 
 def is_installed(function: FunctionType) -> bool:
     """A library's functions name much of that library, so their globals are not followed."""
-    is_ours = _is_machinery(str(function.__globals__.get("__name__")))
-    return is_ours or function.__code__.co_filename.startswith(_INSTALLED)
+    is_ours = is_machinery(str(function.__globals__.get("__name__")))
+    return is_ours or is_in_a_library(function.__code__)
+
+
+def is_users_module(value: object) -> bool:
+    """Whether it is a Python module outside the installed libraries, such as one of settings."""
+    if not isinstance(value, ModuleType):
+        return False
+    file = vars(value).get("__file__")  # A notebook has none, and nor has a built-in module.
+    return not str(file).startswith(_INSTALLED) if file else value.__name__ == "__main__"
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users(module: str) -> bool:
+    return module in ("argparse", "types") or is_users_module(sys.modules.get(module))
+
+
+def is_users_class(kind: type) -> bool:
+    """Whether no library's method can run on it, other than those of `torch.nn.Module`."""
+    classes = classes_of(kind)
+    return bool(classes) and all(_is_users(str(each.__module__)) for each in classes)
+
+
+def decorated_by(wrapper: FunctionType) -> list[FunctionType]:
+    """Return the user's functions inside a library's decorators, such as `torch.no_grad()`."""
+    found, left = [wrapper], [wrapper]
+    while left:
+        for cell in left.pop().__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                inner = cell.cell_contents
+                if isinstance(inner, FunctionType) and inner not in found:
+                    found.append(inner)
+                    left += [inner] if is_installed(inner) else []
+    return [each for each in found if not is_installed(each)]
 
 
 def fixed_parts(value: object) -> tuple[Any, ...]:
@@ -77,19 +118,32 @@ def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
             yield from _with_inner_code(constant)
 
 
-def named_globals(function: FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
-    """Yield the table and name of each global that it reads, as `SCALE` or as `settings.SCALE`."""
+class Global(NamedTuple):
+    table: dict[str, Any]
+    name: str
+    is_prefix: bool  # as `settings` is in `settings.SCALE`, whose other variables are not read
+
+
+def _imported(function: FunctionType, name: str) -> Iterator[Global]:
+    relative = f"{function.__globals__.get('__package__')}.{name}".rstrip(".")
+    for module in name, relative:
+        if is_users_module(sys.modules.get(module)):
+            yield Global(sys.modules, module, is_prefix=False)
+
+
+def named_globals(function: FunctionType) -> Iterator[Global]:
+    """Yield each global that it reads, as `SCALE` or as `settings.SCALE`, or that it imports."""
     for code in _with_inner_code(function.__code__):
         table: dict[str, Any] | None = None
-        for step in dis.get_instructions(code):
+        for step, after in itertools.pairwise(dis.get_instructions(code)):
+            if step.opname == "IMPORT_NAME":
+                yield from _imported(function, step.argval)
             if step.opname == "LOAD_GLOBAL":
                 table = function.__globals__
-            elif step.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            elif step.opname not in _ATTRIBUTE_LOADS:
                 table = None
             if table is not None:
-                yield table, step.argval
                 value = table.get(step.argval)
-                is_own = isinstance(value, ModuleType) and not str(
-                    vars(value).get("__file__") or _INSTALLED[0]
-                ).startswith(_INSTALLED)
-                table = vars(value) if is_own else None
+                is_prefix = is_users_module(value) and after.opname in _ATTRIBUTE_LOADS
+                yield Global(table, step.argval, is_prefix)
+                table = vars(value) if is_prefix else None

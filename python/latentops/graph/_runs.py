@@ -65,9 +65,11 @@ class NativeRun:
         self, arena: Tensor | None, inputs: Sequence[Tensor], results: Sequence[Tensor]
     ) -> None:
         given = [x if i in self._is_written else _fit_to_read(x) for i, x in enumerate(inputs)]
-        self._run(arena, *given, *results)
-        if self.written:
-            increment_versions([inputs[i] for i in self.written])
+        try:
+            self._run(arena, *given, *results)
+        finally:  # The steps before a failure have written too.
+            if self.written:
+                increment_versions([inputs[i] for i in self.written])
 
     def __call__(self, arena: Tensor | None, *inputs: Tensor) -> list[Tensor]:
         results = self.new_results(inputs[0])

@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from latentops.graph._arguments import has_plain_memory, storage_of
-from latentops.graph._snapshot import Snapshot
+from latentops.graph._snapshot import Counts, Snapshot
 
 
 def _named_by(function: Any, seen: set[int]) -> list[Any]:
@@ -56,11 +56,11 @@ class State:
     A plan suits any state with the same `tensor_layouts` and `snapshot.fingerprint`.
     """
 
-    def __init__(self, model: Callable[..., Any]) -> None:
+    def __init__(self, model: Callable[..., Any], counts: Counts) -> None:
         self.module = model if isinstance(model, torch.nn.Module) else _Function(model)
         is_function = isinstance(self.module, _Function)
         self._roots = list(self.module.children()) if is_function else [self.module]
-        self.snapshot = Snapshot(self.module)
+        self.snapshot = Snapshot(self.module, counts)
         self._tensors = self.snapshot.tensors
         self._plain = list(filter(has_plain_memory, self._tensors))
         # These show an assignment to `.data`, and keep the old address from being used again.
@@ -76,6 +76,9 @@ class State:
         return self.snapshot.is_current() and all(
             map(torch.Tensor.is_set_to, self._plain, self._aliases)
         )
+
+    def which_require_grad(self) -> tuple[bool, ...]:
+        return tuple(each.requires_grad for each in self._tensors)
 
     def is_training(self) -> bool:
         return any(root.training for root in self._roots)

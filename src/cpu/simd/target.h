@@ -63,11 +63,11 @@
 #define LATENTOPS_POP_TARGET LATENTOPS_PRAGMA(GCC pop_options)
 #endif
 
-// GCC 14 and later drop the tokens that follow a target pragma in a macro, so it comes last.
+// GCC 14 and later drop the tokens that follow these pragmas in a macro, so each comes last.
 // clang-format off
 #define LATENTOPS_ISA_BEGIN \
   namespace latentops::cpu::LATENTOPS_ISA_NAME { LATENTOPS_PUSH_TARGET(LATENTOPS_ISA_FEATURES)
-#define LATENTOPS_ISA_END LATENTOPS_POP_TARGET }
+#define LATENTOPS_ISA_END } LATENTOPS_POP_TARGET
 // clang-format on
 
 #define LATENTOPS_INLINE [[gnu::always_inline]] inline

@@ -127,6 +127,7 @@ size_t cpu_workspace(const Args& args, const Context& context) {
 }
 
 void run_on_cpu(const Args& args, const Context& context) {
+  if (args.q.shape[0] == 0) return;
   Arena arena(context.workspace);
   Plan plan(args, context, arena);
   run_workers<Worker>(plan, arena, context);

@@ -17,7 +17,9 @@ import torch
 from latentops._imports import import_after
 
 _SWITCH = "LATENTOPS_TORCH_WORKAROUNDS"
-_IS_ON = os.environ.get(_SWITCH, "") in ("", "1")
+if (_setting := os.environ.get(_SWITCH, "")) not in ("", "0", "1"):
+    raise ValueError(f"{_SWITCH}: expected 0 or 1, got {_setting!r}")
+_IS_ON = _setting != "0"
 _FOR_WRITES = {
     "_aliases": "torch._dynamo",
     "_slices": "torch._dynamo",
@@ -76,16 +78,13 @@ def dict_tagger() -> Callable[[dict[Any, Any]], int] | None:
 
 def guard_hooks() -> None:
     """Call from a back end. Make Dynamo compile again when a module gets its first hook."""
-    if not torch._dynamo.config.skip_nnmodule_hook_guards:
-        return
-    refusal = RuntimeError(
-        "[optimize] torch.compile would ignore a hook that is added later, and our workaround is"
-        " off or does not fit this torch."
-        " Set torch._dynamo.config.skip_nnmodule_hook_guards = False."
-    )
-    if not _IS_ON:
-        raise refusal
-    try:
-        importlib.import_module(f"{__name__}._hooks").guard_empty_tables()
-    except (AttributeError, ImportError) as error:
-        raise refusal from error
+    if _IS_ON:
+        with contextlib.suppress(AttributeError, ImportError):
+            importlib.import_module(f"{__name__}._hooks").guard_empty_tables()
+            return
+    if torch._dynamo.config.skip_nnmodule_hook_guards:
+        raise RuntimeError(
+            "[optimize] torch.compile would ignore a hook that is added later, and our workaround"
+            " is off or does not fit this torch."
+            " Set torch._dynamo.config.skip_nnmodule_hook_guards = False."
+        )
