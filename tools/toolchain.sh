@@ -39,6 +39,10 @@ use_toolchain() {
     export CC=$prefix/bin/clang CXX=$prefix/bin/clang++ CFLAGS=$flags CXXFLAGS=$flags
   fi
   install_from_conda "$1" "${packages[@]}"
+  if [[ $family == clang ]] && ((version < 16)); then # It does not find conda's C++ headers.
+    local headers=("$prefix/lib/gcc/$triple"/*/include/c++)
+    CXXFLAGS+=" -isystem ${headers[0]} -isystem ${headers[0]}/$triple"
+  fi
   # Debian's Python.h includes a header that only this folder has.
   [[ $arch != "$(uname -m)" ]] || CXXFLAGS+=" -idirafter /usr/include"
   toolchain_bin=$prefix/bin/$triple-

@@ -51,7 +51,7 @@ int64_t checked_length(const Sequences& sequences, int64_t sequence) {
 
 Sequences Sequences::paged(int64_t tokens, const Tensor& block_table, const Tensor& seq_lens,
                            const Tensor& query_lens, int64_t page_size, bool causal) {
-  const auto limited = [](int64_t count) { return std::min(count, kMaxTokens); };
+  const auto limited = [](int64_t size) { return std::min(size, kMaxTokens); };
   return {.order = KeyOrder::paged,
           .count = seq_lens.shape[0],
           .tokens = tokens,

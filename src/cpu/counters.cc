@@ -7,6 +7,8 @@
 #include <optional>
 #include <utility>
 
+#include "core/thread_id.h"
+
 namespace latentops::cpu {
 namespace {
 
@@ -38,7 +40,7 @@ Counts Counters::read() const {
 Counts counts_of_thread() {
   thread_local std::optional<Counters> counters;
   thread_local pid_t owner = 0;  // After a fork, the old ones count the parent.
-  if (const pid_t thread = gettid(); std::exchange(owner, thread) != thread || !counters)
+  if (const pid_t thread = thread_id(); std::exchange(owner, thread) != thread || !counters)
     counters.emplace();
   return counters->read();
 }

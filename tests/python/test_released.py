@@ -10,6 +10,7 @@ import pickle
 import platform
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -32,6 +33,16 @@ def release(request):
 
 def table(release, name):
     return json.loads((release / name).read_text())
+
+
+@pytest.fixture(autouse=True)
+def _keep_ml_dtypes_flags():
+    """A pickle writes an older ml_dtypes' flags into today's dtypes, which `finfo` then misses."""
+    dtypes = [np.dtype(getattr(ml_dtypes, n)) for n in ("bfloat16", "float8_e4m3fn", "float8_e5m2")]
+    states = [dtype.__reduce__()[2] for dtype in dtypes]
+    yield
+    for dtype, state in zip(dtypes, states, strict=True):
+        dtype.__setstate__(state)
 
 
 def opened(release, name):

@@ -116,8 +116,9 @@ LATENTOPS_INLINE const T* bytes_after(const T* from, int64_t bytes) {
 // They go only as far as L2: L1's few slots for misses are needed by the stores.
 template <int64_t kCount, class T>
 LATENTOPS_INLINE void prefetch(const T* from, int64_t offset) {
+  constexpr int64_t kBytes = kCount * sizeof(T);
 #pragma GCC unroll 16
-  for (int64_t byte = 0; byte < kCount * int64_t{sizeof(T)}; byte += kLineBytes) {
+  for (int64_t byte = 0; byte < kBytes; byte += kLineBytes) {
     __builtin_prefetch(bytes_after(from, offset + byte), /*rw=*/0, /*locality=*/2);
   }
 }
