@@ -11,6 +11,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 from clang import cindex
@@ -23,6 +24,7 @@ def file_of(cursor: cindex.Cursor) -> str:
 def captured_names(group: str, command: list[str]) -> Iterator[str]:
     builtins = subprocess.check_output([command[0], "-print-file-name=include"], text=True).strip()
     flags = [flag for flag in command if flag.startswith(("-I", "-D", "-std"))]
+    flags += [f"-isystem{path}" for flag, path in pairwise(command) if flag == "-isystem"]
     # Clang cannot read GCC's intrinsics. It reports that, and goes on.
     unit = cindex.Index.create().parse(group, [*flags, "-isystem", builtins, "-ferror-limit=0"])
     for fatal in (each for each in unit.diagnostics if each.severity == each.Fatal):

@@ -46,7 +46,7 @@ use_toolchain() {
   # Debian's Python.h includes a header that only this folder has.
   [[ $arch != "$(uname -m)" ]] || CXXFLAGS+=" -idirafter /usr/include"
   toolchain_bin=$prefix/bin/$triple-
-  local glibc=$prefix/$triple/sysroot/lib64
-  on_target=("$glibc"/ld-2.28.so --library-path "$glibc:$prefix/$triple/lib:$prefix/lib")
+  local glibc=$prefix/$triple/sysroot/lib64 gcc_libraries=("$prefix/lib/gcc/$triple"/*/)
+  on_target=("$glibc"/ld-2.28.so --library-path "$glibc:${gcc_libraries[0]}:$prefix/lib")
   [[ $arch == "$(uname -m)" ]] || on_target=("qemu-$arch" "${on_target[@]}")
 }
