@@ -16,6 +16,8 @@ from pathlib import Path
 
 from clang import cindex
 
+NAMESPACES = (cindex.CursorKind.NAMESPACE, cindex.CursorKind.NAMESPACE_ALIAS)
+
 
 def file_of(cursor: cindex.Cursor) -> str:
     return cursor.location.file.name if cursor.location.file else ""
@@ -38,7 +40,7 @@ def captured_names(group: str, command: list[str]) -> Iterator[str]:
                 declared is not None
                 and file_of(declared).endswith(".cc")
                 and file_of(use) not in ("", file_of(declared))
-                and declared.kind != cindex.CursorKind.NAMESPACE
+                and declared.kind not in NAMESPACES
                 and declared.linkage != cindex.LinkageKind.EXTERNAL
             ):
                 where = f"{file_of(use)}:{use.location.line}"

@@ -193,7 +193,7 @@ class Schema {
 
  private:
   template <class Run>
-  static Kernel backward_kernel_of(Run run, const Bytes& bytes) {
+  static Kernel backward_kernel_of(const Run& run, const Bytes& bytes) {
     const KernelFunction both = [run](const Args& given, const Context& context) {
       run(given, (&given)[1], context);
     };

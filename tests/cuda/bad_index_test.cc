@@ -1,6 +1,7 @@
 // A bad index is skipped and reported, and all else in the call is done.
 #include <limits>
 
+#include "differences.h"
 #include "small_calls.h"
 #include "write_case.h"
 
@@ -8,8 +9,6 @@ namespace latentops::test {
 namespace {
 
 using BadIndex = OnGpu;
-using Values = std::vector<double>;
-
 constexpr int64_t kHuge = int64_t{1} << 62;
 
 TEST_F(BadIndex, InEveryModeOfTheWrite) {

@@ -2,6 +2,7 @@
 #include <latentops/latentops.h>
 
 #include "cuda/clock.h"
+#include "differences.h"
 #include "latentops/graph_passes.h"
 #include "latentops/graph_program.h"
 #include "latentops/profile.h"
@@ -9,8 +10,6 @@
 
 namespace latentops::test {
 namespace {
-
-using Column = std::vector<double>;
 
 class Queue : public OnGpu {
  protected:
@@ -67,7 +66,7 @@ TEST_F(Queue, AGraphOfAttentionFollowsLaterLengths) {
     DeviceCall call(decode());
     if (!has_workspace) call.context.workspace = {};
     replay(call, [&] { lengths_.fill(700); });
-    EXPECT_EQ(first_column(out_), (Column{1.5, 5.5}));
+    EXPECT_EQ(first_column(out_), (Values{1.5, 5.5}));
     out_.reset();
   }
 }
@@ -94,7 +93,7 @@ TEST_F(Queue, AGraphOfAWriteFollowsLaterSlots) {
   const Array slots = indices({0});
   replay(DeviceCall(CacheWriteArgs{.cache = cache_, .kv = kv, .slots = slots}),
          [&] { slots.fill(4); });
-  EXPECT_EQ(first_column(rows_), (Column{1, 2, 3, 4, 9, 6}));
+  EXPECT_EQ(first_column(rows_), (Values{1, 2, 3, 4, 9, 6}));
 }
 
 TEST_F(Queue, AnOptimisedGraphIsCapturedWhole) {
@@ -144,7 +143,7 @@ TEST_F(Queue, RunsOnTheTensorsDeviceAndLeavesTheCurrentOne) {
   int current = -1;
   must(cudaGetDevice(&current));
   EXPECT_EQ(current, 0);
-  EXPECT_EQ(first_column(out_), (Column{1, 0}));
+  EXPECT_EQ(first_column(out_), (Values{1, 0}));
 }
 
 TEST_F(Queue, RowsPastFourAndEightGibAreFound) {
@@ -160,13 +159,13 @@ TEST_F(Queue, RowsPastFourAndEightGibAreFound) {
   for (const int64_t token : {0, 1}) {
     const Array row(DType::bf16, {576});
     must(cudaMemcpy(row.data, memory.get() + slots[token] * 1152, 1152, cudaMemcpyDeviceToHost));
-    EXPECT_EQ(row.row(0), Column(576, token + 1));
+    EXPECT_EQ(row.row(0), Values(576, token + 1));
   }
 
   const Array read(DType::fp32, {2, 576});
   launch(CacheReadArgs{
       {.latent = rows}, far, DType::fp32, read.slice(1, 0, 512), read.slice(1, 512, 576)});
-  EXPECT_EQ(first_column(read), (Column{1, 2}));
+  EXPECT_EQ(first_column(read), (Values{1, 2}));
   const Array q = Array(DType::bf16, {1, 1, 576}).fill(0);
   const Array out(DType::bf16, {1, 1, 512});
   launch(MlaAttentionArgs{q.slice(2, 0, 512),
@@ -179,7 +178,7 @@ TEST_F(Queue, RowsPastFourAndEightGibAreFound) {
                           true,
                           out,
                           Array(DType::fp32, {1, 1})});
-  EXPECT_EQ(out.row(0), Column(512, 1.5));
+  EXPECT_EQ(out.row(0), Values(512, 1.5));
   const Array best(DType::int32, {1, 1});
   launch(LightningIndexerArgs{numbered({1, 1, 128}),
                               numbered({1, 1}),
@@ -213,7 +212,7 @@ TEST_F(Queue, TheCAbiTakesAStream) {
   replay(
       call, [&] { EXPECT_EQ(latentops_call("rms_norm", args.data(), 3, &context), LATENTOPS_OK); },
       [&] { gamma.fill(4); });
-  EXPECT_EQ(first_column(normed), Column(6, 4));
+  EXPECT_EQ(first_column(normed), Values(6, 4));
   EXPECT_EQ(latentops_check_device_errors(), LATENTOPS_OK);
   for (latentops_tensor& tensor : tensors) tensor.device_index = 1 << 20;
   EXPECT_EQ(latentops_call("rms_norm", args.data(), 3, &context), LATENTOPS_DEVICE_ERROR);

@@ -254,14 +254,16 @@ inline StoreRows pick_store(const StoreKind& kind) {
     return visit_stored(kind.to, [&]<class To>(To) -> StoreRows {
       if constexpr (kMixesHalves<From, To>) {
         no_kernel_for("fp16 mixed with bf16");
-      } else if constexpr (kIsInherited<From, To>) {
-        return row_kernels_for<kBaseIsa>().store(kind);
-      } else if (kind.normalises) {
-        return Store<From, To, true>::pick(kind.is_plain);
-      } else if constexpr (kIsInherited<To>) {
-        return row_kernels_for<kBaseIsa>().store(kind);
       } else {
-        return Store<From, To, false>::pick(kind.is_plain);
+        if constexpr (!kIsInherited<From, To>) {
+          if (kind.normalises) return Store<From, To, true>::pick(kind.is_plain);
+        }
+        // Without a norm nothing is squared, so only the rounding to `To` can differ.
+        if constexpr (kIsInherited<To>) {
+          return row_kernels_for<kBaseIsa>().store(kind);
+        } else {
+          return Store<From, To, false>::pick(kind.is_plain);
+        }
       }
     });
   });

@@ -68,7 +68,7 @@ LATENTOPS_INLINE void store_or_stream(T* row, int64_t at, End end, Real values, 
   constexpr int kStores = kChains / kVectors;
   Packed packed[kStores];
 #pragma GCC unroll 8
-  for (int i = 0; i < kStores; ++i) {
+  for (int64_t i = 0; i < kStores; ++i) {
     const Vec* const v = &values.v[i * kVectors];
     packed[i] = kVectors == 1 ? Packed(v[0]) : pack<T>({v[0], v[kVectors - 1]});
   }
