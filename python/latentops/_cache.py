@@ -52,6 +52,11 @@ class Fields(NamedTuple):
     layout: str = "nd"
 
 
+def _changed(fields: Fields, **changes: Any) -> Fields:
+    """`fields._replace`, which torch 2.8 cannot trace in Python 3.10."""
+    return Fields(*[changes.get(name, fields[i]) for i, name in enumerate(Fields._fields)])
+
+
 def _lowered(name: Any) -> Any:
     return name.lower() if isinstance(name, str) else name
 
@@ -90,8 +95,11 @@ def _joined(fields: Fields) -> Fields:
     ):
         return fields
     shape = (*latent.shape[:-1], latent.shape[-1] + rope.shape[-1])
-    return fields._replace(
-        latent=latent.as_strided(shape, latent.stride()), rope=None, latent_dim=latent.shape[-1]
+    return _changed(
+        fields,
+        latent=latent.as_strided(shape, latent.stride()),
+        rope=None,
+        latent_dim=latent.shape[-1],
     )
 
 
@@ -126,7 +134,7 @@ class LatentCache:
             latent, rope, latent_scale, latent_offset, rope_scale, rope_offset, layout=layout
         )
         if rope is None and (shape := _describe(latent)[1]):
-            fields = fields._replace(latent_dim=shape[-1])
+            fields = _changed(fields, latent_dim=shape[-1])
         self._hold(fields)
 
     @classmethod
@@ -228,8 +236,8 @@ class LatentCache:
         return cls.from_rows(rows, latent_dim, format=format, layout=layout, rope_dim=rope_dim)
 
     def _hold(self, fields: Fields, first_name: str = "latent") -> None:
-        self.fields = fields._replace(
-            format=_lowered(fields.format), layout=_lowered(fields.layout)
+        self.fields = _changed(
+            fields, format=_lowered(fields.format), layout=_lowered(fields.layout)
         )
         if _dispatch.is_dynamo_tracing() or _is_on_a_foreign_gpu(fields.latent):
             return  # Each operator checks the cache too.

@@ -46,6 +46,9 @@ def test_any_producer_is_written_in_place(producer):
     assert np.array_equal(c_kv.array[:, 0], call["c_kv_cache"][0, :8])
 
 
+@pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="this NumPy's capsules have no flags"
+)
 def test_a_write_to_a_copy_or_to_read_only_memory_is_refused():
     call = paged_call()
     frozen = call["k_cache"].view()

@@ -52,6 +52,7 @@ MORE_SPELLINGS = [
     ("gt", through_a_write),
     ("mul", lambda y: (y * 200 * 200).clamp(0, 1)),
     ("add", lambda y: torch.add(torch.zeros_like(y), y, alpha=1e4).clamp(0, 1)),
+    ("reciprocal", lambda y: 1 / (y.relu() + 0.004)),
     ("multiply", lambda y: torch.multiply(y, 1e4).clamp(0, 1)),
     ("mul", lambda y: (torch.tensor(1e4) * y).clamp(0, 1)),
     ("div", lambda y: (y / TEMPERATURE).tanh()),

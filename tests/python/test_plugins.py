@@ -179,7 +179,7 @@ def test_what_is_no_plugin_of_ours_is_refused_and_changes_nothing(variety, tmp_p
         (3, TypeError, "expected a path"),
         (holding("empty.so", b""), ValueError, "no 64-bit shared library"),
         (holding("cut.so", variety.read_bytes()[:9000]), ValueError, "cut short"),
-        (np._core._multiarray_umath.__file__, ValueError, r"without latentops_plugin\(\)"),
+        (np.random.mtrand.__file__, ValueError, r"without latentops_plugin\(\)"),
         (
             build("abi_1.c", tmp_path / "2.so", "-DABI=2"),
             ValueError,

@@ -4,7 +4,7 @@ import copy
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import GraphModule
@@ -55,6 +55,10 @@ def _with_plain_floats(
     return GraphModule(module, graph), positions
 
 
+def _is_dynamos(graph: GraphModule) -> bool:
+    return getattr(graph, "compile_subgraph_reason", None) is not None
+
+
 def _is_weight(value: object) -> bool:
     return type(value) is torch.nn.Parameter and has_plain_memory(value)
 
@@ -76,7 +80,7 @@ class _Compiled:
         self._layers: dict[tuple[int, ...], _Layer] = {}
         self._is_refused = False
         # Dynamo's graph has the modules' code inlined, and with it only the hooks of that time.
-        self._lacks_global_hooks = torch.compiler.is_compiling() and not has_global_hooks()
+        self._lacks_global_hooks = _is_dynamos(graph) and not has_global_hooks()
 
     def _planner(self, weights: Mapping[int, torch.Tensor]) -> Planner:
         key = tuple(map(id, weights.values()))
@@ -123,6 +127,5 @@ def backend(
         refuse(ValueError, "options", f"some of {known}", repr(name))
     settings = settings_for(**(options or {}))
     _compat.guard_hooks()
-    reason = getattr(graph, "compile_subgraph_reason", None)  # Only Dynamo's graphs have one.
-    is_cut_short = reason is not None and reason.graph_break
+    is_cut_short = _is_dynamos(graph) and cast(Any, graph).compile_subgraph_reason.graph_break
     return _Compiled(graph, examples, settings._replace(is_cut_short=is_cut_short)).call

@@ -58,6 +58,7 @@ _KEEP_VALUES |= {"lift_fresh_copy", "neg", "abs"}
 _KEEP_ZEROS = _KEEP_VALUES | {"relu", "leaky_relu", "mul", "div"}
 _PIXEL_NORMS = {"rms_norm", "layer_norm"}
 _MOST_GAIN = 256  # Scaling an image to 8 bits is ordinary; more may be a soft threshold.
+_LEAST_DIVISOR = _MOST_GAIN**-0.5  # where 1 / x has that slope
 _LEAST_EPSILON = 1e-6  # by which a written-out norm is told from a guarded division
 
 
@@ -179,7 +180,7 @@ def _magnified_by(node: Node, weights: Mapping[Node, Any]) -> list[Any]:
     if name in _POLES:
         is_polynomial = name.endswith(("pow", "power")) and _lower_bound(node.args[1]) >= 1
         operand = node.args[_POLES[name]]
-        return [] if is_polynomial or _lower_bound(operand) >= 1 / _MOST_GAIN else [operand]
+        return [] if is_polynomial or _lower_bound(operand) >= _LEAST_DIVISOR else [operand]
     return []
 
 

@@ -59,7 +59,7 @@ class PagedForward:
         self.decoder.forward = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs = dict(**dict(zip(self.names, args, strict=False)), **kwargs)
+        kwargs = dict(**{name: args[i] for i, name in enumerate(self.names[: len(args)])}, **kwargs)
         storage = self._checked_storage()
         pages, real = self._admit(kwargs, storage)
         past, step = pages.columns, None

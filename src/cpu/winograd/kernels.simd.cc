@@ -13,7 +13,7 @@ struct Line {
   Vec v[kCount];
 };
 
-LATENTOPS_INLINE Line<6> of_pixels(const Line<6>& line) {
+[[maybe_unused]] LATENTOPS_INLINE Line<6> of_pixels(const Line<6>& line) {
   const Vec(&d)[6] = line.v;
   const Vec even_of_1 = fma(d[2], splat(-4), d[4]);
   const Vec odd_of_1 = fma(d[1], splat(-4), d[3]);
@@ -108,7 +108,7 @@ void transform_patch(const PatchJob& job) {
 }
 
 // Sixteen rows of kMaxPanel results.
-[[gnu::noinline]] void find_results(const TileJob& job, float* results) {
+[[gnu::noinline, maybe_unused]] void find_results(const TileJob& job, float* results) {
   for (int64_t channel = 0; channel < round_up(job.channels, 2 * kLanes); channel += kLanes) {
     const Spaced<float> pixels{results + channel, kMaxPanel};
     both_ways<6, 4, of_products>(Spaced<const float>{job.from + channel, job.stride}, pixels);
