@@ -41,6 +41,7 @@ LATENTOPS_INLINE Vec multiply_add(const std::byte* word, Vec right, Vec sum) {
 }
 
 // sum[r] = the sum over k of the word at left.at(r, k) times row k of `right`.
+// Never declare one const: GCC 16 then keeps its sums in memory, and takes 1.7 times as long.
 template <class Operand, int kRows, int kVectors>
 struct Product {
   Vec sum[kRows][kVectors] = {};
@@ -120,7 +121,7 @@ struct Multiply {
       AlongRows<kRows> keys{{}, word * kWordBytes};
 #pragma GCC unroll 12
       for (int r = 0; r < kRows; ++r) keys.rows[r] = job.keys[key + r];
-      const Product<Operand, kRows, kVectors> product(keys, queries, words, ahead);
+      Product<Operand, kRows, kVectors> product(keys, queries, words, ahead);
       const Vec scale = splat(job.scale);
       float* const scores = job.scores.data + key * kWidth;
       if (adds) {
@@ -153,7 +154,7 @@ struct Multiply {
                                                    int64_t end, PrefetchList& ahead) {
     for (int64_t column = first; column < end; column += kRows) {
       const DownColumns values{job.values + column * kWordBytes, job.stride};
-      const Product<Operand, kRows, kVectors> product(values, job.weights.data, job.depth, ahead);
+      Product<Operand, kRows, kVectors> product(values, job.weights.data, job.depth, ahead);
       float* const out = job.out.data + column * kWidth;
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
