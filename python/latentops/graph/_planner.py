@@ -15,8 +15,8 @@ from latentops.graph._lock import TRACING
 from latentops.graph._names import Names
 from latentops.graph._plan import Plan, Settings, Shared
 from latentops.graph._report import Report
-from latentops.graph._snapshot import every_attribute
 from latentops.graph._state import State
+from latentops.graph._walk import every_attribute
 
 _MOST_PLANS = 32
 _MOST_PLANS_IN_A_ROW = 4  # that changes to the model cause, before a warning

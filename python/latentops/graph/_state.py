@@ -9,7 +9,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from latentops.graph._arguments import has_plain_memory, storage_of
-from latentops.graph._snapshot import Counts, Snapshot
+from latentops.graph._snapshot import Snapshot
+from latentops.graph._walk import Counts
 
 
 def _named_by(function: Any, seen: set[int]) -> list[Any]:
