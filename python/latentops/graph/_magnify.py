@@ -67,6 +67,11 @@ def _name(node: Node) -> str:
     return "a" + name[3:] if name.startswith("arc") else _ALIASES.get(name, name)
 
 
+def _spelling(node: Node) -> str:
+    """Its name as the model spells it. Unlike `_name`, it serves our own offers too."""
+    return str(getattr(node.target, "__name__", "")).partition(".")[0]
+
+
 def _is_square(value: Any) -> bool:
     if not isinstance(value, Node):
         return False
@@ -140,9 +145,8 @@ def _is_steep(node: Node, weights: Mapping[Node, Any]) -> bool:
 
 def _normalised_by(node: Node) -> Any:
     """Return the input of a norm over each pixel's channels, if this step is or begins one."""
-    if getattr(node.target, "__name__", "").partition(".")[0] in _PIXEL_NORMS:
-        return node.all_input_nodes[0]
-    return node.all_input_nodes[0] if _is_variance(node) else None
+    is_norm = _spelling(node) in _PIXEL_NORMS or _is_variance(node)
+    return node.all_input_nodes[0] if is_norm else None
 
 
 def _may_be_exact_zeros(value: Any) -> bool:
@@ -192,8 +196,7 @@ def mark(graph: Graph, weights: Mapping[Node, Any], results_too: bool) -> None:
         for target in _nodes.written(node):
             writers[root_of(target)].append(node)
         source = node.all_input_nodes[0] if node.target is operator.getitem else node
-        step = str(getattr(source.target, "__name__", "")).partition(".")[0]
-        left += [(each, f"a later {step}") for each in _magnified_by(node, weights)]
+        left += [(each, f"a later {_spelling(source)}") for each in _magnified_by(node, weights)]
         if node.op == "output" and results_too:
             left += [
                 (each, "for all we know, a step after a graph break")
