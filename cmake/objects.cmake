@@ -22,8 +22,7 @@ macro(add_group name level pattern)
   list(FILTER matching INCLUDE REGEX "${pattern}")
   list(REMOVE_ITEM sources ${matching})
   add_objects(${name} ${level} ${matching})
-  target_compile_definitions(latentops_${name} PRIVATE
-    LATENTOPS_VERSION="${PROJECT_VERSION}" LATENTOPS_BUILT_ISAS=${built_isas})
+  target_compile_definitions(latentops_${name} PRIVATE LATENTOPS_VERSION="${PROJECT_VERSION}")
 endmacro()
 
 include(CheckSymbolExists)
@@ -40,6 +39,7 @@ list(FILTER isas EXCLUDE REGEX "^(${LATENTOPS_SKIP_ISAS})(_BF16)?$")
 string(TOLOWER "${isas}" built_isas)
 list(TRANSFORM built_isas PREPEND "latentops::cpu::Isa::")
 list(JOIN built_isas "," built_isas)
+target_compile_definitions(latentops_options INTERFACE LATENTOPS_BUILT_ISAS=${built_isas})
 
 # A source named *.simd.cc is compiled once for each instruction set; see src/cpu/simd/target.h.
 file(GLOB_RECURSE vector_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.simd.cc)

@@ -37,11 +37,11 @@ Attention mla_of(const Tensor& q_latent, const Tensor& q_rope, const LatentCache
                  double scale, const Tensor& out, const Tensor& lse) {
   const CacheParts parts = parts_of(cache);
   return {.scoring = {.heads = q_latent.shape[1],
-                      .queries = {CachePart::of(q_latent), CachePart::of(q_rope)},
+                      .queries = {RowSource::of(q_latent), RowSource::of(q_rope)},
                       .keys = {parts.latent, parts.rope},
                       .scale = scale},
-          .out = CachePart::of(out),
-          .lse = CachePart::of(with_axis(lse, 2))};
+          .out = RowSource::of(out),
+          .lse = RowSource::of(with_axis(lse, 2))};
 }
 
 Cost cost_of(const Attention& attention) {

@@ -7,10 +7,10 @@
 #include <cstdint>
 
 #include "attention/sequences.h"
-#include "cache/layout.h"
 #include "cuda/queue.h"
 #include "latentops/ops.h"
 #include "latentops/schema.h"
+#include "rows/layout.h"
 
 namespace latentops {
 
@@ -19,8 +19,8 @@ struct Scoring {
   Sequences sequences{};
   int64_t heads = 0;
   int64_t key_heads = 1;  // each serves heads / key_heads neighbouring heads
-  std::array<CachePart, 2> queries{};
-  std::array<CachePart, 2> keys{};
+  std::array<RowSource, 2> queries{};
+  std::array<RowSource, 2> keys{};
   double scale = 1;
 
   int64_t group() const { return heads / key_heads; }
@@ -29,10 +29,10 @@ struct Scoring {
 
 struct Attention {
   Scoring scoring{};
-  CachePart values{};            // absent if they are the keys' first segment
+  RowSource values{};            // absent if they are the keys' first segment
   const Tensor* mask = nullptr;  // broadcasts to [sequences, heads, queries, keys]
-  CachePart out{};
-  CachePart lse{};  // rows of one value; may be absent
+  RowSource out{};
+  RowSource lse{};  // rows of one value; may be absent
 
   bool has_own_values() const { return values.type != DType::none; }
 };
@@ -55,9 +55,9 @@ void reference_attention(const Attention& attention);
 Cost cost_of(const Attention& attention);
 
 // An operator's first tile: the keys that the CPU decodes and scores at a time.
-inline constexpr int kMaxTileKeys = 192;
+inline constexpr int kMaxBlockKeys = 192;
 inline Tile key_tile(bool changes_bits) {
-  return {"keys", 96, {48, 96, 144, kMaxTileKeys}, changes_bits};
+  return {"keys", 96, {48, 96, 144, kMaxBlockKeys}, changes_bits};
 }
 
 namespace cpu {

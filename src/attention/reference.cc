@@ -21,7 +21,7 @@ double mask_term(const Tensor& mask, const Query& query, int64_t head, int64_t p
 
 void attend(const Attention& attention, const Query& query, int64_t head) {
   const Scoring& scoring = attention.scoring;
-  const CachePart& values = attention.has_own_values() ? attention.values : scoring.keys[0];
+  const RowSource& values = attention.has_own_values() ? attention.values : scoring.keys[0];
   std::vector<int64_t> slots;
   Row scores;
   for (int64_t j = 0; j < query.visible; ++j) {

@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "cache/checks.h"
-#include "cache/layout.h"
 #include "core/walk.h"
+#include "rows/layout.h"
 
 namespace latentops {
 

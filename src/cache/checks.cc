@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "cache/layout.h"
 #include "core/walk.h"
 #include "latentops/check.h"
 #include "latentops/numbers.h"
+#include "rows/layout.h"
 
 namespace latentops {
 

@@ -15,7 +15,7 @@ inline constexpr std::array kCacheTypes = {DType::fp16, DType::bf16,       DType
 // Bounds the time to check an index, and the workspace, even for broadcast inputs.
 inline constexpr int64_t kMaxTokens = int64_t{1} << 28;
 
-// Bounds the workspace of the readers, whose tiles are as wide as the rows.
+// Bounds the workspace of the decoders, whose buffers are as wide as the rows.
 inline constexpr int64_t kMaxWidth = int64_t{1} << 16;
 
 struct Named {

@@ -5,10 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cache/layout.h"
 #include "cuda/queue.h"
 #include "latentops/ops.h"
 #include "latentops/schema.h"
+#include "rows/layout.h"
 
 namespace latentops {
 
@@ -71,8 +71,8 @@ struct FusedWrite {
   const Tensor* index = nullptr;
   const char* index_name = "slots";
   Indexing indexing = Indexing::slot;
-  CachePart key_part{};
-  CachePart latent_part{};
+  RowSource key_part{};
+  RowSource latent_part{};
 
   // Optional copies of every token's two rows, never quantised.
   TokenRows key_out{};

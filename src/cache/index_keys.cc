@@ -23,15 +23,15 @@ void check_index_keys(const Tensor& key_cache, int64_t width) {
   if (is_fp8) check_dense_pages({"key_cache", key_cache}, "fp8 keys");
 }
 
-CachePart index_keys(const Tensor& key_cache) {
-  CachePart part = CachePart::of(key_cache.rank() == 4 ? key_cache : with_axis(key_cache, 2));
+RowSource index_keys(const Tensor& key_cache) {
+  RowSource part = RowSource::of(key_cache.rank() == 4 ? key_cache : with_axis(key_cache, 2));
   if (part.type != DType::uint8) return part;
   part.type = DType::fp8_e4m3fn;
   part.width -= kScaleBytes;
   part.layout.row_stride = part.width;
   const int64_t values = part.layout.pages == 0 ? 0 : part.layout.page_size * part.width;
-  part.tiles = {part.layout.from_byte(values), part.width, kLeastScale};
-  part.tiles.layout.row_stride = kScaleBytes;
+  part.groups = {part.layout.from_byte(values), part.width, kLeastScale};
+  part.groups.layout.row_stride = kScaleBytes;
   return part;
 }
 

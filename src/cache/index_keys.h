@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "cache/layout.h"
+#include "rows/layout.h"
 
 namespace latentops {
 
@@ -12,6 +12,6 @@ inline constexpr std::array kIndexKeyTypes = {DType::fp16, DType::bf16, DType::f
 // `width` is that of the keys or queries that go with it.
 void check_index_keys(const Tensor& key_cache, int64_t width);
 
-CachePart index_keys(const Tensor& key_cache);
+RowSource index_keys(const Tensor& key_cache);
 
 }  // namespace latentops

@@ -9,7 +9,7 @@
 namespace latentops {
 namespace {
 
-constexpr float kLeastTileScale = 0x1p-13F;  // 1e-4, rounded up to a power of two
+constexpr float kLeastGroupScale = 0x1p-13F;  // 1e-4, rounded up to a power of two
 
 // The plain formats have the numbers of their types.
 static_assert(static_cast<int>(CacheFormat::fp32) == static_cast<int>(DType::fp32) &&
@@ -24,7 +24,7 @@ std::string_view format_name(const LatentCache& cache) {
 int64_t last_size(const Tensor& tensor) { return tensor.rank() == 0 ? 0 : tensor.shape[-1]; }
 
 // The latents and their scales, in a tiled row.
-int64_t tiled_bytes(int64_t width) { return width + width / kTileWidth * int64_t{sizeof(float)}; }
+int64_t tiled_bytes(int64_t width) { return width + width / kScaleGroup * int64_t{sizeof(float)}; }
 
 // The type of the values that a tensor of the cache holds.
 DType stored_type(const LatentCache& cache, const Tensor& tensor) {
@@ -70,8 +70,8 @@ void check_tiled(const CacheNames& names, const LatentCache& cache) {
   };
   if (cache.rope) refuse_it(names.rope, "none", "a tensor");
   if (cache.layout != PageLayout::nd) refuse_it(names.layout, "nd", "nz");
-  if (cache.latent_dim % kTileWidth != 0) {
-    refuse_it(names.latent_dim, text("a multiple of ", kTileWidth), cache.latent_dim);
+  if (cache.latent_dim % kScaleGroup != 0) {
+    refuse_it(names.latent_dim, text("a multiple of ", kScaleGroup), cache.latent_dim);
   }
   const int64_t before_rope = tiled_bytes(cache.latent_dim);
   const int64_t bytes = cache.latent.shape[-1];
@@ -161,7 +161,7 @@ CacheParts parts_of(const LatentCache& cache) {
   const auto part = [&](const Tensor& tensor, int64_t width, const Tensor& scale,
                         const Tensor& offset) {
     const Tensor& factor = cache.dequant_scale ? cache.dequant_scale : scale;
-    return CachePart{.layout = layout_of(cache, tensor),
+    return RowSource{.layout = layout_of(cache, tensor),
                      .type = stored_type(cache, tensor),
                      .width = width,
                      .scale = factor && width > 0 ? &factor : nullptr,
@@ -174,7 +174,7 @@ CacheParts parts_of(const LatentCache& cache) {
   const CacheLayout& rows = parts.latent.layout;
   const int64_t latent = parts.latent.width;
   if (is_tiled(cache)) {
-    parts.latent.tiles = {rows.from_byte(latent), kTileWidth, kLeastTileScale};
+    parts.latent.groups = {rows.from_byte(latent), kScaleGroup, kLeastGroupScale};
     parts.rope.type = cache.format == CacheFormat::fp8_ds_mla_fp16 ? DType::fp16 : DType::bf16;
   }
   if (!cache.rope && parts.rope.width > 0) {

@@ -4,9 +4,9 @@
 #include <array>
 #include <string_view>
 
-#include "cache/layout.h"
 #include "latentops/ops.h"
 #include "latentops/schema.h"
+#include "rows/layout.h"
 
 namespace latentops {
 
@@ -75,8 +75,8 @@ inline int64_t slot_count(const LatentCache& cache) {
 
 // They point into `cache`.
 struct CacheParts {
-  CachePart latent;
-  CachePart rope;
+  RowSource latent;
+  RowSource rope;
 };
 CacheParts parts_of(const LatentCache& cache);
 

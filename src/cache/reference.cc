@@ -42,9 +42,9 @@ struct Encoding {
   double offset = -0.0;
 };
 
-Encoding encoding_of(const CachePart& part, int64_t slot, int64_t d) {
-  if (part.tiles) {
-    return {1 / double{row_at(part.tiles.layout, slot, 0).get<float>(d / part.tiles.width)}};
+Encoding encoding_of(const RowSource& part, int64_t slot, int64_t d) {
+  if (part.groups) {
+    return {1 / double{row_at(part.groups.layout, slot, 0).get<float>(d / part.groups.width)}};
   }
   Encoding encoding;
   if (part.scale != nullptr) encoding.factor = read_value(*part.scale, d % part.scale->elements());
@@ -54,20 +54,20 @@ Encoding encoding_of(const CachePart& part, int64_t slot, int64_t d) {
   return encoding;
 }
 
-void write_tile_scales(const CachePart& part, int64_t slot, const Row& values) {
-  for (int64_t tile = 0; tile < part.tile_count(); ++tile) {
+void write_group_scales(const RowSource& part, int64_t slot, const Row& values) {
+  for (int64_t group = 0; group < part.group_count(); ++group) {
     double largest = 0;
-    for (int64_t d = tile * part.tiles.width; d < (tile + 1) * part.tiles.width; ++d) {
+    for (int64_t d = group * part.groups.width; d < (group + 1) * part.groups.width; ++d) {
       if (std::isnan(values[d]) || std::abs(values[d]) > largest) largest = std::abs(values[d]);
     }
-    row_at(part.tiles.layout, slot, 0)
-        .set(tile, tile_scale(part.type, static_cast<float>(largest), part.tiles.least));
+    row_at(part.groups.layout, slot, 0)
+        .set(group, tile_scale(part.type, static_cast<float>(largest), part.groups.least));
   }
 }
 
 }  // namespace
 
-Row read_slot(const CachePart& part, int64_t slot, int64_t head) {
+Row read_slot(const RowSource& part, int64_t slot, int64_t head) {
   Row values(part.width);
   for (int64_t d = 0; d < part.width && slot >= 0; ++d) {
     const double stored = visit_stored(
@@ -78,9 +78,9 @@ Row read_slot(const CachePart& part, int64_t slot, int64_t head) {
   return values;
 }
 
-void write_slot(const CachePart& part, int64_t slot, const Row& values, int64_t head) {
+void write_slot(const RowSource& part, int64_t slot, const Row& values, int64_t head) {
   if (slot < 0) return;
-  write_tile_scales(part, slot, values);
+  write_group_scales(part, slot, values);
   for (int64_t d = 0; d < part.width; ++d) {
     const Encoding encoding = encoding_of(part, slot, d);
     const auto stored = static_cast<float>(values[d] * encoding.factor + encoding.offset);
@@ -90,12 +90,12 @@ void write_slot(const CachePart& part, int64_t slot, const Row& values, int64_t 
   }
 }
 
-void copy_stored(const CachePart& source, int64_t from, const CachePart& target, int64_t to) {
+void copy_stored(const RowSource& source, int64_t from, const RowSource& target, int64_t to) {
   for (int64_t b = 0; b < source.row_bytes(); ++b)
     row_at(target.layout, to, 0).byte(b) = row_at(source.layout, from, 0).byte(b);
-  for (int64_t tile = 0; tile < source.tile_count(); ++tile)
-    row_at(target.tiles.layout, to, 0)
-        .set(tile, row_at(source.tiles.layout, from, 0).get<uint32_t>(tile));
+  for (int64_t group = 0; group < source.group_count(); ++group)
+    row_at(target.groups.layout, to, 0)
+        .set(group, row_at(source.groups.layout, from, 0).get<uint32_t>(group));
 }
 
 }  // namespace latentops

@@ -1,10 +1,10 @@
-// The kernels that decode stored rows, and the one that stores rows with a scale for each tile.
+// The kernels that decode stored rows, and the one that stores rows with a scale for each group.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "cpu/isa.h"
+#include "cpu/dispatch.h"
 #include "cpu/rows.h"
 
 namespace latentops::cpu {
@@ -16,7 +16,7 @@ inline constexpr int64_t kDecodeStep = 32;
 enum class Scaling {
   none,     // A boolean decodes as a mask's term: 0 for true, and -infinity for false.
   columns,  // (stored - offset[d]) * factor[d]
-  tiles,    // stored * the scale of its tile
+  groups,   // stored * the scale of its group
 };
 
 struct DecodeJob {
@@ -26,7 +26,7 @@ struct DecodeJob {
   const float* factor = nullptr;  // these two are padded with zeros as a decoded row is
   const float* offset = nullptr;
   const std::byte* const* scales = nullptr;
-  int64_t tile_width = 0;  // a multiple of kDecodeStep, or the whole width
+  int64_t group_width = 0;  // a multiple of kDecodeStep, or the whole width
   std::byte* to = nullptr;
   int64_t to_stride = 0;  // in bytes
 };
@@ -37,12 +37,7 @@ struct CodecKernels {
   // To fp32, or to bf16 where tile_kernels() multiplies that.
   DecodeRows (*decode)(DType from, Scaling scaling, DType to);
   // From fp32, to int8 or fp8 e4m3.
-  StoreRows (*store_tiles)(DType to);
+  StoreRows (*quantise_groups)(DType to);
 };
-
-template <Isa kIsa>
-const CodecKernels& codec_kernels_for();
-
-const CodecKernels& codec_kernels(Isa isa = active_isa());
 
 }  // namespace latentops::cpu

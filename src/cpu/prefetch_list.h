@@ -7,8 +7,8 @@
 
 namespace latentops::cpu {
 
-// The memory that the next tile needs. The micro-kernels ask for a piece every few steps, so that
-// it arrives evenly while they compute, wherever its pages lie.
+// The memory that the next block of work needs. The micro-kernels ask for a piece every few steps,
+// so that it arrives evenly while they compute, wherever its pages lie.
 class PrefetchList {
  public:
   explicit PrefetchList(Arena& arena) : pieces_(arena.take<uintptr_t>(kMaxPieces)) {}

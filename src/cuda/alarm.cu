@@ -11,7 +11,8 @@
 namespace latentops::cuda {
 namespace {
 
-// Part of the module, so that a first call has nothing to allocate while a graph is being captured.
+// Source of the module, so that a first call has nothing to allocate while a graph is being
+// captured.
 __device__ Fault device_fault;
 
 // The current device's. It is not kept, as cudaDeviceReset moves it.

@@ -1,10 +1,10 @@
 // Where our kernels beat the host's. The rules come from the benchmarks in docs/performance.md, and
 // read no clock, so a graph is planned the same way every time.
 #include "cpu/isa.h"
-#include "cpu/winograd.h"
 #include "graph/values.h"
 #include "latentops/graph_passes.h"
 #include "latentops/numbers.h"
+#include "ops/conv2d_3x3/winograd.h"
 
 namespace latentops::graph {
 namespace {

@@ -1,5 +1,4 @@
-// A norm as plain data. Every norm with a weight, a bias, an activation or a residual is a spelling
-// of this one.
+// A norm as plain data. Every norm operator is a spelling of this one.
 #pragma once
 
 #include <cstddef>
@@ -27,6 +26,8 @@ struct Norm {
   Tensor out{};
   Tensor sum{};  // x + residual
 
+  bool is_plain_rms() const { return !centres && !sum; }
+
   // What was normalised, for the backward pass.
   const Tensor& saved() const { return sum ? sum : x; }
 };
@@ -52,11 +53,15 @@ struct NormSets {
   int64_t span;  // columns in a group
 };
 
+// The definition of RMSNorm on one row, for the references of operators that fuse it.
+Row reference_rms_norm(const Row& x, const Row& gamma, double epsilon);
 void reference_norm(const Norm& norm);
 void reference_norm_gradient(const Norm& norm, const Norm& grad);
 
 namespace cpu {
 
+size_t rms_norm_workspace(const Norm& norm, int threads);
+void rms_norm(const Norm& norm, const Context& context);
 size_t row_norm_workspace(const Norm& norm, int threads);
 void row_norm(const Norm& norm, const Context& context);
 size_t group_norm_workspace(const Norm& norm, int threads);
@@ -68,6 +73,7 @@ void norm_gradient(const Norm& norm, const Norm& grad, const Context& context);
 
 namespace cuda {
 
+void rms_norm(const Norm& norm, Queue& queue);
 size_t norm_workspace(const Norm& norm);
 void normalise(const Norm& norm, Queue& queue);
 size_t norm_gradient_workspace(const Norm& norm);
@@ -80,24 +86,37 @@ template <auto kAsNorm, class Args>
 void add_norm_forward(Schema<Args>& schema) {
   schema.fp64_by_reference();
   schema.cost([](const Args& args) {
-    return for_each_value(args.x, kAsNorm(args).activation == Activation::none ? 7 : 29);
+    const Norm norm = kAsNorm(args);
+    return for_each_value(args.x, norm.is_plain_rms()                   ? 4
+                                  : norm.activation == Activation::none ? 7
+                                                                        : 29);
   });
   schema.reference([](const Args& args) { reference_norm(kAsNorm(args)); });
   schema.kernel(
       DeviceType::cpu,
       [](const Args& args, const Context& context) {
         const Norm norm = kAsNorm(args);
-        (norm.groups > 0 ? cpu::group_norm : cpu::row_norm)(norm, context);
+        (norm.is_plain_rms() ? cpu::rms_norm
+         : norm.groups > 0   ? cpu::group_norm
+                             : cpu::row_norm)(norm, context);
       },
       [](const Args& args, const Context& context) {
         const Norm norm = kAsNorm(args);
-        return (norm.groups > 0 ? cpu::group_norm_workspace : cpu::row_norm_workspace)(
-            norm, context.threads);
+        return (norm.is_plain_rms() ? cpu::rms_norm_workspace
+                : norm.groups > 0   ? cpu::group_norm_workspace
+                                    : cpu::row_norm_workspace)(norm, context.threads);
       });
 #ifdef LATENTOPS_HAS_CUDA
   cuda::add_kernel(
-      schema, [](const Args& args, cuda::Queue& queue) { cuda::normalise(kAsNorm(args), queue); },
-      [](const Args& args) { return cuda::norm_workspace(kAsNorm(args)); });
+      schema,
+      [](const Args& args, cuda::Queue& queue) {
+        const Norm norm = kAsNorm(args);
+        (norm.is_plain_rms() ? cuda::rms_norm : cuda::normalise)(norm, queue);
+      },
+      [](const Args& args) {
+        const Norm norm = kAsNorm(args);
+        return norm.is_plain_rms() ? 0 : cuda::norm_workspace(norm);
+      });
 #endif
 }
 

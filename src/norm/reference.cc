@@ -52,6 +52,15 @@ class Set {
 
 }  // namespace
 
+Row reference_rms_norm(const Row& x, const Row& gamma, double epsilon) {
+  double squares = 0;
+  for (const double value : x) squares += value * value;
+  const double rms = std::sqrt(squares / static_cast<double>(x.size()) + epsilon);
+  Row y(x.size());
+  for (size_t d = 0; d < x.size(); ++d) y[d] = x[d] / rms * gamma[d];
+  return y;
+}
+
 void reference_norm(const Norm& norm) {
   const NormSets sets(norm);
   for (int64_t number = 0; number < sets.count(); ++number) {

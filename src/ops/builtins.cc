@@ -13,7 +13,6 @@
 #include "ops/mla_attention/op.h"
 #include "ops/norm_rope_reshape/op.h"
 #include "ops/norms/op.h"
-#include "ops/rms_norm/op.h"
 #include "ops/rope/op.h"
 #include "ops/sigmoid/op.h"
 #include "ops/sparse_mla_attention/op.h"
@@ -32,7 +31,7 @@ std::vector<Declaration> builtin_operators() {
       ops::merge_attention::declare(),
       ops::mla_attention::declare(),
       ops::norm_rope_reshape::declare(),
-      ops::rms_norm::declare(),
+      ops::norms::declare_rms_norm(),
       ops::rope::declare(),
       ops::sigmoid::declare(),
       ops::sparse_mla_attention::declare(),

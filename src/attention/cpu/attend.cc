@@ -19,7 +19,7 @@ int64_t block_rows(const Attention& attention, int64_t queries) {
   return !attention.has_own_values() || width <= 192 ? queries : queries / (width > 512 ? 4 : 2);
 }
 
-const CachePart& values_of(const Attention& attention) {
+const RowSource& values_of(const Attention& attention) {
   return attention.has_own_values() ? attention.values : attention.scoring.keys[0];
 }
 
@@ -29,7 +29,7 @@ struct AttendPlan {
       : attention(given),
         scoring(given.scoring),
         columns(values_of(given).width),
-        tile_keys(static_cast<int>(context.tiles[0])),
+        block_keys(static_cast<int>(context.tiles[0])),
         block(static_cast<int>(std::min(block_rows(given, context.tiles[1]),
                                         scoring.sequences.tokens * scoring.group()))),
         state_rows(Softmax::kHeaderRows + round_up(columns, kMaxLanes)),
@@ -43,7 +43,7 @@ struct AttendPlan {
   const Attention& attention;
   const Scoring& scoring;
   int64_t columns;
-  int tile_keys;
+  int block_keys;
   int block;
   int64_t state_rows;
   size_t state_bytes;
@@ -57,28 +57,28 @@ class AttendWorker {
   AttendWorker(const AttendPlan& plan, Arena& arena)
       : plan_(plan),
         attention_(plan.attention),
-        scorer_(plan.scoring, plan.block, plan.tile_keys, arena),
-        own_values_(attention_.values, plan.tile_keys, arena),
+        scorer_(plan.scoring, plan.block, plan.block_keys, arena),
+        own_values_(attention_.values, plan.block_keys, arena),
         mask_(attention_.mask, plan.block, arena),
         pitch_(decoded_pitch(plan.columns)),
         spare_state_(arena.take(static_cast<int64_t>(plan.state_bytes))),
         visible_(arena.take<int64_t>(plan.block)),
-        scratch_(arena.take<float>(std::max(plan.tile_keys / 2, kMaxPanel) * pitch_)) {}
+        scratch_(arena.take<float>(std::max(plan.block_keys / 2, kMaxPanel) * pitch_)) {}
 
   void prepare(const TileKernels& kernels) {
     kernels_ = &kernels;
     scorer_.prepare(kernels, true);
     own_values_.prepare(kernels);
     mask_.prepare(kernels);
-    store_ = row_kernels().store({.to = attention_.out.type});
+    store_ = kernels_for<RowKernels>().store({.to = attention_.out.type});
   }
 
   std::byte* spare_state() const { return spare_state_; }
 
-  // After a task's last tile come its results, and the queries of the task that this worker is
+  // After a task's last block come its results, and the queries of the task that this worker is
   // likely to get next. With few keys, those are most of the traffic. A lone block is cached
   // anyway.
-  void list_ahead(const Task& task, const KeyTile& next, PrefetchList& ahead) const {
+  void list_ahead(const Task& task, const KeyBlock& next, PrefetchList& ahead) const {
     plan_.footprint.list(next, task.key_head, ahead);
     const int64_t all_rows = task.queries * plan_.scoring.group();
     if (next.count > 0 || all_rows <= plan_.block) return;
@@ -103,17 +103,17 @@ class AttendWorker {
     });
   }
 
-  void add(const Task& task, const KeyTile& tile, std::byte* state, PrefetchList& ahead) {
+  void add(const Task& task, const KeyBlock& block, std::byte* state, PrefetchList& ahead) {
     const bool is_masked = attention_.mask != nullptr;
-    if (is_masked && !mask_.load(task, plan_.scoring.group(), tile, visible_)) return;
+    if (is_masked && !mask_.load(task, plan_.scoring.group(), block, visible_)) return;
     const bool one_panel = task.rows <= kernels_->panel_width;
-    load(tile, task.key_head, one_panel);
-    if (in_pairs() && !one_panel) interleave(tile.count, 0, plan_.columns, pitch_);
+    load(block, task.key_head, one_panel);
+    if (in_pairs() && !one_panel) interleave(block.count, 0, plan_.columns, pitch_);
 
     scorer_.for_each_panel(task, [&](int first, int rows, int width) {
       const auto keys_of = [&](int r) {
         return static_cast<int>(
-            std::clamp<int64_t>(visible_[first + r] - tile.first, 0, tile.count));
+            std::clamp<int64_t>(visible_[first + r] - block.first, 0, block.count));
       };
       const int count = keys_of(rows - 1);
       if (count == 0) return;
@@ -170,7 +170,7 @@ class AttendWorker {
     return {{reinterpret_cast<float*>(state) + first_row * plan_.state_rows, width}};
   }
 
-  void list_rows(const CachePart& part, const Task& task, int first, int count,
+  void list_rows(const RowSource& part, const Task& task, int first, int count,
                  PrefetchList& ahead) const {
     if (!part.layout.rows_are_contiguous()) return;
     const int64_t bytes = part.row_bytes();
@@ -181,11 +181,11 @@ class AttendWorker {
 
   // Copying pays if several panels read the rows. fp32 values must be evenly spaced. The value of
   // a key that no row sees may be NaN, which a weight of 0 would not hide.
-  void load(const KeyTile& tile, int64_t head, bool one_panel) {
-    values().load(tile, head, in_pairs() && (one_panel || attention_.has_own_values()),
+  void load(const KeyBlock& block, int64_t head, bool one_panel) {
+    values().load(block, head, in_pairs() && (one_panel || attention_.has_own_values()),
                   mask_.seen());
-    if (attention_.has_own_values()) scorer_.keys(0).load(tile, head, one_panel);
-    scorer_.keys(1).load(tile, head, one_panel);
+    if (attention_.has_own_values()) scorer_.keys(0).load(block, head, one_panel);
+    scorer_.keys(1).load(block, head, one_panel);
   }
 
   void interleave(int count, int64_t first, int64_t end, int64_t pitch) {
@@ -218,7 +218,7 @@ class AttendWorker {
   StoreRows store_ = nullptr;
   Scorer scorer_;
   OperandRows own_values_;
-  MaskTile mask_;
+  MaskBlock mask_;
   int64_t pitch_;
   std::byte* spare_state_;
   int64_t* visible_;  // for each row of the task, how many of the first keys it sees

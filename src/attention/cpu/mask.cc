@@ -8,8 +8,8 @@
 namespace latentops::cpu {
 namespace {
 
-// Pages are sequences, and rows are queries. A row is read a tile at a time.
-CachePart rows_of(const Tensor* mask) {
+// Pages are sequences, and rows are queries. A row is read a block at a time.
+RowSource rows_of(const Tensor* mask) {
   if (mask == nullptr) return {};
   return {.layout = {.data = static_cast<std::byte*>(mask->data),
                      .page_stride = byte_stride(*mask, -4),
@@ -18,20 +18,21 @@ CachePart rows_of(const Tensor* mask) {
                      .chunk_stride = byte_stride(*mask, -1),
                      .chunk_bytes = size_of(mask->dtype)},
           .type = mask->dtype,
-          .width = kMaxTileKeys};
+          .width = kMaxBlockKeys};
 }
 
 }  // namespace
 
-MaskTile::MaskTile(const Tensor* mask, int block, Arena& arena)
-    : part_(rows_of(mask)),
-      reader_(part_, block + kMaxLanes, arena),
+MaskBlock::MaskBlock(const Tensor* mask, int block, Arena& arena)
+    : source_(rows_of(mask)),
+      reader_(source_, block + kMaxLanes, arena),
       rows_(arena.take<float>(mask != nullptr ? round_up(block, kMaxLanes) * kPitch : 0)),
       panel_(arena.take<float>(mask != nullptr ? kPitch * kMaxPanel : 0)) {}
 
-bool MaskTile::load(const Task& task, int64_t group, const KeyTile& tile, const int64_t* visible) {
-  const CacheLayout layout = part_.layout.from_byte(tile.first * size_of(part_.type));
-  count_ = tile.count;
+bool MaskBlock::load(const Task& task, int64_t group, const KeyBlock& block,
+                     const int64_t* visible) {
+  const CacheLayout layout = source_.layout.from_byte(block.first * size_of(source_.type));
+  count_ = block.count;
   rows_agree_ = layout.row_stride == 0 && (layout.head_stride == 0 || group == 1);
   panel_width_ = 0;
   const int rows = rows_agree_ ? std::min(task.rows, kMaxPanel) : task.rows;
@@ -48,14 +49,14 @@ bool MaskTile::load(const Task& task, int64_t group, const KeyTile& tile, const 
   all_seen_ = false;
   for (int r = task.rows - 1; r >= (rows_agree_ ? task.rows - 1 : 0) && !all_seen_; --r) {
     const float* const row = rows_agree_ ? rows_ : rows_ + r * kPitch;
-    const int64_t keys = std::min<int64_t>(count_, visible[r] - tile.first);
+    const int64_t keys = std::min<int64_t>(count_, visible[r] - block.first);
     for (int64_t key = 0; key < keys; ++key) seen[key] |= row[key] != -kInfinity ? 1 : 0;
     all_seen_ = std::find(seen, seen + count_, 0) == seen + count_;
   }
   return std::find(seen, seen + count_, 1) != seen + count_;
 }
 
-const float* MaskTile::terms(int first_row, int width) {
+const float* MaskBlock::terms(int first_row, int width) {
   if (rows_agree_ && std::exchange(panel_width_, width) == width) return panel_;
   kernels_->transpose(rows_agree_ ? rows_ : rows_ + first_row * kPitch, kPitch, width, count_,
                       panel_, width);

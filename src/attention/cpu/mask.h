@@ -3,16 +3,16 @@
 #include <array>
 #include <cstdint>
 
-#include "attention/cpu/key_tile.h"
+#include "attention/cpu/key_block.h"
 #include "attention/cpu/schedule.h"
 
 namespace latentops::cpu {
 
-// One thread's tile of a mask, as terms to add to the scores.
-class MaskTile {
+// One thread's block of a mask, as terms to add to the scores.
+class MaskBlock {
  public:
   // `mask` may be null, and then nothing else may be called.
-  MaskTile(const Tensor* mask, int block, Arena& arena);
+  MaskBlock(const Tensor* mask, int block, Arena& arena);
 
   void prepare(const TileKernels& kernels) {
     kernels_ = &kernels;
@@ -20,8 +20,8 @@ class MaskTile {
   }
 
   // `visible` is how many of the first keys each of the task's rows sees without the mask. False if
-  // none sees any key of the tile.
-  bool load(const Task& task, int64_t group, const KeyTile& tile, const int64_t* visible);
+  // none sees any key of the block.
+  bool load(const Task& task, int64_t group, const KeyBlock& block, const int64_t* visible);
 
   // A flag for each key that some row sees; null if that is all of them.
   const uint8_t* seen() const { return all_seen_ ? nullptr : seen_.data(); }
@@ -29,14 +29,14 @@ class MaskTile {
   const float* terms(int first_row, int width);
 
  private:
-  static constexpr int64_t kPitch = decoded_pitch(kMaxTileKeys);
+  static constexpr int64_t kPitch = decoded_pitch(kMaxBlockKeys);
 
   const TileKernels* kernels_ = nullptr;
-  CachePart part_;
-  PartReader reader_;
+  RowSource source_;
+  RowDecoder reader_;
   float* rows_;
   float* panel_;
-  std::array<uint8_t, kMaxTileKeys> seen_{};
+  std::array<uint8_t, kMaxBlockKeys> seen_{};
   bool all_seen_ = true;
   int count_ = 0;
   bool rows_agree_ = false;  // as in a padding mask; then one panel serves for all

@@ -10,17 +10,17 @@
 namespace latentops::cpu {
 namespace {
 
-// A fold costs as much as a few keys, so no part is shorter than this.
-constexpr int64_t kPartKeys = 384;
-constexpr int64_t kMaxParts = 128;
+// A fold costs as much as a few keys, so no split is shorter than this.
+constexpr int64_t kSplitKeys = 384;
+constexpr int64_t kMaxSplits = 128;
 // Fewer multiplications are done sooner than another thread could be woken for them.
 constexpr double kCostPerWorker = 2e6;
 
 // A power of two, as that is shared evenly by most counts of threads. A block that can be sliced
-// has another way to go round, and so takes longer parts.
-int parts_for(int64_t keys, int64_t rows) {
-  const bool longer = rows > int64_t{2} * kMaxPanel && keys > 8 * kPartKeys;
-  const int64_t most = std::clamp<int64_t>(keys / kPartKeys / (longer ? 2 : 1), 1, kMaxParts);
+// has another way to go round, and so takes longer splits.
+int splits_for(int64_t keys, int64_t rows) {
+  const bool longer = rows > int64_t{2} * kMaxPanel && keys > 8 * kSplitKeys;
+  const int64_t most = std::clamp<int64_t>(keys / kSplitKeys / (longer ? 2 : 1), 1, kMaxSplits);
   return static_cast<int>(std::bit_floor(static_cast<uint64_t>(most)));
 }
 
@@ -31,8 +31,8 @@ double work_of(int64_t rows, double keys) {
 
 }  // namespace
 
-int64_t Task::start_of(int part) const {
-  return std::min(keys, part * round_up(ceil_div(keys, parts), kRowStep));
+int64_t Task::start_of(int split) const {
+  return std::min(keys, split * round_up(ceil_div(keys, splits), kRowStep));
 }
 
 Schedule::Schedule(const Scoring& scoring, int block, int least_slice, int64_t row_cost,
@@ -55,14 +55,14 @@ int Schedule::workers_for(double rows_by_keys, int most) const {
       std::clamp<double>(rows_by_keys * static_cast<double>(row_cost_) / kCostPerWorker, 1, most));
 }
 
-// Near enough: a causal block may have fewer parts than its sequence.
+// Near enough: a causal block may have fewer splits than its sequence.
 int64_t Schedule::count_tickets() const {
   const Sequences& sequences = scoring_.sequences;
   int64_t tickets = 0;
   for (int64_t b = 0; b < sequences.count && tickets < int64_t{2} * workers_; ++b) {
     const int64_t rows = sequences.queries_of(b) * scoring_.group();
     tickets +=
-        ceil_div(rows, slice_) * scoring_.key_heads * parts_for(sequences.length_of(b), rows);
+        ceil_div(rows, slice_) * scoring_.key_heads * splits_for(sequences.length_of(b), rows);
   }
   return tickets;
 }
@@ -108,25 +108,26 @@ bool Schedule::open_next_task() {
   const int64_t block_end = std::min(task.queries * group, (task.first_row / block_ + 1) * block_);
   task.rows = static_cast<int>(std::min<int64_t>(slice_, block_end - task.first_row));
   task.keys = sequences.visible((block_end - 1) / group, task.queries, task.length);
-  task.parts = parts_for(task.keys, task.queries * group);
+  task.splits = splits_for(task.keys, task.queries * group);
   return true;
 }
 
 bool Schedule::renew(Ticket& ticket) {
   const std::scoped_lock lock(mutex_);
   if (is_abandoned_) return false;
-  if (ticket.total != nullptr && ticket.end_part == ticket.task.parts) ticket.total->in_use = false;
-  if (open_.end_part < open_.task.parts) {
-    open_.first_part = open_.end_part++;
+  if (ticket.total != nullptr && ticket.end_split == ticket.task.splits)
+    ticket.total->in_use = false;
+  if (open_.end_split < open_.task.splits) {
+    open_.first_split = open_.end_split++;
   } else if (open_next_task()) {
     // Every other total in use has a ticket that another worker holds, so one is free.
     open_.total = std::ranges::find(totals_, totals_ + workers_, false, &Total::in_use);
     open_.total->in_use = true;
-    open_.total->parts_folded.reset();
+    open_.total->splits_folded.reset();
     const double work = work_of(open_.task.rows, static_cast<double>(open_.task.keys));
     work_left_ = std::max(0.0, work_left_ - work);
-    open_.first_part = 0;
-    open_.end_part = work_left_ >= work * (workers_ - 1) ? open_.task.parts : 1;
+    open_.first_split = 0;
+    open_.end_split = work_left_ >= work * (workers_ - 1) ? open_.task.splits : 1;
   } else {
     return false;
   }
@@ -137,7 +138,7 @@ bool Schedule::renew(Ticket& ticket) {
 void Schedule::abandon() {
   const std::scoped_lock lock(mutex_);
   is_abandoned_ = true;
-  for (int i = 0; i < workers_; ++i) totals_[i].parts_folded.abandon();
+  for (int i = 0; i < workers_; ++i) totals_[i].splits_folded.abandon();
 }
 
 }  // namespace latentops::cpu

@@ -1,9 +1,9 @@
 // How attention is shared among threads, such that its bits do not depend on them.
 //
-// A sequence's queries come in blocks, whose keys are cut into parts by the sequence's sizes alone.
-// A task is a block, or a slice of one if there are too few to go round. Each part is computed from
-// nothing, and then folded into the task's total, in order. While there is plenty of work a thread
-// takes a whole task; the last ones are shared part by part.
+// A sequence's queries come in blocks, whose keys are cut into splits by the sequence's sizes
+// alone. A task is a block, or a slice of one if there are too few to go round. Each split is
+// computed from nothing, and then folded into the task's total, in order. While there is plenty of
+// work a thread takes a whole task; the last ones are shared split by split.
 #pragma once
 
 #include <cstddef>
@@ -28,9 +28,9 @@ struct Task {
   int64_t first_row = 0;
   int rows = 0;
   int64_t keys = 0;  // that its block's last row sees
-  int parts = 0;
+  int splits = 0;
 
-  int64_t start_of(int part) const;
+  int64_t start_of(int split) const;
 };
 
 // Calls visit(r, query, head) for rows [first, first + count) of a task, with r counting from 0.
@@ -47,14 +47,14 @@ void for_each_row(const Task& task, int64_t group, int first, int count, Visit v
 // A task's total, while the task is in progress.
 struct alignas(Arena::kAlignment) Total {
   std::byte* state = nullptr;
-  Progress parts_folded;
+  Progress splits_folded;
   bool in_use = false;
 };
 
 struct Ticket {
   Task task;
-  int first_part = 0;
-  int end_part = 0;
+  int first_split = 0;
+  int end_split = 0;
   Total* total = nullptr;
 };
 

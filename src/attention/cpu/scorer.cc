@@ -4,22 +4,22 @@
 
 namespace latentops::cpu {
 
-Scorer::Scorer(const Scoring& scoring, int block, int tile_keys, Arena& arena)
+Scorer::Scorer(const Scoring& scoring, int block, int block_keys, Arena& arena)
     : scoring_(scoring),
-      queries_{PartReader(scoring.queries[0], kMaxPanel, arena),
-               PartReader(scoring.queries[1], kMaxPanel, arena)},
-      keys_{OperandRows(scoring.keys[0], tile_keys, arena),
-            OperandRows(scoring.keys[1], tile_keys, arena)},
+      queries_{RowDecoder(scoring.queries[0], kMaxPanel, arena),
+               RowDecoder(scoring.queries[1], kMaxPanel, arena)},
+      keys_{OperandRows(scoring.keys[0], block_keys, arena),
+            OperandRows(scoring.keys[1], block_keys, arena)},
       packed_{arena.take<float>(round_up(block, kMaxLanes) * decoded_pitch(scoring.keys[0].width)),
               arena.take<float>(round_up(block, kMaxLanes) * decoded_pitch(scoring.keys[1].width))},
       unpacked_(arena.take<float>(
           kMaxPanel * decoded_pitch(std::max(scoring.keys[0].width, scoring.keys[1].width)))),
-      scores_(arena.take<float>(int64_t{tile_keys} * kMaxPanel)) {}
+      scores_(arena.take<float>(int64_t{block_keys} * kMaxPanel)) {}
 
-void Scorer::prepare(const TileKernels& kernels, bool applies_tile_scales) {
+void Scorer::prepare(const TileKernels& kernels, bool applies_group_scales) {
   kernels_ = &kernels;
-  for (PartReader& reader : queries_) reader.prepare(kernels.operand, kernels.isa);
-  for (OperandRows& rows : keys_) rows.prepare(kernels, applies_tile_scales);
+  for (RowDecoder& reader : queries_) reader.prepare(kernels.operand, kernels.isa);
+  for (OperandRows& rows : keys_) rows.prepare(kernels, applies_group_scales);
 }
 
 int64_t Scorer::words_of(size_t segment) const {
@@ -32,9 +32,9 @@ Panel Scorer::packed(size_t segment, int first_row, int width) const {
 
 void Scorer::pack_queries(const Task& task) {
   for (size_t segment = 0; segment < queries_.size(); ++segment) {
-    const CachePart& part = scoring_.queries[segment];
+    const RowSource& part = scoring_.queries[segment];
     if (part.width == 0) continue;
-    PartReader& reader = queries_[segment];
+    RowDecoder& reader = queries_[segment];
     const int64_t pitch = decoded_pitch(part.width);
     for_each_panel(task, [&](int first, int rows, int width) {
       for_each_row(task, scoring_.group(), first, rows, [&](int r, int64_t query, int64_t head) {

@@ -5,16 +5,16 @@
 #include <array>
 #include <cstdint>
 
-#include "attention/cpu/key_tile.h"
+#include "attention/cpu/key_block.h"
 #include "attention/cpu/schedule.h"
 
 namespace latentops::cpu {
 
 class Scorer {
  public:
-  Scorer(const Scoring& scoring, int block, int tile_keys, Arena& arena);
+  Scorer(const Scoring& scoring, int block, int block_keys, Arena& arena);
 
-  void prepare(const TileKernels& kernels, bool applies_tile_scales);
+  void prepare(const TileKernels& kernels, bool applies_group_scales);
 
   // Calls visit(first row, rows, width) for each panel of a task. A buffer that has n rows for each
   // panel holds that panel's from value n * (first row) on.
@@ -37,7 +37,7 @@ class Scorer {
 
   const Scoring& scoring_;
   const TileKernels* kernels_ = nullptr;
-  std::array<PartReader, 2> queries_;
+  std::array<RowDecoder, 2> queries_;
   std::array<OperandRows, 2> keys_;
   std::array<float*, 2> packed_;
   float* unpacked_;

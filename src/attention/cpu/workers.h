@@ -1,4 +1,4 @@
-// The loop over tickets and tiles, which attention and the indexer share.
+// The loop over tickets and blocks, which attention and the indexer share.
 #pragma once
 
 #include <array>
@@ -6,57 +6,57 @@
 #include <cstdint>
 #include <utility>
 
-#include "attention/cpu/key_tile.h"
+#include "attention/cpu/key_block.h"
 #include "attention/cpu/schedule.h"
 #include "core/interrupt.h"
 #include "cpu/parallel.h"
 
 namespace latentops::cpu {
 
-// Longer than a fold takes, and much shorter than a part.
+// Longer than a fold takes, and much shorter than a split.
 inline constexpr std::chrono::microseconds kWaitForFold{15};
 
 // Runs tickets until none is left. Of a Worker it needs:
-//   start(task), clear(task, state), add(task, tile, state, ahead), fold(task, total, state),
-//   finish(task, total), list_ahead(task, next tile, ahead), and spare_state().
+//   start(task), clear(task, state), add(task, block, state, ahead), fold(task, total, state),
+//   finish(task, total), list_ahead(task, next block, ahead), and spare_state().
 template <class Worker>
-void work_on(Schedule& schedule, const Scoring& scoring, int tile_keys, PrefetchList& ahead,
+void work_on(Schedule& schedule, const Scoring& scoring, int block_keys, PrefetchList& ahead,
              InterruptCheck check_interrupt, Worker& worker) {
-  std::array<KeyTile, 2> tiles;
+  std::array<KeyBlock, 2> blocks;
   int64_t started = -1;
   for (Ticket ticket; schedule.renew(ticket);) {
     const Task& task = ticket.task;
-    const auto find = [&](KeyTile& tile, int64_t begin, int part) {
-      tile.find(scoring.sequences, task.sequence, scoring.keys[0].layout, begin,
-                task.start_of(part + 1), tile_keys);
+    const auto find = [&](KeyBlock& block, int64_t begin, int split) {
+      block.find(scoring.sequences, task.sequence, scoring.keys[0].layout, begin,
+                 task.start_of(split + 1), block_keys);
     };
     if (std::exchange(started, task.number) != task.number) worker.start(task);
-    for (int part = ticket.first_part; part < ticket.end_part; ++part) {
-      std::byte* const state = part == 0 ? ticket.total->state : worker.spare_state();
-      // Workers that share a task tend to take its parts in turn.
-      const int next_part = part + (part + 1 < ticket.end_part ? 1 : schedule.workers());
+    for (int split = ticket.first_split; split < ticket.end_split; ++split) {
+      std::byte* const state = split == 0 ? ticket.total->state : worker.spare_state();
+      // Workers that share a task tend to take its splits in turn.
+      const int next_split = split + (split + 1 < ticket.end_split ? 1 : schedule.workers());
       worker.clear(task, state);
-      KeyTile* tile = tiles.data();
-      KeyTile* next = &tiles[1];
-      find(*tile, task.start_of(part), part);
-      for (bool is_last = tile->count == 0; !is_last; std::swap(tile, next)) {
-        find(*next, tile->end, part);
+      KeyBlock* block = blocks.data();
+      KeyBlock* next = &blocks[1];
+      find(*block, task.start_of(split), split);
+      for (bool is_last = block->count == 0; !is_last; std::swap(block, next)) {
+        find(*next, block->end, split);
         is_last = next->count == 0;
-        if (is_last) find(*next, task.start_of(next_part), next_part);
+        if (is_last) find(*next, task.start_of(next_split), next_split);
         check_interrupt();
         worker.list_ahead(task, *next, ahead);
-        worker.add(task, *tile, state, ahead);
+        worker.add(task, *block, state, ahead);
       }
-      // The parts before this one were given out earlier, so running threads hold them.
-      if (!ticket.total->parts_folded.wait_for(part, kWaitForFold)) return;
-      if (part > 0) worker.fold(task, ticket.total->state, state);
-      ticket.total->parts_folded.advance();
+      // The splits before this one were given out earlier, so running threads hold them.
+      if (!ticket.total->splits_folded.wait_for(split, kWaitForFold)) return;
+      if (split > 0) worker.fold(task, ticket.total->state, state);
+      ticket.total->splits_folded.advance();
     }
-    if (ticket.end_part == task.parts) worker.finish(task, ticket.total->state);
+    if (ticket.end_split == task.splits) worker.finish(task, ticket.total->state);
   }
 }
 
-// A Plan has a `scoring`, `tile_keys` and a `schedule`, and a Worker is made of it and an arena.
+// A Plan has a `scoring`, `block_keys` and a `schedule`, and a Worker is made of it and an arena.
 template <class Worker, class Plan>
 struct Prefetching {
   Prefetching(const Plan& plan, Arena& arena) : ahead(arena), worker(plan, arena) {}
@@ -79,7 +79,7 @@ void run_workers(Plan& plan, const Arena& arena, const Context& context) {
       plan, arena, context, workers, workers, [&](auto& own, int64_t, int64_t) {
         own.worker.prepare(kernels);
         try {
-          work_on(plan.schedule, plan.scoring, plan.tile_keys, own.ahead, check_interrupt,
+          work_on(plan.schedule, plan.scoring, plan.block_keys, own.ahead, check_interrupt,
                   own.worker);
         } catch (...) {  // An interrupt, or a table that has changed since its check.
           plan.schedule.abandon();

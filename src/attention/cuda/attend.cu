@@ -1,4 +1,4 @@
-// Plans a call, and folds the parts of split contexts.
+// Plans a call, and folds the splits of long contexts.
 #include <algorithm>
 
 #include "attention/cuda/job.h"
@@ -7,9 +7,10 @@
 namespace latentops::cuda {
 namespace {
 
-// A context is split among blocks unless there are enough without, or the parts take too much room.
+// A context is split among blocks unless there are enough without, or the splits take too much
+// room.
 constexpr int64_t kEnoughBlocks = 1024;
-constexpr int64_t kMostPartBytes = int64_t{512} << 20;
+constexpr int64_t kMostSplitBytes = int64_t{512} << 20;
 constexpr int kFoldThreads = 128;
 
 // Construction only lays out the workspace.
@@ -22,13 +23,13 @@ struct Plan {
         ends(KeysOfQueries::take_workspace(scoring.sequences, arena)) {
     const Sequences& sequences = scoring.sequences;
     const int64_t wanted =
-        std::min<int64_t>(kMostParts, ceil_div(sequences.max_length, kShortestPart));
+        std::min<int64_t>(kMostSplits, ceil_div(sequences.max_length, kShortestSplit));
     if (wanted <= 1 || sequences.tokens * head_blocks >= kEnoughBlocks) return;
     const int64_t rows = sequences.tokens * scoring.heads * wanted;
-    if (rows * pitch * int64_t{sizeof(float)} > kMostPartBytes) return;
-    parts = static_cast<int>(wanted);
-    part_softmaxes = arena.take<Softmax>(rows);
-    part_values = arena.take<float>(rows * pitch);
+    if (rows * pitch * int64_t{sizeof(float)} > kMostSplitBytes) return;
+    splits = static_cast<int>(wanted);
+    split_softmaxes = arena.take<Softmax>(rows);
+    split_values = arena.take<float>(rows * pitch);
   }
 
   bool on_tensor_cores;
@@ -36,14 +37,14 @@ struct Plan {
   int head_blocks;
   int pitch;
   int* ends;
-  int parts = 1;
-  Softmax* part_softmaxes = nullptr;
-  float* part_values = nullptr;
+  int splits = 1;
+  Softmax* split_softmaxes = nullptr;
+  float* split_values = nullptr;
 };
 
 // A thread for each octet of the result.
 __global__ void __launch_bounds__(kFoldThreads, 1)
-    fold_parts(const __grid_constant__ AttentionJob job) {
+    fold_splits(const __grid_constant__ AttentionJob job) {
   const Division place = divide(thread_of_grid(), job.pitch / kOctet);
   const Division row = divide(place.quotient, job.operands.heads);
   if (row.quotient >= job.tokens) return;
@@ -51,16 +52,16 @@ __global__ void __launch_bounds__(kFoldThreads, 1)
   const auto head = static_cast<int>(row.remainder);
   const int column = kOctet * static_cast<int>(place.remainder);
   const int visible = job.keys_of.query(token).visible;
-  const int length = part_length(visible);
-  const int parts = (visible + length - 1) / length;
+  const int length = split_length(visible);
+  const int splits = (visible + length - 1) / length;
 
   Softmax softmax;
   Octet sums{};
 #pragma unroll 4
-  for (int part = 0; part < parts; ++part) {
-    const int64_t at = job.part_row(token, head, part);
-    const Octet values = load_floats(job.part_values + at * job.pitch + column);
-    const Softmax::Shares shares = softmax.fold(job.part_softmaxes[at]);
+  for (int split = 0; split < splits; ++split) {
+    const int64_t at = job.split_row(token, head, split);
+    const Octet values = load_floats(job.split_values + at * job.pitch + column);
+    const Softmax::Shares shares = softmax.fold(job.split_softmaxes[at]);
     sums = Octet::of([&](int i) { return shares.mix(sums[i], values[i]); });
   }
   job.store_result(token, head, column, softmax, sums);
@@ -71,7 +72,7 @@ __global__ void __launch_bounds__(kFoldThreads, 1)
 size_t attention_workspace(const Attention& attention) {
   Arena arena;
   const Plan plan(attention.scoring, arena);
-  return plan.parts > 1 || attention.scoring.sequences.query_lengths != nullptr ? arena.size() : 0;
+  return plan.splits > 1 || attention.scoring.sequences.query_lengths != nullptr ? arena.size() : 0;
 }
 
 void attend(const Attention& attention, Queue& queue) {
@@ -89,14 +90,14 @@ void attend(const Attention& attention, Queue& queue) {
                          .heads_of_block = plan.heads_of_block,
                          .head_blocks = plan.head_blocks,
                          .column_blocks = static_cast<int>(ceil_div(plan.pitch, kBlockColumns)),
-                         .parts = plan.parts,
-                         .part_softmaxes = plan.part_softmaxes,
-                         .part_values = plan.part_values,
+                         .splits = plan.splits,
+                         .split_softmaxes = plan.split_softmaxes,
+                         .split_values = plan.split_values,
                          .pitch = plan.pitch};
   (plan.on_tensor_cores ? attend_on_tensor_cores : attend_plainly)(job, queue);
-  if (plan.parts == 1) return;
+  if (plan.splits == 1) return;
   const int64_t octets = tokens * scoring.heads * plan.pitch / kOctet;
-  launch(queue, fold_parts, {ceil_div(octets, kFoldThreads), kFoldThreads}, job);
+  launch(queue, fold_splits, {ceil_div(octets, kFoldThreads), kFoldThreads}, job);
 }
 
 }  // namespace latentops::cuda

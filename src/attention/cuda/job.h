@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
+#include "attention/cuda/key_block.h"
 #include "attention/cuda/keys_of_queries.h"
 #include "attention/cuda/softmax.h"
-#include "attention/cuda/tile.h"
-#include "cache/cuda/part.h"
+#include "rows/cuda/source.h"
 
 namespace latentops::cuda {
 
@@ -14,26 +14,26 @@ namespace latentops::cuda {
 inline constexpr int kBlockColumns = 512;
 
 // A context is cut by its own length alone, so that its bits do not depend on the batch.
-inline constexpr int kShortestPart = 512;
-inline constexpr int kMostParts = 64;
+inline constexpr int kShortestSplit = 512;
+inline constexpr int kMostSplits = 64;
 
-__device__ inline int part_length(int visible) {
-  constexpr int kTileOfEach = kMostParts * kTileKeys;
-  return max(kShortestPart, (visible + kTileOfEach - 1) / kTileOfEach * kTileKeys);
+__device__ inline int split_length(int visible) {
+  constexpr int kBlockOfEach = kMostSplits * kBlockKeys;
+  return max(kShortestSplit, (visible + kBlockOfEach - 1) / kBlockOfEach * kBlockKeys);
 }
 
-// A block's share of a call: some heads of one query, over one part of its keys or all of them.
+// A block's share of a call: some heads of one query, over one split of its keys or all of them.
 struct Task {
   int token;
   int first_head;
   int first_column;
-  int part;
+  int split;
   KeysOfQueries::Query query;
   int begin;
   int end;
 
-  __device__ bool ends_a_part(int tile) const {
-    return tile + kTileKeys >= end || (tile + kTileKeys) % part_length(query.visible) == 0;
+  __device__ bool ends_a_split(int tile) const {
+    return tile + kBlockKeys >= end || (tile + kBlockKeys) % split_length(query.visible) == 0;
   }
 };
 
@@ -48,13 +48,13 @@ struct AttentionJob {
   int heads_of_block;
   int head_blocks;
   int column_blocks;
-  int parts;  // the most that a context may have; 1 if a block takes all of them
-  // With more: [T, H, parts], and [T, H, parts, pitch].
-  Softmax* part_softmaxes;
-  float* part_values;
+  int splits;  // the most that a context may have; 1 if a block takes all of them
+  // With more: [T, H, splits], and [T, H, splits, pitch].
+  Softmax* split_softmaxes;
+  float* split_values;
   int pitch;
 
-  int64_t blocks() const { return tokens * parts * head_blocks * column_blocks; }
+  int64_t blocks() const { return tokens * splits * head_blocks * column_blocks; }
 
   // Neighbouring blocks read the same keys, and so find them in L2.
   __device__ Task task() const {
@@ -67,19 +67,19 @@ struct AttentionJob {
     Task task{};
     task.first_column = take(column_blocks) * kBlockColumns;
     task.first_head = take(head_blocks) * heads_of_block;
-    task.part = take(parts);
+    task.split = take(splits);
     task.token = static_cast<int>(rest);
     task.query = keys_of.query(task.token);
-    const int length = part_length(task.query.visible);
-    task.begin = task.part * length;
-    task.end = parts > 1 ? min(task.begin + length, task.query.visible) : task.query.visible;
+    const int length = split_length(task.query.visible);
+    task.begin = task.split * length;
+    task.end = splits > 1 ? min(task.begin + length, task.query.visible) : task.query.visible;
     return task;
   }
 
-  __device__ bool is_idle(const Task& task) const { return parts > 1 && task.begin >= task.end; }
+  __device__ bool is_idle(const Task& task) const { return splits > 1 && task.begin >= task.end; }
 
-  __device__ int64_t part_row(int64_t token, int head, int part) const {
-    return (token * operands.heads + head) * parts + part;
+  __device__ int64_t split_row(int64_t token, int head, int split) const {
+    return (token * operands.heads + head) * splits + split;
   }
 
   __device__ void store_result(int64_t token, int head, int column, const Softmax& softmax,
@@ -92,10 +92,10 @@ struct AttentionJob {
   __device__ void store(const Task& task, int head, int column, const Softmax& softmax,
                         const Octet& sums) const {
     if (head >= operands.heads || column >= out.width) return;
-    if (parts == 1) return store_result(task.token, head, column, softmax, sums);
-    const int64_t row = part_row(task.token, head, task.part);
-    store_floats(part_values + row * pitch + column, sums);
-    if (column == 0) part_softmaxes[row] = softmax;
+    if (splits == 1) return store_result(task.token, head, column, softmax, sums);
+    const int64_t row = split_row(task.token, head, task.split);
+    store_floats(split_values + row * pitch + column, sums);
+    if (column == 0) split_softmaxes[row] = softmax;
   }
 };
 

@@ -5,7 +5,7 @@
 namespace latentops::cuda {
 namespace {
 
-constexpr int kHeads = PlainTile::kHeadsOfWarp;
+constexpr int kHeads = PlainBlock::kHeadsOfWarp;
 constexpr int kOctets = kBlockColumns / kOctet / kLanes;  // of a lane
 
 struct Sums {
@@ -21,38 +21,38 @@ struct alignas(16) PaddedSums {
 static_assert(sizeof(PaddedSums) / 16 % 2 == 1);
 
 struct Shared {
-  PlainTile::Shared tile;
-  alignas(16) float weights[PlainTile::kWarps][kTileKeys][kHeads];
-  int64_t slots[PlainTile::kWarps][kTileKeys];
-  PaddedSums totals[PlainTile::kThreads];  // Registers have room only for the current part.
+  PlainBlock::Shared tile;
+  alignas(16) float weights[PlainBlock::kWarps][kBlockKeys][kHeads];
+  int64_t slots[PlainBlock::kWarps][kBlockKeys];
+  PaddedSums totals[PlainBlock::kThreads];  // Registers have room only for the current split.
 };
 
 __device__ int column_of(const Task& task, int octet) {
   return task.first_column + kOctet * (octet * kLanes + lane());
 }
 
-// A lane's softmax sums its own keys' weights, until the part ends.
-__device__ void weigh(const PlainTile& tile, float scale, int64_t slot, Sums& part,
-                      Shared& shared) {
+// A lane's softmax sums its own keys' weights, until the split ends.
+__device__ void softmax_update(const PlainBlock& tile, float scale, int64_t slot, Sums& split,
+                               Shared& shared) {
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
     const float score = slot < 0 ? -kInfinity : tile.products[h] * scale;
-    const float factor = part.softmax[h].raise_to(max_of_lanes(score));
+    const float factor = split.softmax[h].raise_to(max_of_lanes(score));
 #pragma unroll
-    for (Octet& values : part.values[h]) values = values * factor;
-    const float weight = part.softmax[h].weight_of(score);
-    part.softmax[h].sum += weight;
+    for (Octet& values : split.values[h]) values = values * factor;
+    const float weight = split.softmax[h].weight_of(score);
+    split.softmax[h].sum += weight;
     shared.weights[warp()][lane()][h] = weight;
   }
   shared.slots[warp()][lane()] = slot;
 }
 
-__device__ void add_values(const Part& latent, const Task& task, const Shared& shared, Sums& part) {
+__device__ void gemm_pv(const Source& latent, const Task& task, const Shared& shared, Sums& split) {
 #pragma unroll 1
-  for (int key = 0; key < kTileKeys; ++key) {
+  for (int key = 0; key < kBlockKeys; ++key) {
     const int64_t slot = shared.slots[warp()][key];
     if (slot < 0) continue;
-    const Part::Place place = latent.place(slot);
+    const Source::Place place = latent.place(slot);
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
       if (column_of(task, o) >= latent.width) continue;
@@ -60,41 +60,41 @@ __device__ void add_values(const Part& latent, const Task& task, const Shared& s
 #pragma unroll
       for (int h = 0; h < kHeads; ++h) {
         const float weight = shared.weights[warp()][key][h];
-        Octet& sums = part.values[h][o];
+        Octet& sums = split.values[h][o];
         sums = Octet::of([&](int i) { return fmaf(weight, values[i], sums[i]); });
       }
     }
   }
 }
 
-__device__ void fold(Sums& part, Sums& total) {
+__device__ void fold(Sums& split, Sums& total) {
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
     const Softmax::Shares shares =
-        total.softmax[h].fold({part.softmax[h].largest, sum_of_lanes(part.softmax[h].sum)});
+        total.softmax[h].fold({split.softmax[h].largest, sum_of_lanes(split.softmax[h].sum)});
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
       Octet& sums = total.values[h][o];
-      sums = Octet::of([&](int i) { return shares.mix(sums[i], part.values[h][o][i]); });
+      sums = Octet::of([&](int i) { return shares.mix(sums[i], split.values[h][o][i]); });
     }
   }
-  part = {};
+  split = {};
 }
 
-__global__ void __launch_bounds__(PlainTile::kThreads, 2)
+__global__ void __launch_bounds__(PlainBlock::kThreads, 2)
     attend_in_fp32(const __grid_constant__ AttentionJob job) {
   auto& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Task task = job.task();
   if (job.is_idle(task)) return;
-  Sums part;
-  Sums& total = shared.totals[thread()].sums = part;
-  for (int first = task.begin; first < task.end; first += kTileKeys) {
+  Sums split;
+  Sums& total = shared.totals[thread()].sums = split;
+  for (int first = task.begin; first < task.end; first += kBlockKeys) {
     const int64_t slot = job.keys_of.slot_of(task.query, first + lane());
-    const PlainTile tile(job.operands, task.token, task.first_head, slot, shared.tile);
-    weigh(tile, job.scale, slot, part, shared);
+    const PlainBlock tile(job.operands, task.token, task.first_head, slot, shared.tile);
+    softmax_update(tile, job.scale, slot, split, shared);
     __syncwarp();
-    add_values(job.operands.keys[0], task, shared, part);
-    if (task.ends_a_part(first)) fold(part, total);
+    gemm_pv(job.operands.keys[0], task, shared, split);
+    if (task.ends_a_split(first)) fold(split, total);
   }
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(PlainTile::kThreads, 2)
 }  // namespace
 
 void attend_plainly(const AttentionJob& job, const Queue& queue) {
-  launch(queue, attend_in_fp32, {job.blocks(), PlainTile::kThreads, sizeof(Shared)}, job);
+  launch(queue, attend_in_fp32, {job.blocks(), PlainBlock::kThreads, sizeof(Shared)}, job);
 }
 
 }  // namespace latentops::cuda

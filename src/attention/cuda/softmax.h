@@ -1,4 +1,4 @@
-// The online softmax, in base 2, and the folding of a context's parts.
+// The online softmax, in base 2, and the folding of a context's splits.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -33,15 +33,17 @@ struct Softmax {
     float kept;
     float added;
 
-    __device__ float mix(float total, float part) const { return fmaf(part, added, total * kept); }
+    __device__ float mix(float total, float split) const {
+      return fmaf(split, added, total * kept);
+    }
   };
 
-  // Into no keys, a part is folded exactly. So its bits are the same whether one block folds all
-  // the parts, or a block takes each and another folds their results.
-  __device__ Shares fold(const Softmax& part) {
-    const float kept = raise_to(part.largest);
-    const float added = weight_of(part.largest);
-    sum = fmaf(part.sum, added, sum);
+  // Into no keys, a split is folded exactly. So its bits are the same whether one block folds all
+  // the splits, or a block takes each and another folds their results.
+  __device__ Shares fold(const Softmax& split) {
+    const float kept = raise_to(split.largest);
+    const float added = weight_of(split.largest);
+    sum = fmaf(split.sum, added, sum);
     return {kept, added};
   }
 

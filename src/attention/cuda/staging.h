@@ -19,24 +19,24 @@ struct alignas(16) StagedRow {
   uint16_t values[kMostDepth];
   int64_t slot;  // negative for an absent key
 };
-using Stage = StagedRow[kTileKeys];
+using Stage = StagedRow[kBlockKeys];
 
-// Whether cp.async can move a part's rows, and they fit in a stage.
-LATENTOPS_ANYWHERE inline bool can_copy(const Rows& part) {
-  return part.alignment == 16 && part.size <= 2 && part.bytes % 16 == 0;
+// Whether cp.async can move a source's rows, and they fit in a stage.
+LATENTOPS_ANYWHERE inline bool can_copy(const Rows& source) {
+  return source.alignment == 16 && source.size <= 2 && source.bytes % 16 == 0;
 }
 
 // DeepSeek V3.2's latents, as decode() would give them. This needs no branch for each octet.
 template <class T, class Stored>
-__device__ void decode_tiles(const Part& part, const Part::Place& place, const uint16_t* copied,
-                             uint16_t* to, int sharers) {
+__device__ void decode_groups(const Source& source, const Source::Place& place,
+                              const uint16_t* copied, uint16_t* to, int sharers) {
 #pragma unroll 1
-  for (int column = thread() % sharers * kOctet; column < part.width; column += kTileWidth) {
-    const float scale = part.tile_scale_at(place, column);
+  for (int column = thread() % sharers * kOctet; column < source.width; column += kScaleGroup) {
+    const float scale = source.group_scale_at(place, column);
 #pragma unroll 1
-    for (int near = column; near < column + kTileWidth / 2; near += kOctet * sharers) {
+    for (int near = column; near < column + kScaleGroup / 2; near += kOctet * sharers) {
 #pragma unroll
-      for (int at = near; at < near + kTileWidth; at += kTileWidth / 2)
+      for (int at = near; at < near + kScaleGroup; at += kScaleGroup / 2)
         store_aligned<2>(to + at,
                          pack<T>(unpack<Stored>(load_aligned<1>(copied + at / 2)) * scale));
     }
@@ -45,25 +45,26 @@ __device__ void decode_tiles(const Part& part, const Part::Place& place, const u
 
 // One of `sharers` threads decodes its octets of a key.
 template <class T>
-__device__ void decode(const Part& part, int64_t slot, const uint16_t* copied, uint16_t* to,
+__device__ void decode(const Source& source, int64_t slot, const uint16_t* copied, uint16_t* to,
                        int sharers) {
-  const Part::Place place = slot < 0 ? Part::Place{} : part.place(slot);
-  if (slot >= 0 && part.has_tiles() && can_copy(part)) {
-    if (part.type == DType::int8) return decode_tiles<T, int8_t>(part, place, copied, to, sharers);
-    return decode_tiles<T, Fp8E4M3>(part, place, copied, to, sharers);
+  const Source::Place place = slot < 0 ? Source::Place{} : source.place(slot);
+  if (slot >= 0 && source.has_group_scales() && can_copy(source)) {
+    if (source.type == DType::int8)
+      return decode_groups<T, int8_t>(source, place, copied, to, sharers);
+    return decode_groups<T, Fp8E4M3>(source, place, copied, to, sharers);
   }
 #pragma unroll 1
-  for (int column = thread() % sharers * kOctet; column < padded(part.width);
+  for (int column = thread() % sharers * kOctet; column < padded(source.width);
        column += kOctet * sharers) {
     Octet values{};
-    if (slot >= 0 && column < part.width) {
-      values = visit<Types::stored>(part.type, [&](auto value) {
+    if (slot >= 0 && column < source.width) {
+      values = visit<Types::stored>(source.type, [&](auto value) {
         const auto* const all = reinterpret_cast<const decltype(value)*>(copied);
-        return unpack<decltype(value)>(can_copy(part)
+        return unpack<decltype(value)>(can_copy(source)
                                            ? load_aligned<sizeof value>(all + column)
-                                           : part.load_bytes<sizeof value>(place.values, column));
+                                           : source.load_bytes<sizeof value>(place.values, column));
       });
-      values = part.decoded(values, place, column);
+      values = source.decoded(values, place, column);
     }
     store_aligned<2>(to + column, pack<T>(values));
   }
@@ -80,7 +81,7 @@ class Staging {
       : job_(job),
         task_(task),
         stages_(stages),
-        sharers_(static_cast<int>(blockDim.x) / kTileKeys) {
+        sharers_(static_cast<int>(blockDim.x) / kBlockKeys) {
     fetch(slot_in(task.begin), stages_[0]);
   }
 
@@ -90,8 +91,8 @@ class Staging {
   // Waits for the tile that starts at key `first`, and starts on the next. It has a barrier, so
   // after it no thread is reading the last.
   __device__ const Stage& arrive(int first) {
-    const int64_t next_slot = slot_in(first + kTileKeys);
-    const int number = kConverts ? 1 : (first - task_.begin) / kTileKeys % 2;
+    const int64_t next_slot = slot_in(first + kBlockKeys);
+    const int number = kConverts ? 1 : (first - task_.begin) / kBlockKeys % 2;
     wait_for_copies<0>();
     __syncthreads();
     if constexpr (kConverts) {
@@ -104,7 +105,7 @@ class Staging {
       if (first_piece() == 0) row.slot = copied.slot;
       __syncthreads();
     }
-    if (first + kTileKeys < task_.end) fetch(next_slot, stages_[1 - number]);
+    if (first + kBlockKeys < task_.end) fetch(next_slot, stages_[1 - number]);
     return stages_[number];
   }
 
@@ -123,18 +124,19 @@ class Staging {
     StagedRow& row = stage[key()];
 #pragma unroll
     for (int segment = 0; segment < 2; ++segment) {
-      const Part& part = job_.operands.keys[segment];
-      if (part.width == 0 || (kConverts && !can_copy(part))) continue;
+      const Source& source = job_.operands.keys[segment];
+      if (source.width == 0 || (kConverts && !can_copy(source))) continue;
       auto* const to = reinterpret_cast<std::byte*>(row.values + start_of(segment));
-      const int stored = slot < 0 ? 0 : part.bytes;
-      const std::byte* const from = slot < 0 ? nullptr : part.layout.row(slot, 0);
+      const int stored = slot < 0 ? 0 : source.bytes;
+      const std::byte* const from = slot < 0 ? nullptr : source.layout.row(slot, 0);
       int byte = 16 * first_piece();
       for (; byte < stored; byte += 16 * sharers_)
-        copy_async(to + byte, from + part.layout.unstrided_offset_of(byte));
+        copy_async(to + byte, from + source.layout.unstrided_offset_of(byte));
       // An absent key has no weight, but 0 * NaN would not be 0.
-      for (; !kConverts && byte < 2 * padded(part.width); byte += 16 * sharers_)
+      for (; !kConverts && byte < 2 * padded(source.width); byte += 16 * sharers_)
         store_aligned<2>(to + byte, {});
-      if (kConverts && slot >= 0 && part.has_tiles()) prefetch(part.place(slot).tile_scales);
+      if (kConverts && slot >= 0 && source.has_group_scales())
+        prefetch(source.place(slot).group_scales);
     }
     if (first_piece() == 0) row.slot = slot;
     commit_copies();

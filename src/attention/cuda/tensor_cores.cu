@@ -12,7 +12,7 @@ namespace {
 constexpr int kWarpsOfTeam = 4;
 constexpr int kDepthSteps = kMostDepth / kStep / kWarpsOfTeam;
 constexpr int kValueSteps = kBlockColumns / kStep / kWarpsOfTeam;
-constexpr int kKeyGroups = kTileKeys / 8;
+constexpr int kKeyGroups = kBlockKeys / 8;
 
 // A matrix [16, 8 * kGroups]. Lane l has columns 2 * (l % 4) and the next of each group: in row
 // l / 4 as values 0 and 1, and in row l / 4 + 8 as values 2 and 3.
@@ -108,17 +108,17 @@ __device__ void add_up_scores(const Products& products, const Stage& keys, float
   }
 }
 
-// Turns scores into weights. A lane's softmax sums its own, until the part ends.
-__device__ void weigh(Matrix<kKeyGroups>& scores, Sums& part) {
+// Turns scores into weights. A lane's softmax sums its own, until the split ends.
+__device__ void softmax_update(Matrix<kKeyGroups>& scores, Sums& split) {
 #pragma unroll
   for (int i = 0; i < 4; i += 2) {
-    Softmax& softmax = part.softmax[i / 2];
+    Softmax& softmax = split.softmax[i / 2];
     float largest = -kInfinity;
 #pragma unroll
     for (const auto& group : scores) largest = fmaxf(largest, fmaxf(group[i], group[i + 1]));
     const float factor = softmax.raise_to(max_of_lanes<4>(largest));
 #pragma unroll
-    for (auto& group : part.values) group[i] *= factor, group[i + 1] *= factor;
+    for (auto& group : split.values) group[i] *= factor, group[i + 1] *= factor;
 #pragma unroll
     for (auto& group : scores) {
       group[i] = softmax.weight_of(group[i]);
@@ -129,8 +129,8 @@ __device__ void weigh(Matrix<kKeyGroups>& scores, Sums& part) {
 }
 
 template <class T>
-__device__ void add_values(const Matrix<kKeyGroups>& weights, const Stage& keys, int width,
-                           Sums& part) {
+__device__ void gemm_pv(const Matrix<kKeyGroups>& weights, const Stage& keys, int width,
+                        Sums& split) {
 #pragma unroll
   for (int group = 0; group < kKeyGroups; group += 2) {
     const auto& left = weights[group];
@@ -142,26 +142,26 @@ __device__ void add_values(const Matrix<kKeyGroups>& weights, const Stage& keys,
     for (int g = 0; g < 2 * kValueSteps; g += 2) {
       if (kStep * kWarpsOfTeam * g / 2 >= width) break;  // Columns past it are not stored.
       const Fragments value = load_fragments<true>(own + column_of(g / 2));
-      multiply_add<T>(part.values[g], operand, value.pair[0], value.pair[1]);
-      multiply_add<T>(part.values[g + 1], operand, value.pair[2], value.pair[3]);
+      multiply_add<T>(split.values[g], operand, value.pair[0], value.pair[1]);
+      multiply_add<T>(split.values[g + 1], operand, value.pair[2], value.pair[3]);
     }
   }
 }
 
-__device__ void fold(Sums& part, Sums& total) {
+__device__ void fold(Sums& split, Sums& total) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Softmax& own = part.softmax[half];
+    const Softmax& own = split.softmax[half];
     const Softmax::Shares shares =
         total.softmax[half].fold({own.largest, sum_of_lanes<4>(own.sum)});
 #pragma unroll
     for (int g = 0; g < 2 * kValueSteps; ++g) {
 #pragma unroll
       for (int i = 2 * half; i < 2 * half + 2; ++i)
-        total.values[g][i] = shares.mix(total.values[g][i], part.values[g][i]);
+        total.values[g][i] = shares.mix(total.values[g][i], split.values[g][i]);
     }
   }
-  part = {};
+  split = {};
 }
 
 // By way of shared memory, where fragments become octets.
@@ -198,25 +198,25 @@ __global__ void __launch_bounds__(2 * kWarpsOfTeam * kLanes, 1)
   if (job.is_idle(task)) return;
   Staging<T, kConverts> staging(job, task, stages);
   const Queries<T> queries(job.operands, task, staging.spare());
-  Sums part;
+  Sums split;
   Sums total;
-  for (int first = task.begin; first < task.end; first += kTileKeys) {
+  for (int first = task.begin; first < task.end; first += kBlockKeys) {
     const Stage& keys = staging.arrive(first);
     queries.multiply(keys, products);
     __syncthreads();
     Matrix<kKeyGroups> scores;
     add_up_scores(products, keys, job.scale, scores);
-    weigh(scores, part);
-    add_values<T>(scores, keys, job.out.width, part);
-    if (task.ends_a_part(first)) fold(part, total);
+    softmax_update(scores, split);
+    gemm_pv<T>(scores, keys, job.out.width, split);
+    if (task.ends_a_split(first)) fold(split, total);
   }
   store(job, task, total);
 }
 
 template <class T>
 auto kernel_for(const Operands& operands) {
-  const bool is_copied = std::ranges::all_of(operands.keys, [&](const Part& part) {
-    return part.width == 0 || (part.type == operands.queries[0].type && can_copy(part));
+  const bool is_copied = std::ranges::all_of(operands.keys, [&](const Source& source) {
+    return source.width == 0 || (source.type == operands.queries[0].type && can_copy(source));
   });
   return is_copied ? attend_by_mma<T, false> : attend_by_mma<T, true>;
 }
@@ -229,8 +229,8 @@ bool fits_tensor_cores(const Scoring& scoring) {
   const DType type = scoring.queries[0].type;
   const bool holds_keys =
       type == DType::bf16 ||
-      (type == DType::fp16 && std::ranges::all_of(scoring.keys, [](const CachePart& part) {
-         return part.width == 0 || part.type == DType::fp16;
+      (type == DType::fp16 && std::ranges::all_of(scoring.keys, [](const RowSource& source) {
+         return source.width == 0 || source.type == DType::fp16;
        }));
   return holds_keys && latent <= kBlockColumns && latent + scoring.keys[1].width <= kMostDepth;
 }

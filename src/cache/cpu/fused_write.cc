@@ -4,12 +4,12 @@
 #include <array>
 #include <utility>
 
-#include "cache/cpu/part_writer.h"
 #include "cache/cpu/slots.h"
 #include "core/arena.h"
 #include "core/walk.h"
 #include "cpu/parallel.h"
-#include "cpu/rows.h"
+#include "rows/cpu/encoder.h"
+#include "rows/cpu/float_rows.h"
 
 namespace latentops::cpu {
 namespace {
@@ -27,7 +27,7 @@ bool streaming_would_pay(const FusedWrite& write) {
   const int64_t slot_bytes =
       write.heads * (write.key_part.row_bytes() + write.latent_part.row_bytes());
   // A tiled row is not whole cache lines long.
-  return write.tokens() >= kStreamFromTokens && !write.latent_part.tiles &&
+  return write.tokens() >= kStreamFromTokens && !write.latent_part.groups &&
          write.latent_part.layout.capacity() >= kStreamFromCacheBytes / slot_bytes;
 }
 
@@ -51,10 +51,11 @@ struct WritePlan {
       : write(fused),
         other(write.value ? write.value : write.rotary),
         chunked(!write.latent_part.layout.rows_are_contiguous()),
-        widens(!PartWriter::takes(write.latent_part, write.normed.type) || write.latent_part.tiles),
+        widens(!RowEncoder::takes(write.latent_part, write.normed.type) ||
+               write.latent_part.groups),
         one_run(sequences_join_up(write)),
         workers(workers_for(write.tokens(), write.heads * row_bytes(write), threads)),
-        batch(batch_size(widens ? std::min(write.tokens(), int64_t{2} * kGroup) : write.tokens(),
+        batch(batch_size(widens ? std::min(write.tokens(), int64_t{2} * kRowGroup) : write.tokens(),
                          write.key_part.width + write.latent_part.width)),
         gamma(arena.take<float>(write.normed.width)),
         key(write.key_part, write.heads, arena),
@@ -65,7 +66,7 @@ struct WritePlan {
   void prepare() {
     const DType type = write.normed.type;
     const bool stream = streaming_would_pay(write);
-    kernels = &row_kernels();
+    kernels = &kernels_for<RowKernels>();
     const bool normalises = write.gamma != nullptr && !write.value;
     if (write.cos) {
       rotate = kernels->rotate(write.value ? DType::fp32 : type, write.cos.type, write.sin.type,
@@ -94,8 +95,8 @@ struct WritePlan {
   int workers;
   int batch;
   float* gamma;
-  PartWriter key;
-  PartWriter latent;
+  RowEncoder key;
+  RowEncoder latent;
   SlotPlan slots;
   const RowKernels* kernels = nullptr;
   RotateRows rotate = nullptr;
@@ -190,7 +191,7 @@ class WriteWorker {
   // In NZ an odd row shares its cache lines with the one before. Taking it alone lets the groups
   // that follow write whole lines.
   int batch_length(const int64_t* slots, int64_t available) const {
-    if (plan_.chunked && available > kGroup && slots[0] % 2 == 1 && slots[1] == slots[0] + 1)
+    if (plan_.chunked && available > kRowGroup && slots[0] % 2 == 1 && slots[1] == slots[0] + 1)
       return 1;
     return static_cast<int>(std::min<int64_t>(available, plan_.batch));
   }

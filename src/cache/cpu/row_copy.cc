@@ -5,21 +5,21 @@
 #include <cstring>
 #include <optional>
 
-#include "cache/cpu/part_reader.h"
-#include "cache/cpu/part_writer.h"
 #include "cache/cpu/slots.h"
 #include "core/walk.h"
 #include "cpu/parallel.h"
+#include "rows/cpu/decoder.h"
+#include "rows/cpu/encoder.h"
 
 namespace latentops::cpu {
 namespace {
 
-constexpr int kBatch = 2 * kGroup;
+constexpr int kBatch = 2 * kRowGroup;
 
 // One thread's copy of one part.
 class PartCopy {
  public:
-  PartCopy(const CachePart& source, const CachePart& target, Reorder reorder, Arena& arena)
+  PartCopy(const RowSource& source, const RowSource& target, Reorder reorder, Arena& arena)
       : source_(source),
         target_(target),
         reorder_(reorder),
@@ -33,7 +33,7 @@ class PartCopy {
     if (source_.width == 0) return;
     keeps_bytes_ = reorder_ == Reorder::none && encode_alike(source_, target_);
     reader_.prepare(DType::fp32);
-    writer_.prepare(row_kernels(), DType::fp32, false, false);
+    writer_.prepare(kernels_for<RowKernels>(), DType::fp32, false, false);
   }
 
   void copy(int count, const int64_t* from, const int64_t* to) {
@@ -61,9 +61,9 @@ class PartCopy {
         std::memcpy(row + chunk * layout.chunk_stride, stored + chunk * kNzChunkBytes,
                     kNzChunkBytes);
     }
-    if (!target_.tiles) return;
-    std::memcpy(target_.tiles.layout.row(to, 0), reader_.scales(0),
-                target_.tile_count() * sizeof(float));
+    if (!target_.groups) return;
+    std::memcpy(target_.groups.layout.row(to, 0), reader_.scales(0),
+                target_.group_count() * sizeof(float));
   }
 
   void convert(int count, const int64_t* from, const int64_t* to) {
@@ -90,13 +90,13 @@ class PartCopy {
     }
   }
 
-  const CachePart& source_;
-  const CachePart& target_;
+  const RowSource& source_;
+  const RowSource& target_;
   Reorder reorder_;
   int64_t pitch_;
   bool keeps_bytes_ = false;
-  PartReader reader_;
-  PartWriter writer_;
+  RowDecoder reader_;
+  RowEncoder writer_;
   float* decoded_;
   float* unordered_;
 };

@@ -1,10 +1,10 @@
 // Half a warp for each row. Tokens are independent, so two with one slot may each write part of it.
 #include "cache/fused_write.h"
 
-#include "cache/cuda/norm.h"
-#include "cache/cuda/part.h"
-#include "cache/cuda/rotation.h"
 #include "cuda/launch.h"
+#include "rows/cuda/rms_norm.h"
+#include "rows/cuda/rotation.h"
+#include "rows/cuda/source.h"
 
 namespace latentops::cuda {
 namespace {
@@ -35,7 +35,7 @@ struct Job {
   bool norms_key;  // and not the latent
   Rotation rotation;
   Rows key, latent, cos, sin;
-  Part key_part, latent_part;
+  Source key_part, latent_part;
   Rows key_out, latent_out;
 };
 
@@ -73,7 +73,7 @@ __device__ void write_latent(const Job& job, const Token& token, int64_t slot, F
   for (int column = first_column(); column < job.latent_out.width; column += kRowStep)
     job.latent_out.store(token.in(job.latent_out), column, latent_at(column));
   if (slot < 0 || job.latent.width == 0) return;
-  const Part::Place place = job.latent_part.place(slot, token.head);
+  const Source::Place place = job.latent_part.place(slot, token.head);
   if (!is_normed && job.latent.type == job.latent_part.type)
     return job.latent.copy(row, job.latent_part, place.values);
   job.latent_part.write_row(place, latent_at);
@@ -147,8 +147,8 @@ void fused_write(const FusedWrite& write, Queue& queue) {
                 .latent = rows_of(has_value ? write.value : write.normed),
                 .cos = rows_of(write.cos),
                 .sin = rows_of(write.sin),
-                .key_part = Part(write.key_part),
-                .latent_part = Part(write.latent_part),
+                .key_part = Source(write.key_part),
+                .latent_part = Source(write.latent_part),
                 .key_out = rows_of(write.key_out),
                 .latent_out = rows_of(write.latent_out)};
   launch(queue, write_rows, {ceil_div(rows, kThreads / HalfWarp::kSize), kThreads}, job);

@@ -1,8 +1,8 @@
 // Half a warp for each row.
 #include "cache/row_copy.h"
 
-#include "cache/cuda/part.h"
 #include "cuda/launch.h"
+#include "rows/cuda/source.h"
 
 namespace latentops::cuda {
 namespace {
@@ -10,13 +10,13 @@ namespace {
 constexpr int kThreads = 128;
 
 struct PartCopy {
-  PartCopy(const CachePart& from, const CachePart& to, Reorder order)
+  PartCopy(const RowSource& from, const RowSource& to, Reorder order)
       : source(from),
         target(to),
         reorder(order),
         may_keep_bytes(order == Reorder::none && share_a_format(from, to)) {}
 
-  __device__ Octet read(const Part::Place& place, int column) const {
+  __device__ Octet read(const Source::Place& place, int column) const {
     if (reorder == Reorder::none) return source.read(place, column);
     const int half = source.width / 2;
     return Octet::one_by_one([&](int i) {
@@ -30,15 +30,15 @@ struct PartCopy {
   // A negative `from` reads zeros, which need not be stored as zero bytes.
   __device__ void run(int64_t from, int64_t to) const {
     if (source.width == 0) return;
-    const Part::Place read_at = from < 0 ? Part::Place{} : source.place(from);
+    const Source::Place read_at = from < 0 ? Source::Place{} : source.place(from);
     if (from >= 0 && may_keep_bytes && source.has_the_scales_of(target))
       return source.copy_stored(read_at, target, target.place(to));
     target.write_row(target.place(to),
                      [&](int column) { return from < 0 ? Octet{} : read(read_at, column); });
   }
 
-  Part source;
-  Part target;
+  Source source;
+  Source target;
   Reorder reorder;
   bool may_keep_bytes;
 };

@@ -16,7 +16,7 @@ LATENTOPS_INLINE Two load_two(const bool* row, int64_t at, Whole end) {
 template <class From, class To, Scaling kScaling>
 struct Decode {
   static constexpr int64_t kStep = 2 * kLanes;
-  static constexpr bool kIs256ths = std::is_same_v<From, Fp8E4M3> && kScaling == Scaling::tiles;
+  static constexpr bool kIs256ths = std::is_same_v<From, Fp8E4M3> && kScaling == Scaling::groups;
 
   const float* factor;
   const float* offset;
@@ -30,7 +30,7 @@ struct Decode {
     } else {
       Two v = kFolded ? load_256ths(static_cast<const Fp8E4M3*>(from), 0)
                       : load_two(static_cast<const From*>(from), 0, Whole{});
-      if constexpr (kScaling == Scaling::tiles) v = {v.a * scale, v.b * scale};
+      if constexpr (kScaling == Scaling::groups) v = {v.a * scale, v.b * scale};
       if constexpr (kScaling == Scaling::columns) {
         v = {(v.a - load(offset + at)) * load(factor + at),
              (v.b - load(offset + at + kLanes)) * load(factor + at + kLanes)};
@@ -59,24 +59,24 @@ struct Decode {
 
   static void rows(const DecodeJob& job) {
     const int64_t width = job.width;
-    const int64_t tile = job.tile_width;
+    const int64_t group = job.group_width;
     Decode decode{job.factor, job.offset, {}};
     for (int r = 0; r < job.count; ++r) {
       const std::byte* row = job.from[r];
       auto* to = reinterpret_cast<To*>(job.to + r * job.to_stride);
       if (row == nullptr) {
         std::memset(to, 0, round_up(width, kStep) * sizeof(To));
-      } else if constexpr (kScaling == Scaling::tiles) {
+      } else if constexpr (kScaling == Scaling::groups) {
         const std::byte* scales = job.scales[r];
-        for (int64_t at = 0; at < width; at += tile, scales += sizeof(float)) {
+        for (int64_t at = 0; at < width; at += group, scales += sizeof(float)) {
           const auto scale = load_as<float>(scales);
           // One multiplication serves for both factors, unless their product overflows.
           if (kIs256ths && __builtin_fabsf(scale) < 0x1p120F) {
             decode.scale = splat(scale * 256);
-            decode.span<kIs256ths>(row, at, at + tile, to);
+            decode.span<kIs256ths>(row, at, at + group, to);
           } else {
             decode.scale = splat(scale);
-            decode.span(row, at, at + tile, to);
+            decode.span(row, at, at + group, to);
           }
         }
       } else {
@@ -92,7 +92,7 @@ DecodeRows pick_decode_to(DType from, Scaling scaling) {
   return visit_stored(from, [&]<class From>(From) -> DecodeRows {
     if constexpr (sizeof(From) == 1) {
       if (scaling == Scaling::columns) return Decode<From, To, Scaling::columns>::rows;
-      if (scaling == Scaling::tiles) return Decode<From, To, Scaling::tiles>::rows;
+      if (scaling == Scaling::groups) return Decode<From, To, Scaling::groups>::rows;
     }
     return Decode<From, To, Scaling::none>::rows;
   });
@@ -101,7 +101,7 @@ DecodeRows pick_decode_to(DType from, Scaling scaling) {
 inline DecodeRows pick_decode(DType from, Scaling scaling, DType to) {
 #if defined(LATENTOPS_BF16_DOT)
   if (to == DType::bf16) return pick_decode_to<Bf16>(from, scaling);
-  return codec_kernels_for<kBaseIsa>().decode(from, scaling, to);
+  return compiled<CodecKernels, kBaseIsa>().decode(from, scaling, to);
 #else
   if (to != DType::fp32) no_kernel_for(name_of(to));
   return pick_decode_to<float>(from, scaling);

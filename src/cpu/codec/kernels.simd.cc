@@ -1,14 +1,14 @@
 #include "cpu/codec.h"
 #include "cpu/codec/decode.h"
-#include "cpu/codec/store_tiles.h"
+#include "cpu/codec/quantise.h"
 
 namespace latentops::cpu {
 
 template <>
-const CodecKernels& codec_kernels_for<Isa::LATENTOPS_ISA_NAME>() {
+const CodecKernels& compiled<CodecKernels, Isa::LATENTOPS_ISA_NAME>() {
   namespace isa = LATENTOPS_ISA_NAME;
   static constexpr CodecKernels kKernels = {.decode = isa::pick_decode,
-                                            .store_tiles = isa::pick_store_tiles};
+                                            .quantise_groups = isa::pick_quantise_groups};
   return kKernels;
 }
 

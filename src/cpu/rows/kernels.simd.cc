@@ -5,7 +5,7 @@
 namespace latentops::cpu {
 
 template <>
-const RowKernels& row_kernels_for<Isa::LATENTOPS_ISA_NAME>() {
+const RowKernels& compiled<RowKernels, Isa::LATENTOPS_ISA_NAME>() {
   namespace isa = LATENTOPS_ISA_NAME;
   static constexpr RowKernels kKernels = {
       .rotate = isa::pick_rotate<>, .store = isa::pick_store, .fence = isa::fence_streams};

@@ -97,14 +97,14 @@ template <class T>
 LATENTOPS_INLINE void prefetch_group(const Rows& rows, int first, int64_t at) {
   if (rows.lookahead == 0) return;
 #pragma GCC unroll 4
-  for (int r = 0; r < kGroup; ++r)
+  for (int r = 0; r < kRowGroup; ++r)
     prefetch<2 * kPairStep>(rows.row<T>(first + r) + 2 * at, rows.lookahead);
 }
 
 template <RopeStyle kStyle, class T, class Cos, class Sin>
 void rotate(const RotateJob& job, int first, int count) {
   using Row = RotaryRow<T, Cos, Sin>;
-  if (count < kGroup || job.part != job.width || job.width % (2 * kPairStep) != 0) {
+  if (count < kRowGroup || job.part != job.width || job.width % (2 * kPairStep) != 0) {
     return rotate_any_width<kStyle, Row>(job, first, count);
   }
   const int64_t half = job.width / 2;
@@ -113,7 +113,7 @@ void rotate(const RotateJob& job, int first, int count) {
     prefetch_group<Cos>(job.cos, first, at);
     prefetch_group<Sin>(job.sin, first, at);
     Row row = Row::of(job, first, 0);
-    for (int r = 0; r < kGroup; ++r) {
+    for (int r = 0; r < kRowGroup; ++r) {
       row.template step<kStyle>(half, at);
       row = {bytes_after(row.x, job.x.stride), bytes_after(row.cos, job.cos.stride),
              bytes_after(row.sin, job.sin.stride), row.out + job.out_pitch};
@@ -137,7 +137,7 @@ RotateRows pick_style(RopeStyle style) {
 template <bool kInherits = kIsInherited<float>>
 RotateRows pick_rotate(DType type, DType cos, DType sin, RopeStyle style) {
   if constexpr (kInherits) {
-    return row_kernels_for<kBaseIsa>().rotate(type, cos, sin, style);
+    return compiled<RowKernels, kBaseIsa>().rotate(type, cos, sin, style);
   } else {
     return visit_float(type, [&]<class T>(T) {
       return visit_float(cos, [&]<class Cos>(Cos) {

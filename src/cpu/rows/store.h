@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "cpu/rows.h"
-#include "cpu/rows/measure.h"
+#include "cpu/rows/rms_norm.h"
 #include "cpu/simd/simd.h"
 
 LATENTOPS_ISA_BEGIN
@@ -97,7 +97,7 @@ template <class T, int64_t kStep>
 struct SquareSums {
   const T* x;
   int64_t stride;
-  Vec sum[kGroup] = {};
+  Vec sum[kRowGroup] = {};
 
   LATENTOPS_INLINE void operator()(int r, int64_t at) {
 #pragma GCC unroll 2
@@ -214,7 +214,7 @@ struct Store {
   static void group(StoreJob& job, int first, int count) {
     const From* x = job.x.row<From>(first);
     const bool measured = std::exchange(job.measured_rows, nullptr) == x;
-    if (count < kGroup || job.width % kStep != 0 || !suit_a_group<kPlain>(job, first)) {
+    if (count < kRowGroup || job.width % kStep != 0 || !suit_a_group<kPlain>(job, first)) {
       return one_by_one<kPlain>(job, first, count);
     }
     Four factors{};
@@ -223,16 +223,16 @@ struct Store {
       if (factors[0] == 0) return one_by_one<kPlain>(job, first, count);
     }
     if constexpr (kNormalises && kStep >= 2 * kLanes) {
-      const bool has_next = first + 2 * kGroup <= job.x.count;
-      SquareSums<From, kStep> next{has_next ? job.x.row<From>(first + kGroup) : x, job.x.stride};
-      vectors<kGroup, kPlain>(job, x, factors, first, next);
+      const bool has_next = first + 2 * kRowGroup <= job.x.count;
+      SquareSums<From, kStep> next{has_next ? job.x.row<From>(first + kRowGroup) : x, job.x.stride};
+      vectors<kRowGroup, kPlain>(job, x, factors, first, next);
       if (!has_next) return;
       store(job.factors.data(),
             factors_of(sums(next.sum[0], next.sum[1], next.sum[2], next.sum[3]), job));
       job.measured_rows = next.x;
     } else {
       const Nothing nothing;
-      vectors<kGroup, kPlain>(job, x, factors, first, nothing);
+      vectors<kRowGroup, kPlain>(job, x, factors, first, nothing);
     }
   }
 
@@ -260,7 +260,7 @@ inline StoreRows pick_store(const StoreKind& kind) {
         }
         // Without a norm nothing is squared, so only the rounding to `To` can differ.
         if constexpr (kIsInherited<To>) {
-          return row_kernels_for<kBaseIsa>().store(kind);
+          return compiled<RowKernels, kBaseIsa>().store(kind);
         } else {
           return Store<From, To, false>::pick(kind.is_plain);
         }

@@ -1,9 +1,9 @@
 // A set is gathered into fp32 buffers. Each worker sums the weights' gradients over its own sets,
 // and those sums are then added in order.
-#include "cpu/float_rows.h"
-#include "cpu/norms.h"
 #include "cpu/parallel.h"
+#include "norm/cpu/kernels.h"
 #include "norm/norm.h"
+#include "rows/cpu/float_rows.h"
 
 namespace latentops::cpu {
 namespace {
@@ -42,7 +42,7 @@ class GradientWorker {
   void run(const Norm& norm, const Norm& grad, int64_t set, double* totals) const {
     read(norm.saved(), set, x_);
     read(grad.out, set, grad_);
-    const auto kernel = norm_kernels().gradient(norm.activation);
+    const auto kernel = kernels_for<NormKernels>().gradient(norm.activation);
     NormGradientJob job{x_,           grad_,        plan_.weight, plan_.bias,          sets_.size(),
                         norm.centres, norm.epsilon, totals,       totals + plan_.pitch};
     plan_.sets_are_rows() ? kernel(job)

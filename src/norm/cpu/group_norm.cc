@@ -2,10 +2,10 @@
 // size alone, whose sums are added in order, so its bits do not depend on threads.
 #include <cmath>
 
-#include "cpu/float_rows.h"
-#include "cpu/norms.h"
 #include "cpu/parallel.h"
+#include "norm/cpu/kernels.h"
 #include "norm/norm.h"
+#include "rows/cpu/float_rows.h"
 
 namespace latentops::cpu {
 namespace {
@@ -58,7 +58,7 @@ class Image {
   }
 
   void measure(const DenseRows& reader, int64_t first_part, int64_t end_part) const {
-    const auto kernel = norm_kernels().column_sums(norm_.x.dtype);
+    const auto kernel = kernels_for<NormKernels>().column_sums(norm_.x.dtype);
     for (int64_t part = first_part; part < end_part; ++part) {
       double* const sums = tables_.sums + 2 * part * plan_.pitch;
       std::fill_n(sums, 2 * plan_.pitch, 0);
@@ -81,12 +81,12 @@ class Image {
   }
 
   void write(const DenseRows& reader, int64_t first_part, int64_t end_part) const {
-    const auto kernel = norm_kernels().columns(norm_.x.dtype, norm_.activation);
+    const auto kernel = kernels_for<NormKernels>().columns(norm_.x.dtype, norm_.activation);
     const bool streams = output_mode(norm_.out) == StoreMode::stream;
     for_each_batch(reader, first_part, end_part, [&](const Rows& x, WrittenRows out, int count) {
       kernel({x, out, count, sets_.width, tables_.mean, tables_.factor, tables_.offset, streams});
     });
-    row_kernels().fence();
+    kernels_for<RowKernels>().fence();
   }
 
   // Writes again, in float64, the groups for which write() could only put NaN.

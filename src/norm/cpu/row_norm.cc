@@ -1,7 +1,7 @@
-#include "cpu/float_rows.h"
-#include "cpu/norms.h"
 #include "cpu/parallel.h"
+#include "norm/cpu/kernels.h"
 #include "norm/norm.h"
+#include "rows/cpu/float_rows.h"
 
 namespace latentops::cpu {
 namespace {
@@ -27,7 +27,7 @@ struct RowNormPlan {
 
 struct RowNormWorker {
   RowNormWorker(const RowNormPlan& plan, Arena& arena)
-      : group(static_cast<int>(std::min<int64_t>(kGroup, plan.sets.rows))),
+      : group(static_cast<int>(std::min<int64_t>(kRowGroup, plan.sets.rows))),
         buffer(arena.take<float>(group * padded_width(plan.sets.width))),
         x(plan.norm.x, group, arena),
         residual(plan.norm.residual, group, arena) {}
@@ -53,7 +53,7 @@ void row_norm(const Norm& norm, const Context& context) {
   const RowNormPlan plan(norm, context.threads, arena);
   fill_padded(norm.weight, 1, plan.sets.width, plan.weight);
   fill_padded(norm.bias, 0, plan.sets.width, plan.bias);
-  const auto kernel = norm_kernels().rows(norm.x.dtype, norm.activation);
+  const auto kernel = kernels_for<NormKernels>().rows(norm.x.dtype, norm.activation);
   const bool adds = static_cast<bool>(norm.sum);
   parallel_with<RowNormWorker>(
       plan, arena, context, plan.workers, plan.sets.rows,
@@ -69,7 +69,7 @@ void row_norm(const Norm& norm, const Context& context) {
             {&norm.x, &norm.out, adds ? &norm.residual : &norm.x, adds ? &norm.sum : &norm.x},
             begin);
         for (; begin < end; begin += job.count, walk.advance(job.count)) {
-          job.count = static_cast<int>(std::min({int64_t{kGroup}, walk.run(), end - begin}));
+          job.count = static_cast<int>(std::min({int64_t{kRowGroup}, walk.run(), end - begin}));
           job.x = own.x.read(walk.row(0), walk.stride(0), job.count);
           job.out = {walk.row(1), walk.stride(1)};
           if (adds) {
@@ -78,7 +78,7 @@ void row_norm(const Norm& norm, const Context& context) {
           }
           kernel(job);
         }
-        row_kernels().fence();
+        kernels_for<RowKernels>().fence();
       });
 }
 

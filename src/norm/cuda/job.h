@@ -2,10 +2,10 @@
 // overflows and no variance cancels.
 #pragma once
 
-#include "cache/cuda/rows.h"
 #include "cuda/functions.h"
 #include "cuda/team.h"
 #include "norm/norm.h"
+#include "rows/cuda/rows.h"
 
 namespace latentops::cuda {
 

@@ -2,7 +2,7 @@
 
 #include "core/builtins.h"
 #include "core/elements.h"
-#include "cpu/values.h"
+#include "cpu/elementwise.h"
 
 namespace latentops::ops::activation {
 namespace {

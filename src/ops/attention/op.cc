@@ -50,13 +50,13 @@ Attention as_attention(const Args& args) {
                                     .causal = args.causal},
                       .heads = q[2],
                       .key_heads = args.k.shape[2],
-                      .queries = {CachePart::of(args.q)},
-                      .keys = {CachePart::of(args.k)},
+                      .queries = {RowSource::of(args.q)},
+                      .keys = {RowSource::of(args.k)},
                       .scale = std::isnan(args.scale) ? 1 / std::sqrt(q[3]) : args.scale},
-          .values = CachePart::of(args.v),
+          .values = RowSource::of(args.v),
           .mask = args.mask ? &args.mask : nullptr,
-          .out = CachePart::of(args.out),
-          .lse = CachePart::of(with_axis(args.lse, 3))};
+          .out = RowSource::of(args.out),
+          .lse = RowSource::of(with_axis(args.lse, 3))};
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 namespace latentops::ops::cache_copy {
 namespace {
 
-void copy_part(const CachePart& source, int64_t from, const CachePart& target, int64_t to,
+void copy_part(const RowSource& source, int64_t from, const RowSource& target, int64_t to,
                Reorder reorder) {
   if (reorder == Reorder::none && from >= 0 && encode_alike(source, target)) {
     return copy_stored(source, from, target, to);

@@ -31,7 +31,7 @@ void check_indices(const Args& args) {
 RowCopy as_copy(const Args& args) {
   const CacheParts source = parts_of(args.cache);
   const auto result = [&](int64_t width, const Tensor& tensor) {
-    CachePart part = CachePart::of(with_axis(tensor, 1));
+    RowSource part = RowSource::of(with_axis(tensor, 1));
     part.type = args.dtype;  // The tensor is absent when only the workspace is asked for.
     part.width = width;
     return part;

@@ -1,7 +1,7 @@
 #include "cache/reference.h"
 #include "cache/latent_cache.h"
+#include "norm/norm.h"
 #include "ops/cache_write/op.h"
-#include "ops/rms_norm/op.h"
 #include "ops/rope/op.h"
 
 namespace latentops::ops::cache_write {
@@ -14,7 +14,7 @@ void reference(const Args& args) {
     const Row kv = read_row(args.kv, token);
     Row latent(kv.begin(), kv.begin() + parts.latent.width);
     Row key(kv.begin() + parts.latent.width, kv.end());
-    if (args.gamma) latent = rms_norm::normalised(latent, read_row(args.gamma, 0), args.epsilon);
+    if (args.gamma) latent = reference_rms_norm(latent, read_row(args.gamma, 0), args.epsilon);
     if (args.cos) {
       const int64_t row = args.positions ? read_index(args.positions, token) : token;
       key = rope::rotated(key, read_row(args.cos, row), read_row(args.sin, row), args.rope,

@@ -1,10 +1,10 @@
 // A worker transforms a block of tiles, and then for each block of output channels takes the 36
 // products and transforms them back. So its memory does not grow with the image.
 #include "core/interrupt.h"
-#include "cpu/float_rows.h"
 #include "cpu/parallel.h"
 #include "ops/conv2d_3x3/op.h"
 #include "ops/conv2d_3x3/packed.h"
+#include "rows/cpu/float_rows.h"
 
 namespace latentops::ops::conv2d_3x3 {
 namespace {
@@ -124,7 +124,7 @@ class Worker {
   void transform_patches() {
     const Tensor& x = plan_.args.x;
     const TransformPatch kernel =
-        winograd_kernels(weights_->isa()).patch(is_dense_ ? x.dtype : DType::fp32);
+        kernels_for<WinogradKernels>(weights_->isa()).patch(is_dense_ ? x.dtype : DType::fp32);
     for (int64_t t = 0; t < count_ && plan_.inputs > 0; ++t) {
       PatchJob job{.channels = plan_.inputs, .to = patches_ + t * pitch_, .stride = patch_stride_};
       const auto pixels = pixels_of<kPatchSide>(x, first_ + t, plan_.args.padding);
@@ -184,7 +184,7 @@ class Worker {
 
   void transform_products(int64_t first_panel, int64_t panels) const {
     const Tensor& out = plan_.args.out;
-    const TransformTile kernel = winograd_kernels(weights_->isa()).tile(out.dtype);
+    const TransformTile kernel = kernels_for<WinogradKernels>(weights_->isa()).tile(out.dtype);
     const int64_t width = kernels_->panel_width;
     for (int64_t t = 0; t < count_; ++t) {
       TileJob job{.stride = product_stride_, .pixels = pixels_of<kTileSide>(out, first_ + t, 0)};

@@ -55,7 +55,7 @@ PackedWeights::PackedWeights(const Tensor& packed)
 
 void PackedWeights::transform(const Tensor& weight, int64_t panel) const {
   const int64_t channels = channels_in(panel);
-  const auto kernel = winograd_kernels(isa_).taps;
+  const auto kernel = kernels_for<WinogradKernels>(isa_).taps;
   const Dims& strides = weight.strides;
   std::array<std::array<float, kMaxPanel>, 9> taps{};
   visit_float(weight.dtype, [&]<class T>(T) {

@@ -7,9 +7,9 @@
 
 #include "cpu/isa.h"
 #include "cpu/tiles.h"
-#include "cpu/winograd.h"
 #include "latentops/runtime.h"
 #include "latentops/tensor.h"
+#include "ops/conv2d_3x3/winograd.h"
 
 namespace latentops::ops::conv2d_3x3 {
 

@@ -134,7 +134,7 @@ FusedWrite as_fused_write(const Args& args) {
                       : is_nz(mode)           ? CacheLayout::nz
                                               : CacheLayout::nd;
   const auto part = [&](const Tensor& cache, const Tensor& scale, const Tensor& offset) {
-    return CachePart{layout(cache), cache.dtype, cache.shape[3], scale ? &scale : nullptr,
+    return RowSource{layout(cache), cache.dtype, cache.shape[3], scale ? &scale : nullptr,
                      offset ? &offset : nullptr};
   };
   const TokenRows kv = TokenRows::by_batch(args.kv);

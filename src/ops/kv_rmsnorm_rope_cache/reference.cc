@@ -1,8 +1,8 @@
 #include <utility>
 
 #include "latentops/numbers.h"
+#include "norm/norm.h"
 #include "ops/kv_rmsnorm_rope_cache/op.h"
-#include "ops/rms_norm/op.h"
 #include "ops/rope/op.h"
 
 namespace latentops::ops::kv_rmsnorm_rope_cache {
@@ -53,7 +53,7 @@ std::pair<Row, Row> rows_of(const Args& args, int64_t row) {
   const Row gamma = read_row(args.gamma, 0);
   const Row kv = read_row(args.kv, row);
   const auto split = kv.begin() + std::ssize(gamma);
-  const Row normed = rms_norm::normalised({kv.begin(), split}, gamma, args.epsilon);
+  const Row normed = reference_rms_norm({kv.begin(), split}, gamma, args.epsilon);
   const Row key = args.v ? normed : Row(split, kv.end());
   return {rope::rotated(key, cos, sin, args.rope, std::ssize(cos)),
           args.v ? read_row(args.v, row) : normed};

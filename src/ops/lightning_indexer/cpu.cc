@@ -17,9 +17,9 @@ struct Plan {
       : args(given),
         scoring(scoring_of(given)),
         heads(static_cast<int>(scoring.heads)),
-        tile_keys(static_cast<int>(context.tiles[0])),
+        block_keys(static_cast<int>(context.tiles[0])),
         kept(std::min(given.top_k, scoring.sequences.max_length)),
-        weights(CachePart::of(with_axis(given.weights, 1))),
+        weights(RowSource::of(with_axis(given.weights, 1))),
         footprint({scoring.keys.data()}),
         schedule(scoring, heads, heads, scoring.depth(), BestKeys::bytes_for(kept), context.threads,
                  arena) {}
@@ -33,9 +33,9 @@ struct Plan {
   const Args& args;
   Scoring scoring;
   int heads;
-  int tile_keys;
+  int block_keys;
   int64_t kept;
-  CachePart weights;
+  RowSource weights;
   Footprint footprint;
   Schedule schedule;
 };
@@ -45,7 +45,7 @@ class Worker {
  public:
   Worker(const Plan& plan, Arena& arena)
       : plan_(plan),
-        scorer_(plan.scoring, plan.heads, plan.tile_keys, arena),
+        scorer_(plan.scoring, plan.heads, plan.block_keys, arena),
         weight_reader_(plan.weights, 1, arena),
         weights_(arena.take<float>(decoded_pitch(plan.heads))),
         spare_state_(arena.take(static_cast<int64_t>(BestKeys::bytes_for(plan.kept)))) {}
@@ -57,7 +57,7 @@ class Worker {
     scales_.fill(1);
   }
 
-  void list_ahead(const Task& task, const KeyTile& next, PrefetchList& ahead) const {
+  void list_ahead(const Task& task, const KeyBlock& next, PrefetchList& ahead) const {
     plan_.footprint.list(next, task.key_head, ahead);
   }
   std::byte* spare_state() const { return spare_state_; }
@@ -70,17 +70,17 @@ class Worker {
 
   void clear(const Task& /*task*/, std::byte* state) const { BestKeys::make(state, plan_.kept); }
 
-  void add(const Task& task, const KeyTile& tile, std::byte* state, PrefetchList& ahead) {
+  void add(const Task& task, const KeyBlock& tile, std::byte* state, PrefetchList& ahead) {
     OperandRows& keys = scorer_.keys(0);
     keys.load(tile, 0, true);
-    for (int r = 0; plan_.scoring.keys[0].tiles && r < tile.count; ++r)
+    for (int r = 0; plan_.scoring.keys[0].groups && r < tile.count; ++r)
       std::memcpy(&scales_[r], keys.reader().scales(r), sizeof(float));
-    std::array<float, kMaxTileKeys> totals{};
+    std::array<float, kMaxBlockKeys> totals{};
     scorer_.for_each_panel(task, [&](int first, int rows, int width) {
       kernels_->add_rectified(scorer_.score(first, width, tile.count, ahead), rows, tile.count,
                               scales_.data(), weights_ + first, totals.data());
     });
-    static_assert(kMaxTileKeys <= BestKeys::kMaxOffer);
+    static_assert(kMaxBlockKeys <= BestKeys::kMaxOffer);
     BestKeys::at(state).offer(std::span(totals).first(tile.count), tile.first);
   }
 
@@ -112,10 +112,10 @@ class Worker {
   const Plan& plan_;
   const TileKernels* kernels_ = nullptr;
   Scorer scorer_;
-  PartReader weight_reader_;
+  RowDecoder weight_reader_;
   float* weights_;
   std::byte* spare_state_;
-  std::array<float, kMaxTileKeys> scales_{};
+  std::array<float, kMaxBlockKeys> scales_{};
 };
 
 }  // namespace

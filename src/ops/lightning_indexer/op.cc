@@ -34,7 +34,7 @@ Scoring scoring_of(const Args& args) {
   return {.sequences = Sequences::paged(args.q.shape[0], args.block_table, args.seq_lens,
                                         args.query_lens, args.key_cache.shape[1], args.causal),
           .heads = args.q.shape[1],
-          .queries = {CachePart::of(args.q)},
+          .queries = {RowSource::of(args.q)},
           .keys = {index_keys(args.key_cache)}};
 }
 

@@ -1,7 +1,7 @@
-#include "cache/cpu/part_reader.h"
 #include "core/interrupt.h"
 #include "cpu/parallel.h"
 #include "ops/merge_attention/op.h"
+#include "rows/cpu/decoder.h"
 
 namespace latentops::ops::merge_attention {
 namespace {
@@ -11,7 +11,7 @@ class Merger {
  public:
   Merger(const Args& args, Arena& arena)
       : args_(args),
-        outs_(CachePart::of(args.outs)),
+        outs_(RowSource::of(args.outs)),
         pitch_(cpu::decoded_pitch(outs_.width)),
         reader_(outs_, 1, arena),
         shares_(arena.take<double>(outs_.layout.pages)),
@@ -20,7 +20,7 @@ class Merger {
 
   void merge(int64_t begin, int64_t end, InterruptCheck check_interrupt) {
     const CacheLayout out = CacheLayout::nd(args_.out);
-    const cpu::StoreRows store = cpu::row_kernels().store({.to = args_.out.dtype});
+    const cpu::StoreRows store = cpu::kernels_for<cpu::RowKernels>().store({.to = args_.out.dtype});
     reader_.prepare(DType::fp32);
     cpu::StoreJob job;
     job.x = cpu::fp32_rows(sum_, pitch_);
@@ -61,9 +61,9 @@ class Merger {
   }
 
   const Args& args_;
-  CachePart outs_;
+  RowSource outs_;
   int64_t pitch_;
-  cpu::PartReader reader_;
+  cpu::RowDecoder reader_;
   double* shares_;
   float* part_;
   float* sum_;

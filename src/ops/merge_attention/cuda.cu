@@ -1,7 +1,7 @@
 // A thread for each octet of the result.
-#include "cache/cuda/rows.h"
 #include "cuda/launch.h"
 #include "ops/merge_attention/op.h"
+#include "rows/cuda/rows.h"
 
 namespace latentops::cuda {
 namespace {
@@ -66,9 +66,9 @@ void latentops::ops::merge_attention::run_on_cuda(const Args& args, cuda::Queue&
   const Job job{.octets = args.lse.elements() * octets_of_row,
                 .octets_of_row = octets_of_row,
                 .heads = args.out.shape[1],
-                .outs = Rows(CachePart::of(args.outs)),
+                .outs = Rows(RowSource::of(args.outs)),
                 .lses = CacheLayout::nd(with_axis(args.lses, 3)),
-                .out = Rows(CachePart::of(args.out)),
+                .out = Rows(RowSource::of(args.out)),
                 .lse = CacheLayout::nd(with_axis(args.lse, 2))};
   launch(queue, merge_rows, {ceil_div(job.octets, kThreads), kThreads}, job);
 }

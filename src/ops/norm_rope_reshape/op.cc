@@ -54,7 +54,7 @@ void check_indices(const Args& args) {
 
 FusedWrite as_fused_write(const Args& args) {
   const auto part = [&](int64_t first, int64_t width) {
-    return CachePart::of(args.key_cache.slice(3, first, first + width));
+    return RowSource::of(args.key_cache.slice(3, first, first + width));
   };
   const int64_t latent = args.x.shape[2];
   const int64_t rotary = args.key_rope.shape[1];

@@ -1,5 +1,5 @@
+#include "norm/norm.h"
 #include "ops/norm_rope_reshape/op.h"
-#include "ops/rms_norm/op.h"
 #include "ops/rope/op.h"
 
 namespace latentops::ops::norm_rope_reshape {
@@ -10,7 +10,7 @@ void reference(const Args& args) {
     const int64_t slot = read_index(args.slot_mapping, token);
     if (slot < 0) continue;
     Row row =
-        rms_norm::normalised(read_row(args.x, token), read_row(args.gamma, 0), args.param.epsilon);
+        reference_rms_norm(read_row(args.x, token), read_row(args.gamma, 0), args.param.epsilon);
     const Row key = rope::rotated(read_row(args.key_rope, token), read_row(args.cos, token),
                                   read_row(args.sin, token), RopeStyle::halves, group);
     row.insert(row.end(), key.begin(), key.end());

@@ -27,6 +27,10 @@ Norm as_norm(const Args& args) {
   return norm;
 }
 
+Norm as_rms_norm(const RmsNormArgs& args) {
+  return {.x = args.x, .weight = args.gamma, .epsilon = args.epsilon, .out = args.out};
+}
+
 Norm as_added_norm(const AddRmsNormArgs& args) {
   return {.x = args.x,
           .residual = args.residual,
@@ -90,6 +94,25 @@ Declaration declare_layer_norm_gelu() { return declare<LayerNormGeluArgs>(); }
 Declaration declare_group_norm() { return declare<GroupNormArgs>(); }
 Declaration declare_group_norm_silu() { return declare<GroupNormSiluArgs>(); }
 
+Declaration declare_rms_norm() {
+  Schema<RmsNormArgs> schema;
+  const RmsNormArgs& args = schema.args;
+  schema.input("x", args.x, kDifferentiableTypes);
+  schema.input("gamma", args.gamma, kDifferentiableTypes);
+  schema.option("epsilon", args.epsilon);
+  schema.output("out", args.out, args.x);
+  schema.autocast(Autocast::activation, args.x);
+  schema.autocast(Autocast::weight, args.gamma);
+  schema.check([](const RmsNormArgs& given) {
+    check_weights("gamma", given.gamma, given.x);
+    check_epsilon(given.epsilon);
+  });
+  add_norm_forward<as_rms_norm>(schema);
+  schema.differentiates(args.x, args.gamma);
+  add_norm_backward<as_rms_norm>(schema);
+  return schema.finish();
+}
+
 Declaration declare_add_rms_norm() {
   Schema<AddRmsNormArgs> schema;
   const AddRmsNormArgs& args = schema.args;
@@ -119,6 +142,7 @@ Declaration declare_add_rms_norm() {
 
 namespace latentops {
 
+void rms_norm(const RmsNormArgs& args, const Context& context) { run_builtin(args, context); }
 void add_rms_norm(const AddRmsNormArgs& args, const Context& context) {
   run_builtin(args, context);
 }

@@ -1,10 +1,12 @@
-// add_rms_norm, and the layer and group norms with or without their activations.
+// RMSNorm with or without a residual, and the layer and group norms with or without their
+// activations.
 #pragma once
 
 #include "latentops/declaration.h"
 
 namespace latentops::ops::norms {
 
+Declaration declare_rms_norm();
 Declaration declare_add_rms_norm();
 Declaration declare_layer_norm();
 Declaration declare_layer_norm_gelu();

@@ -1,7 +1,7 @@
 // A thread for each pair of a gradient.
-#include "cache/cuda/rows.h"
 #include "cuda/launch.h"
 #include "ops/rope/op.h"
+#include "rows/cuda/rows.h"
 
 namespace latentops::cuda {
 namespace {

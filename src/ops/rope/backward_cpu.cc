@@ -1,6 +1,6 @@
-#include "cpu/float_rows.h"
 #include "cpu/parallel.h"
 #include "ops/rope/op.h"
+#include "rows/cpu/float_rows.h"
 
 namespace latentops::ops::rope {
 namespace {

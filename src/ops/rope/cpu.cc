@@ -1,5 +1,5 @@
-#include "cpu/row_map.h"
 #include "ops/rope/op.h"
+#include "rows/cpu/row_map.h"
 
 namespace latentops::ops::rope {
 
@@ -11,8 +11,8 @@ size_t cpu_workspace(const Args& args, const Context& context) {
 
 void run_on_cpu(const Args& args, const Context& context) {
   const RowMap<3> map({&args.x, &args.cos, &args.sin}, args.out, context.threads);
-  const cpu::RotateRows rotate =
-      cpu::row_kernels().rotate(args.x.dtype, args.cos.dtype, args.sin.dtype, args.rope);
+  const cpu::RotateRows rotate = cpu::kernels_for<cpu::RowKernels>().rotate(
+      args.x.dtype, args.cos.dtype, args.sin.dtype, args.rope);
   const cpu::StoreRows store = map.store_from(DType::fp32, false);
   map.run(context, Arena(context.workspace), [&](RowMap<3>::Batch& batch) {
     const auto& [x, cos, sin] = batch.inputs;

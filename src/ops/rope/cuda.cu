@@ -1,8 +1,8 @@
 // A thread for each octet of the result.
-#include "cache/cuda/rotation.h"
-#include "cache/cuda/rows.h"
 #include "cuda/launch.h"
 #include "ops/rope/op.h"
+#include "rows/cuda/rotation.h"
+#include "rows/cuda/rows.h"
 
 namespace latentops::cuda {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "core/builtins.h"
 #include "core/elements.h"
-#include "cpu/values.h"
+#include "cpu/elementwise.h"
 #include "latentops/loops.h"
 
 namespace latentops::ops::sigmoid {

@@ -51,7 +51,7 @@ void run_on_cuda(const Args& args, cuda::Queue& queue) {
   const Plan plan(scoring.sequences, args.top_k, arena);
   cuda::Wave wave{.keys_of = {scoring.sequences, scoring.keys[0].layout, plan.ends, queue},
                   .operands = cuda::Operands(scoring),
-                  .weights = cuda::Rows(CachePart::of(with_axis(args.weights, 1))),
+                  .weights = cuda::Rows(RowSource::of(with_axis(args.weights, 1))),
                   .first_token = 0,
                   .tokens = 0,
                   .blocks_of_token = static_cast<int>(

@@ -5,8 +5,8 @@
 namespace latentops::cuda {
 namespace {
 
-constexpr int kWarps = PlainTile::kWarps;
-constexpr int kThreads = PlainTile::kThreads;
+constexpr int kWarps = PlainBlock::kWarps;
+constexpr int kThreads = PlainBlock::kThreads;
 
 // NaN stays.
 __device__ float rectified(float product) { return product < 0 ? 0 : product; }
@@ -26,22 +26,22 @@ struct Share {
 };
 
 struct PlainShared {
-  PlainTile::Shared tile;
-  float sums[kWarps][kTileKeys];
+  PlainBlock::Shared tile;
+  float sums[kWarps][kBlockKeys];
 };
 
 __global__ void __launch_bounds__(kThreads, 3) score_in_fp32(const __grid_constant__ Wave wave) {
   auto& shared = *reinterpret_cast<PlainShared*>(shared_memory());
-  const Share share(wave, kTileKeys);
+  const Share share(wave, kBlockKeys);
   for (int first = share.begin; first < share.query.visible; first += share.stride) {
     const int position = first + lane();
     const int64_t slot = wave.keys_of.slot_of(share.query, position);
     float score = 0;
     for (int first_head = 0; first_head < wave.operands.heads; first_head += kTileHeads) {
-      const PlainTile tile(wave.operands, share.token, first_head, slot, shared.tile);
+      const PlainBlock tile(wave.operands, share.token, first_head, slot, shared.tile);
 #pragma unroll
-      for (int h = 0; h < PlainTile::kHeadsOfWarp; ++h) {
-        const int head = first_head + PlainTile::kHeadsOfWarp * warp() + h;
+      for (int h = 0; h < PlainBlock::kHeadsOfWarp; ++h) {
+        const int head = first_head + PlainBlock::kHeadsOfWarp * warp() + h;
         if (head < wave.operands.heads)
           score = fmaf(wave.weight(share.token, head), rectified(tile.products[h]), score);
       }
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, 3) score_in_fp32(const __grid_consta
 constexpr int kMostDepth = 128;
 constexpr int kMostHeads = 128;
 constexpr int kOctets = kMostDepth / kOctet / 4;  // of a lane: four lanes share a row
-constexpr int kKeyGroups = kTileKeys / 8;
+constexpr int kKeyGroups = kBlockKeys / 8;
 
 struct alignas(16) HeadTile {
   uint4 queries[kOctets][2][kLanes];  // of rows lane / 4 and lane / 4 + 8
@@ -88,9 +88,10 @@ __device__ void load_queries(const Wave& wave, int64_t token, HeadTile* tiles) {
 template <class T, class Stored>
 class Keys {
  public:
-  __device__ Keys(const Part& part, int64_t slot_of_lane) {
-    const float scale =
-        part.has_tiles() && slot_of_lane >= 0 ? part.tile_scale_at(part.place(slot_of_lane), 0) : 1;
+  __device__ Keys(const Source& part, int64_t slot_of_lane) {
+    const float scale = part.has_group_scales() && slot_of_lane >= 0
+                            ? part.group_scale_at(part.place(slot_of_lane), 0)
+                            : 1;
 #pragma unroll
     for (int g = 0; g < kKeyGroups; ++g) {
       const int64_t slot = __shfl_sync(kAllLanes, slot_of_lane, 8 * g + lane() / 4);
@@ -167,8 +168,8 @@ __global__ void __launch_bounds__(kThreads, 3) score_by_mma(const __grid_constan
   if (share.begin >= share.query.visible) return;
   load_queries<T>(wave, share.token, tiles);
   __syncthreads();
-  const Part& part = wave.operands.keys[0];
-  for (int first = share.begin + kTileKeys * warp(); first < share.query.visible;
+  const Source& part = wave.operands.keys[0];
+  for (int first = share.begin + kBlockKeys * warp(); first < share.query.visible;
        first += share.stride) {
     const int position = first + lane();
     const int64_t slot = wave.keys_of.slot_of(share.query, position);
@@ -190,7 +191,7 @@ auto kernel_for(bool is_fp8) {
 
 void score_keys(const Wave& wave, const Queue& queue) {
   const DType type = wave.operands.queries[0].type;
-  const Part& keys = wave.operands.keys[0];
+  const Source& keys = wave.operands.keys[0];
   const bool is_fp8 = keys.type == DType::fp8_e4m3fn;
   const int64_t blocks = int64_t{wave.tokens} * wave.blocks_of_token;
   // Tensor cores take only operands that they hold exactly.

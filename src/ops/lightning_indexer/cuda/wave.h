@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "attention/cuda/key_block.h"
 #include "attention/cuda/keys_of_queries.h"
-#include "attention/cuda/tile.h"
 #include "ops/lightning_indexer/order.h"
 
 namespace latentops::cuda {
