@@ -22,19 +22,7 @@ namespace latentops {
 namespace {
 
 DType type_named(std::string_view name) {
-  constexpr std::array<std::pair<std::string_view, DType>, 8> kTypes = {{
-      {"float16", DType::fp16},
-      {"bfloat16", DType::bf16},
-      {"float32", DType::fp32},
-      {"int8", DType::int8},
-      {"int32", DType::int32},
-      {"int64", DType::int64},
-      {"float8_e4m3fn", DType::fp8_e4m3fn},
-      {"float8_e5m2", DType::fp8_e5m2},
-  }};
-  for (const auto& [known, type] : kTypes) {
-    if (known == name) return type;
-  }
+  if (const DType type = type_with_long_name(name); type != DType::none) return type;
   throw std::invalid_argument("[latentops] MindSpore passed a tensor of " + std::string(name));
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <string>
+#include <vector>
 
 #include "gil.h"
 #include "options.h"
@@ -103,7 +104,7 @@ class PythonCall {
       Viewed viewed = view_tensor(value, values_[0], view);
       is_long_ |=
           argument.role == Role::input && static_cast<uint64_t>(view.elements()) > kShortCall;
-      if (viewed.keep_alive.is_valid()) kept_.at(kept_count_++) = std::move(viewed.keep_alive);
+      if (viewed.keep_alive.is_valid()) kept_.push_back(std::move(viewed.keep_alive));
       has_foreign_tensor_ |= viewed.torch == nullptr;
       if (viewed.torch == nullptr || is_new) return;
       torch_ = viewed.torch;
@@ -153,7 +154,7 @@ class PythonCall {
     for (size_t i = 0; i < values_.size(); ++i) {
       if (call_.op().arguments[i].is_tensor() && !values_[i].is_none()) tensors.append(values_[i]);
     }
-    for (const nb::object& capsule : std::span(kept_).first(kept_count_)) capsules.append(capsule);
+    for (const nb::object& capsule : kept_) capsules.append(capsule);
     streams_module().attr("hold_while_queued")(first().device.index, tensors, capsules);
   }
 
@@ -227,8 +228,7 @@ class PythonCall {
   bool declined_ = false;
   std::array<Output, kMaxOutputs> outputs_;
   size_t output_count_ = 0;
-  std::array<nb::object, kMaxArguments> kept_;
-  size_t kept_count_ = 0;
+  std::vector<nb::object> kept_;  // DLPack capsules
   nb::object workspace_;
   bool is_long_ = false;
   bool has_foreign_tensor_ = false;  // one that is not torch's

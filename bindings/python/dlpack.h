@@ -9,15 +9,6 @@ inline constexpr uint32_t kMajorVersion = 1;
 inline constexpr uint32_t kMinorVersion = 3;
 
 enum DeviceCode : int32_t { kCpu = 1, kCuda = 2, kPinnedHost = 3, kCudaManaged = 13 };
-enum TypeCode : uint8_t {
-  kInt = 0,
-  kUInt = 1,
-  kFloat = 2,
-  kBfloat = 4,
-  kBool = 6,
-  kFp8E4M3Fn = 10,
-  kFp8E5M2 = 12
-};
 enum Flags : uint8_t { kReadOnly = 1, kIsCopy = 2 };
 
 struct Version {

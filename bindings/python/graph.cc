@@ -56,8 +56,8 @@ std::vector<Value> values(const std::vector<int32_t>& numbers) {
 }
 
 TensorSpec to_spec(const std::string& dtype, const Sizes& shape) {
-  if (type_of(dtype) == DType::none || shape.size() > kMaxRank) return {};
-  return {type_of(dtype), Dims(shape)};
+  if (type_with_long_name(dtype) == DType::none || shape.size() > kMaxRank) return {};
+  return {type_with_long_name(dtype), Dims(shape)};
 }
 
 std::vector<int32_t> add_operator(Graph& graph, std::string_view op, const nb::dict& arguments,

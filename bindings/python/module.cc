@@ -14,6 +14,7 @@
 #include "latentops/registry.h"
 #include "latentops/runtime.h"
 #include "schema.h"
+#include "tables.h"
 #include "tensors.h"
 #include "torch.h"
 
@@ -104,6 +105,7 @@ NB_MODULE(_native, module) {
   module.def("available_isas", available_isas);
   module.def("streaming", streaming);
   module.def("set_streaming", set_streaming);
+  bind_tables(module);
   bind_kit(module);
   bind_graph(module);
 }

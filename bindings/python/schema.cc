@@ -94,8 +94,8 @@ std::vector<std::string_view> autocast_types(std::string_view op,
                                              const std::vector<std::string>& given,
                                              const std::string& low) {
   ArgumentTypes types{};
-  for (size_t i = 0; i < given.size(); ++i) types.at(i) = type_of(given[i]);
-  const ArgumentTypes wanted = find_operator(op).autocast(types, type_of(low));
+  for (size_t i = 0; i < given.size(); ++i) types.at(i) = type_with_long_name(given[i]);
+  const ArgumentTypes wanted = find_operator(op).autocast(types, type_with_long_name(low));
   std::vector<std::string_view> names(given.size());
   for (size_t i = 0; i < given.size(); ++i)
     names[i] = wanted[i] == types[i] ? "" : name_of(wanted[i]);

@@ -13,26 +13,6 @@
 namespace latentops::python {
 namespace {
 
-struct KnownType {
-  DType type;
-  dlpack::TypeCode code;
-  std::string_view numpy_name;
-};
-
-constexpr std::array<KnownType, 11> kKnownTypes = {{
-    {DType::fp16, dlpack::kFloat, "float16"},
-    {DType::bf16, dlpack::kBfloat, "bfloat16"},
-    {DType::fp32, dlpack::kFloat, "float32"},
-    {DType::int64, dlpack::kInt, "int64"},
-    {DType::int32, dlpack::kInt, "int32"},
-    {DType::int8, dlpack::kInt, "int8"},
-    {DType::fp8_e4m3fn, dlpack::kFp8E4M3Fn, "float8_e4m3fn"},
-    {DType::fp8_e5m2, dlpack::kFp8E5M2, "float8_e5m2"},
-    {DType::uint8, dlpack::kUInt, "uint8"},
-    {DType::boolean, dlpack::kBool, "bool"},
-    {DType::fp64, dlpack::kFloat, "float64"},
-}};
-
 // Set as the module loads, and never freed.
 PyTypeObject* ndarray_type = nullptr;
 PyObject* types_by_dtype = nullptr;  // saves reading a dtype's name, which is slow
@@ -56,10 +36,10 @@ void set_layout(Tensor& view, int rank, const int64_t* shape, const int64_t* str
 }
 
 void view_dlpack(nb::handle object, const dlpack::Tensor& given, Tensor& view) {
-  const auto* known = std::ranges::find_if(kKnownTypes, [&](const KnownType& candidate) {
-    return candidate.code == given.code && 8 * size_of(candidate.type) == given.bits;
+  const auto* known = std::ranges::find_if(kTypes, [&](const TypeTraits& candidate) {
+    return candidate.dlpack_code == given.code && 8 * candidate.bytes == given.bits;
   });
-  if (known == kKnownTypes.end() || given.lanes != 1) {
+  if (known == kTypes.end() || known->type == DType::none || given.lanes != 1) {
     throw Unusable{ErrorKind::type, "", dtype_text(object)};
   }
   if (given.device_type == dlpack::kCuda || given.device_type == dlpack::kCudaManaged) {
@@ -98,8 +78,8 @@ nb::handle dlpack_module() {
 }
 
 DType type_named(const std::string& name) {
-  if (type_of(name) == DType::none) throw Unusable{ErrorKind::type, "", name};
-  return type_of(name);
+  if (type_with_long_name(name) == DType::none) throw Unusable{ErrorKind::type, "", name};
+  return type_with_long_name(name);
 }
 
 nb::object export_torch(const Torch& torch, nb::handle object, Tensor& view) {
@@ -225,11 +205,6 @@ Viewed view_tensor(nb::handle object, nb::handle first, Tensor& view) {
   }
 }
 
-DType type_of(const std::string& dtype) {
-  const auto* known = std::ranges::find(kKnownTypes, dtype, &KnownType::numpy_name);
-  return known == kKnownTypes.end() ? DType::none : known->type;
-}
-
 Tensor view_without_data(const std::string& dtype, std::span<const int64_t> shape) {
   Tensor view;
   view.dtype = type_named(dtype);
@@ -245,7 +220,7 @@ nb::object new_dlpack_buffer(const TensorSpec& spec) {
   const nb::capsule owner(data, [](void* held) noexcept { operator delete(held, kAlignment); });
   std::array<size_t, kMaxRank> shape{};
   std::ranges::copy(spec.shape, shape.begin());
-  const nb::dlpack::dtype dtype{std::ranges::find(kKnownTypes, spec.dtype, &KnownType::type)->code,
+  const nb::dlpack::dtype dtype{traits_of(spec.dtype).dlpack_code,
                                 static_cast<uint8_t>(8 * element), 1};
   return nb::ndarray<nb::array_api>(data, spec.shape.rank(), shape.data(), owner, nullptr, dtype,
                                     nb::device::cpu::value)

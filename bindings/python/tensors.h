@@ -35,9 +35,6 @@ Viewed view_tensor(nb::handle object, nb::handle first, Tensor& view);
 
 nb::handle streams_module();
 
-// By NumPy's name. DType::none if we lack it.
-DType type_of(const std::string& dtype);
-
 // For checks alone. `dtype` is NumPy's name. Throws Unusable.
 Tensor view_without_data(const std::string& dtype, std::span<const int64_t> shape);
 

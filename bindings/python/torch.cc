@@ -144,7 +144,7 @@ bool Torch::has_gradient(const std::string& op) const {
 
 DType Torch::autocast_type(bool on_cuda) const {
   if (!is_true(PyObject_CallNoArgs(is_any_autocast_on_.ptr()))) return DType::none;
-  return type_of(nb::str(autocast_type_(on_cuda ? "cuda" : "cpu")).c_str());
+  return type_with_long_name(nb::str(autocast_type_(on_cuda ? "cuda" : "cpu")).c_str());
 }
 
 void Torch::bump_versions(std::span<PyObject* const> tensors) const {

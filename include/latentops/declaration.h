@@ -13,9 +13,9 @@
 
 namespace latentops {
 
-inline constexpr int kMaxArguments = 24;
+inline constexpr int kMaxArguments = 64;
 inline constexpr int kMaxOutputs = 4;
-inline constexpr size_t kMaxArgsSize = 4096;
+inline constexpr size_t kMaxArgsSize = 12288;  // enough for every argument to be a tensor
 
 // What an argument is, and the type of its field. The numbers are part of the C ABI.
 enum class Role : int32_t {

@@ -56,6 +56,8 @@ struct LATENTOPS_API Operator : Declaration {
 
   // The types that the arguments should have under mixed precision.
   ArgumentTypes autocast(ArgumentTypes given, DType low) const;
+  // For programs that were built against 0.1.0, whose operators had at most 24 arguments.
+  std::array<DType, 24> autocast(std::array<DType, 24> given, DType low) const;
 };
 
 LATENTOPS_API std::vector<const Operator*> list_operators();

@@ -30,22 +30,48 @@ enum class DType : int32_t {
 };
 enum class DeviceType : int32_t { cpu, cuda };
 
-constexpr std::string_view name_of(DType type) {
-  switch (type) {
-    case DType::none: return "no tensor";
-    case DType::fp32: return "fp32";
-    case DType::fp16: return "fp16";
-    case DType::bf16: return "bf16";
-    case DType::fp8_e4m3fn: return "fp8_e4m3fn";
-    case DType::fp8_e5m2: return "fp8_e5m2";
-    case DType::int8: return "int8";
-    case DType::int32: return "int32";
-    case DType::int64: return "int64";
-    case DType::uint8: return "uint8";
-    case DType::boolean: return "bool";
-    case DType::fp64: return "fp64";
+// What the library and its bindings know of an element type.
+struct TypeTraits {
+  DType type;
+  std::string_view name;       // ours, as in messages and options
+  std::string_view long_name;  // NumPy's, torch's and MindSpore's
+  int64_t bytes;
+  bool is_floating;
+  uint8_t dlpack_code;  // DLDataTypeCode
+};
+
+// In the order of the enum.
+inline constexpr std::array<TypeTraits, 12> kTypes = {{
+    {DType::none, "no tensor", "", 1, false, 255},
+    {DType::fp32, "fp32", "float32", 4, true, 2},
+    {DType::fp16, "fp16", "float16", 2, true, 2},
+    {DType::bf16, "bf16", "bfloat16", 2, true, 4},
+    {DType::fp8_e4m3fn, "fp8_e4m3fn", "float8_e4m3fn", 1, true, 10},
+    {DType::fp8_e5m2, "fp8_e5m2", "float8_e5m2", 1, true, 12},
+    {DType::int8, "int8", "int8", 1, false, 0},
+    {DType::int32, "int32", "int32", 4, false, 0},
+    {DType::int64, "int64", "int64", 8, false, 0},
+    {DType::uint8, "uint8", "uint8", 1, false, 1},
+    {DType::boolean, "bool", "bool", 1, false, 6},
+    {DType::fp64, "fp64", "float64", 8, true, 2},
+}};
+
+// A number from C may be no type at all. It then has the traits of `none`.
+constexpr const TypeTraits& traits_of(DType type) {
+  const auto number = static_cast<size_t>(type);
+  return kTypes[number < kTypes.size() ? number : 0];
+}
+
+// DType::none if there is no such type.
+constexpr DType type_with_long_name(std::string_view long_name) {
+  for (const TypeTraits& known : kTypes) {
+    if (known.long_name == long_name) return known.type;
   }
-  return "an unknown type";
+  return DType::none;
+}
+
+constexpr std::string_view name_of(DType type) {
+  return traits_of(type).type == type ? traits_of(type).name : "an unknown type";
 }
 
 constexpr std::string_view name_of(DeviceType type) {
@@ -57,27 +83,9 @@ constexpr std::string_view name_of(DeviceType type) {
 }
 
 // Bytes in one element.
-constexpr int64_t size_of(DType type) {
-  switch (type) {
-    case DType::fp64:
-    case DType::int64: return 8;
-    case DType::fp32:
-    case DType::int32: return 4;
-    case DType::fp16:
-    case DType::bf16: return 2;
-    case DType::fp8_e4m3fn:
-    case DType::fp8_e5m2:
-    case DType::int8:
-    case DType::uint8:
-    case DType::boolean:
-    case DType::none: break;
-  }
-  return 1;
-}
+constexpr int64_t size_of(DType type) { return traits_of(type).bytes; }
 
-constexpr bool is_floating(DType type) {
-  return (type >= DType::fp32 && type <= DType::fp8_e5m2) || type == DType::fp64;
-}
+constexpr bool is_floating(DType type) { return traits_of(type).is_floating; }
 
 struct Device {
   DeviceType type = DeviceType::cpu;

@@ -21,8 +21,13 @@ Format = Literal[
 ]
 Layout = Literal["nd", "nz"]
 
-_FLOAT_FORMATS = ("fp32", "fp16", "bf16")
-_TILED_FORMATS = ("fp8_ds_mla", "fp8_ds_mla_fp16", "int8_tiled")
+_FORMATS = _native.FORMATS
+_SCALED_FORMATS = tuple(name for name, format in _FORMATS.items() if format["group_width"])
+# The other 8-bit formats need a scale from the caller.
+_ALLOCATED_FORMATS = (
+    *(name for name, format in _FORMATS.items() if _native.TYPES[format["latent"]]["bytes"] > 1),
+    *_SCALED_FORMATS,
+)
 # vLLM calls DeepSeek V4's rows "fp8_ds_mla" too. Their size would pass for ours with a rotary part
 # of 28, but they hold their values and scales in other places.
 _V4_ROW_BYTES = 584
@@ -32,9 +37,10 @@ _cache_read = _dispatch.operator("cache_read")
 _cache_copy = _dispatch.operator("cache_copy")
 
 
-def _tiled_bytes(latent_dim: int) -> int:
-    """Return the size of a tiled row's latents and their scales."""
-    return latent_dim + latent_dim // 128 * 4
+def _scaled_sizes(format: str, latent_dim: int) -> tuple[int, int]:
+    """Return the bytes of a row's latents with their scales, and those of one rotary value."""
+    traits = _FORMATS[format]
+    return latent_dim // traits["group_width"] * traits["group_bytes"], traits["rope_bytes"]
 
 
 class Fields(NamedTuple):
@@ -214,8 +220,8 @@ class LatentCache:
             if size < least:
                 raise ValueError(problem)
         format, layout = _lowered(format), _lowered(layout)
-        if format not in _FLOAT_FORMATS + _TILED_FORMATS:
-            known = ", ".join(_FLOAT_FORMATS + _TILED_FORMATS)
+        if format not in _ALLOCATED_FORMATS:
+            known = ", ".join(_ALLOCATED_FORMATS)
             raise ValueError(f"[LatentCache] format: expected one of {known}, got {format!r}")
         if like is not None and not hasattr(like, "__dlpack__"):
             raise TypeError(f"[LatentCache] like: expected a tensor, got {type(like).__name__}")
@@ -227,8 +233,9 @@ class LatentCache:
         def zeros(width: int, dtype: str) -> Any:
             return _results.zeros(like, [pages, page_size, width], dtype)
 
-        if format in _TILED_FORMATS:
-            rows = zeros(_tiled_bytes(latent_dim) + 2 * rope_dim, "uint8")
+        if format in _SCALED_FORMATS:
+            latent_bytes, value_bytes = _scaled_sizes(format, latent_dim)
+            rows = zeros(latent_bytes + value_bytes * rope_dim, "uint8")
         elif layout == "nz":
             return cls(zeros(latent_dim, format), zeros(rope_dim, format), layout=layout)
         else:
@@ -272,8 +279,9 @@ class LatentCache:
     @property
     def rope_dim(self) -> int:
         row = _size(self.tensors[-1], -1)
-        if self.format in _TILED_FORMATS:
-            return (row - _tiled_bytes(self.latent_dim)) // 2
+        if self.format in _SCALED_FORMATS:
+            latent_bytes, value_bytes = _scaled_sizes(self.format, self.latent_dim)
+            return (row - latent_bytes) // value_bytes
         return row - self.latent_dim if self.fields.rope is None else row
 
     @property
@@ -288,9 +296,9 @@ class LatentCache:
 
     @property
     def nbytes(self) -> int:
-        sizes = {"fp32": 4, "fp16": 2, "bf16": 2}
         return sum(
-            sizes.get(dtype, 1) * math.prod(shape) for dtype, shape in map(_describe, self.tensors)
+            _native.TYPES[dtype]["bytes"] * math.prod(shape)
+            for dtype, shape in map(_describe, self.tensors)
         )
 
     def __repr__(self) -> str:

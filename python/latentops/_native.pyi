@@ -5,6 +5,8 @@ MAX_THREADS: int
 STANDARD_CALLS: int
 MOST_CALLS: int
 PASSES: tuple[str, ...]
+TYPES: dict[str, dict[str, Any]]
+FORMATS: dict[str, dict[str, Any]]
 
 def direct(op: str, /) -> Callable[..., Any]: ...
 def kernel(op: str, /) -> Callable[..., Any]: ...

@@ -7,15 +7,10 @@ from typing import Any
 
 import numpy as np
 
-# Where ours differ from those of NumPy and torch.
-_LONG_NAMES = {
-    "fp64": "float64",
-    "fp32": "float32",
-    "fp16": "float16",
-    "bf16": "bfloat16",
-    "fp8_e4m3fn": "float8_e4m3fn",
-    "fp8_e5m2": "float8_e5m2",
-}
+from latentops import _native
+
+_LONG_NAMES = {name: traits["long_name"] for name, traits in _native.TYPES.items()}
+_SHORT_NAMES = {long: short for short, long in _LONG_NAMES.items()}
 _LINE_BYTES = 64
 
 
@@ -26,7 +21,7 @@ def long_name(dtype: str) -> str:
 def short_name(dtype: object) -> str:
     """Return our name for a NumPy or torch type."""
     name = str(dtype).removeprefix("torch.")
-    return {long: short for short, long in _LONG_NAMES.items()}.get(name, name)
+    return _SHORT_NAMES.get(name, name)
 
 
 def numpy_type(dtype: str) -> Any:

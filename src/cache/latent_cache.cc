@@ -9,32 +9,15 @@
 namespace latentops {
 namespace {
 
-constexpr float kLeastGroupScale = 0x1p-13F;  // 1e-4, rounded up to a power of two
+bool has_scales(const LatentCache& cache) { return row_format(cache.format).has_scales(); }
 
-// The plain formats have the numbers of their types.
-static_assert(static_cast<int>(CacheFormat::fp32) == static_cast<int>(DType::fp32) &&
-              static_cast<int>(CacheFormat::int8) == static_cast<int>(DType::int8));
-
-bool is_tiled(const LatentCache& cache) { return cache.format > CacheFormat::int8; }
-
-std::string_view format_name(const LatentCache& cache) {
-  return kCacheFormats.at(static_cast<size_t>(cache.format)).name;
-}
+std::string_view format_name(const LatentCache& cache) { return row_format(cache.format).name; }
 
 int64_t last_size(const Tensor& tensor) { return tensor.rank() == 0 ? 0 : tensor.shape[-1]; }
 
-// The latents and their scales, in a tiled row.
-int64_t tiled_bytes(int64_t width) { return width + width / kScaleGroup * int64_t{sizeof(float)}; }
-
 // The type of the values that a tensor of the cache holds.
 DType stored_type(const LatentCache& cache, const Tensor& tensor) {
-  switch (cache.format) {
-    case CacheFormat::automatic: return tensor.dtype;
-    case CacheFormat::fp8_ds_mla:
-    case CacheFormat::fp8_ds_mla_fp16: return DType::fp8_e4m3fn;
-    case CacheFormat::int8_tiled: return DType::int8;
-    default: return static_cast<DType>(cache.format);
-  }
+  return cache.format == CacheFormat::automatic ? tensor.dtype : row_format(cache.format).latent;
 }
 
 void check_pages(const CacheNames& names, const LatentCache& cache, Named part) {
@@ -54,29 +37,31 @@ void check_pages(const CacheNames& names, const LatentCache& cache, Named part) 
            "fp8_ds_mla, int8_tiled, fp8_e4m3fn, fp8_e5m2 or int8, to say what uint8 rows hold",
            "none");
   }
-  const bool is_raw = is_tiled(cache) ? size_of(tensor.dtype) == 1
-                                      : tensor.dtype == DType::uint8 && is_quantised(stored);
+  const bool is_raw = has_scales(cache) ? size_of(tensor.dtype) == 1
+                                        : tensor.dtype == DType::uint8 && is_quantised(stored);
   if (tensor.dtype != stored && !is_raw) {
     refuse(ErrorKind::type, part.name,
-           text(is_tiled(cache) ? DType::uint8 : stored, " for format ", format_name(cache)),
+           text(has_scales(cache) ? DType::uint8 : stored, " for format ", format_name(cache)),
            text(tensor.dtype));
   }
-  if (cache.layout == PageLayout::nz && !is_tiled(cache)) check_nz(part);
+  if (cache.layout == PageLayout::nz && !has_scales(cache)) check_nz(part);
 }
 
-void check_tiled(const CacheNames& names, const LatentCache& cache) {
+void check_scaled_rows(const CacheNames& names, const LatentCache& cache) {
   const auto refuse_it = [&](std::string_view name, std::string_view expected, const auto& got) {
     refuse(ErrorKind::value, name, text(expected, " for format ", format_name(cache)), text(got));
   };
   if (cache.rope) refuse_it(names.rope, "none", "a tensor");
   if (cache.layout != PageLayout::nd) refuse_it(names.layout, "nd", "nz");
-  if (cache.latent_dim % kScaleGroup != 0) {
-    refuse_it(names.latent_dim, text("a multiple of ", kScaleGroup), cache.latent_dim);
+  const RowFormat& format = row_format(cache.format);
+  if (cache.latent_dim % format.group_width != 0) {
+    refuse_it(names.latent_dim, text("a multiple of ", format.group_width), cache.latent_dim);
   }
-  const int64_t before_rope = tiled_bytes(cache.latent_dim);
+  const int64_t before_rope = format.rope_offset(cache.latent_dim);
   const int64_t bytes = cache.latent.shape[-1];
-  if (bytes < before_rope || bytes % 2 != 0) {
-    refuse_it(names.latent, text("rows of ", before_rope, " + 2 * Dk bytes"), bytes);
+  if (bytes < before_rope || bytes % size_of(format.rope) != 0) {
+    refuse_it(names.latent,
+              text("rows of ", before_rope, " + ", size_of(format.rope), " * Dk bytes"), bytes);
   }
 }
 
@@ -104,11 +89,12 @@ void check_all_scales(const CacheNames& names, const LatentCache& cache) {
   const auto refuse_if_given = [&](Named table, std::string_view why) {
     if (table.tensor) refuse(ErrorKind::value, table.name, text("none, as ", why), "a tensor");
   };
-  if (is_tiled(cache) || dequant.tensor) {
-    const auto* why = is_tiled(cache) ? "the rows hold their own scales" : "dequant_scale is given";
+  if (has_scales(cache) || dequant.tensor) {
+    const auto* why =
+        has_scales(cache) ? "the rows hold their own scales" : "dequant_scale is given";
     for (const Named& table : {latent_scale, latent_offset, rope_scale, rope_offset})
       refuse_if_given(table, why);
-    if (is_tiled(cache)) return refuse_if_given(dequant, why);
+    if (has_scales(cache)) return refuse_if_given(dequant, why);
     if (!is_quantised(latent) || !is_quantised(rope))
       refuse_if_given(dequant, "the cache is not 8-bit");
     if (dequant.tensor.elements() == 1) return;
@@ -137,7 +123,8 @@ int64_t rope_width(const LatentCache& cache) {
   if (cache.rope) return last_size(cache.rope);
   const int64_t row = last_size(cache.latent);
   const int64_t latent = latent_width(cache);
-  return std::max<int64_t>(0, is_tiled(cache) ? (row - tiled_bytes(latent)) / 2 : row - latent);
+  return std::max<int64_t>(
+      0, has_scales(cache) ? row_format(cache.format).rope_width(latent, row) : row - latent);
 }
 
 void check_cache(const CacheNames& names, const LatentCache& cache) {
@@ -148,8 +135,8 @@ void check_cache(const CacheNames& names, const LatentCache& cache) {
   } else {
     check_width(names.latent_dim, cache.latent_dim);
   }
-  if (is_tiled(cache)) {
-    check_tiled(names, cache);
+  if (has_scales(cache)) {
+    check_scaled_rows(names, cache);
   } else if (!cache.rope) {
     check_whole_rows(names, cache);
   }
@@ -173,13 +160,15 @@ CacheParts parts_of(const LatentCache& cache) {
                         cache.rope_offset)};
   const CacheLayout& rows = parts.latent.layout;
   const int64_t latent = parts.latent.width;
-  if (is_tiled(cache)) {
-    parts.latent.groups = {rows.from_byte(latent), kScaleGroup, kLeastGroupScale};
-    parts.rope.type = cache.format == CacheFormat::fp8_ds_mla_fp16 ? DType::fp16 : DType::bf16;
+  const RowFormat& format = row_format(cache.format);
+  if (format.has_scales()) {
+    parts.latent.groups = {rows.from_byte(format.scales_offset(latent)), format.group_width,
+                           format.least_scale};
+    parts.rope.type = format.rope;
   }
   if (!cache.rope && parts.rope.width > 0) {
     parts.rope.layout =
-        rows.from_byte(is_tiled(cache) ? tiled_bytes(latent) : parts.latent.row_bytes());
+        rows.from_byte(has_scales(cache) ? format.rope_offset(latent) : parts.latent.row_bytes());
   }
   return parts;
 }

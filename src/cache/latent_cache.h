@@ -29,19 +29,12 @@ inline constexpr std::array kLatentCacheTypes = {DType::fp16, DType::bf16,      
                                                  DType::int8, DType::fp8_e4m3fn, DType::fp8_e5m2,
                                                  DType::uint8};
 
-// In the order of the enums.
-inline constexpr std::array<Choice, 10> kCacheFormats = {{
-    {"automatic", 0},
-    {"fp32", 1},
-    {"fp16", 2},
-    {"bf16", 3},
-    {"fp8_e4m3fn", 4},
-    {"fp8_e5m2", 5},
-    {"int8", 6},
-    {"fp8_ds_mla", 7},
-    {"int8_tiled", 8},
-    {"fp8_ds_mla_fp16", 9},
-}};
+inline constexpr auto kCacheFormats = [] {
+  std::array<Choice, kRowFormats.size()> choices;
+  for (size_t i = 0; i < choices.size(); ++i)
+    choices[i] = {kRowFormats[i].name, static_cast<int32_t>(i)};
+  return choices;
+}();
 inline constexpr std::array<Choice, 2> kPageLayouts = {{{"nd", 0}, {"nz", 1}}};
 
 template <class Args>

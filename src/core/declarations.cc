@@ -51,7 +51,7 @@ class Validation {
     expect(
         !all_.empty() && all_[0].is_tensor() && all_[0].role != Role::output && !all_[0].optional,
         "a first argument that is a tensor, and always given");
-    expect(all_.size() <= kMaxArguments, "at most 24 arguments");
+    expect(all_.size() <= kMaxArguments, text("at most ", kMaxArguments, " arguments"));
     expect(std::ranges::count(all_, Role::output, &Argument::role) <= kMaxOutputs,
            "at most 4 outputs");
     expect(std::ranges::any_of(all_, &Argument::is_written), "an output or an updated tensor");

@@ -133,4 +133,11 @@ ArgumentTypes Operator::autocast(ArgumentTypes given, DType low) const {
   return given;
 }
 
+std::array<DType, 24> Operator::autocast(std::array<DType, 24> given, DType low) const {
+  ArgumentTypes all{};
+  std::ranges::copy(given, all.begin());
+  std::copy_n(autocast(all, low).begin(), given.size(), given.begin());
+  return given;
+}
+
 }  // namespace latentops

@@ -73,9 +73,9 @@ std::string_view text_at(const char* words) {
 
 template <class T, class Convert>
 auto each(const T* items, size_t count, Convert convert) {
-  constexpr size_t kMost = 4096;
-  require(count == 0 || (items != nullptr && count <= kMost), "a list", "at most 4096 items",
-          count);
+  // The longest list is the bytes of an argument struct.
+  require(count == 0 || (items != nullptr && count <= kMaxArgsSize), "a list",
+          text("at most ", kMaxArgsSize, " items"), count);
   std::vector<decltype(convert(*items))> converted;
   converted.reserve(count);
   for (const T& item : std::span(items, count)) converted.push_back(convert(item));
@@ -165,7 +165,6 @@ Tile tile_of(const latentops_tile& given) {
 }
 
 Declaration declaration_of(const latentops_operator& given) {
-  static_assert(kMaxArgsSize == 4096);
   require(given.args_size % alignof(Tensor) == 0, "args_size", "the size of a struct",
           given.args_size);
   return {.name = std::string(text_at(given.name)),

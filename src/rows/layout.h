@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/formats.h"
 #include "latentops/anywhere.h"
 #include "latentops/tensor.h"
 
@@ -68,13 +69,10 @@ struct CacheLayout {
   bool operator==(const CacheLayout&) const = default;
 };
 
-// A group of values that share a scale is this wide, or else a whole row.
-inline constexpr int kScaleGroup = 128;
-
 // Scales that the cache holds itself: an fp32 for each `width` values, which store value / scale.
 struct GroupScales {
   CacheLayout layout{};
-  int64_t width = 0;  // 0 if there are none
+  int64_t width = 0;  // kScaleGroup or a whole row; 0 if there are none
   float least = 0;    // fp8 scales are powers of two, and no smaller than this
 
   LATENTOPS_ANYWHERE explicit operator bool() const { return width > 0; }

@@ -55,7 +55,7 @@ double result_of(const Operator& op, int threads = 1) {
   return y.get(5);
 }
 
-Change editing(void (*edit)(Declaration&)) {
+Change editing(const std::function<void(Declaration&)>& edit) {
   return [edit](Schema<Args>&, Declaration* op) {
     if (op != nullptr) edit(*op);
   };
@@ -187,6 +187,42 @@ TEST(Plugin, IsRefusedForADeclarationThatABindingCouldNotFollow) {
     EXPECT_NE(message.find(rule), std::string::npos) << message;
   }
   EXPECT_EQ(list_operators().size(), before);
+}
+
+TEST(Plugin, MayHaveSixtyFourTensors) {
+  const auto load_with = [](int inputs) {
+    return load("wide", 1, false, editing([=](Declaration& op) {
+                  Argument input = op.arguments[0];
+                  Argument out = op.arguments[2];
+                  out.rule.axes = {{}};
+                  op.arguments.clear();
+                  for (int i = 0; i < inputs; ++i) {
+                    input.name = text("x", i);
+                    input.offset = i * sizeof(Tensor);
+                    op.arguments.push_back(input);
+                  }
+                  out.offset = inputs * sizeof(Tensor);
+                  op.arguments.push_back(out);
+                  op.defaults.assign((inputs + 1) * sizeof(Tensor), {});
+                  op.forward.backends[0].kernel.run = [=](const void* args,
+                                                          const Context& /*context*/) {
+                    const auto* const tensors = static_cast<const Tensor*>(args);
+                    for (const Tensor& each : std::span(tensors, inputs))
+                      *static_cast<float*>(tensors[inputs].data) += *static_cast<float*>(each.data);
+                  };
+                }));
+  };
+  EXPECT_NE(refusal(ErrorKind::value, [&] { load_with(64); }).find("at most 64 arguments"),
+            std::string::npos);
+  load_with(63);
+  Call call(find_operator("wide"));
+  std::array<float, 64> values{};
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = static_cast<float>(i);
+    call.set_tensor(call.op().arguments[i], {&values[i], DType::fp32, {1}});
+  }
+  call.op().run(call.args(), {});
+  EXPECT_EQ(values[63], 63 * 64 / 2);
 }
 
 TEST(Plugin, IsRefusedWholeIfItsBackwardOperatorsNameIsTaken) {

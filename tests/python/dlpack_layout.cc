@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "bindings/python/dlpack.h"
+#include "latentops/tensor.h"
 
 namespace ours = latentops::dlpack;
 
@@ -35,9 +36,14 @@ constexpr bool same(int a, int b) { return a == b; }
 static_assert(same(ours::kMajorVersion, DLPACK_MAJOR_VERSION));
 static_assert(same(ours::kCpu, kDLCPU) && same(ours::kCuda, kDLCUDA) &&
               same(ours::kPinnedHost, kDLCUDAHost));
-static_assert(same(ours::kInt, kDLInt) && same(ours::kFloat, kDLFloat) &&
-              same(ours::kBfloat, kDLBfloat) && same(ours::kUInt, kDLUInt) &&
-              same(ours::kBool, kDLBool));
-static_assert(same(ours::kFp8E4M3Fn, kDLFloat8_e4m3fn) && same(ours::kFp8E5M2, kDLFloat8_e5m2));
+using enum latentops::DType;
+template <class... Types>
+constexpr bool have_code(int code, Types... types) {
+  return ((traits_of(types).dlpack_code == code) && ...);
+}
+static_assert(have_code(kDLInt, int8, int32, int64) && have_code(kDLUInt, uint8) &&
+              have_code(kDLFloat, fp16, fp32, fp64) && have_code(kDLBfloat, bf16) &&
+              have_code(kDLBool, boolean));
+static_assert(have_code(kDLFloat8_e4m3fn, fp8_e4m3fn) && have_code(kDLFloat8_e5m2, fp8_e5m2));
 static_assert(same(ours::kReadOnly, DLPACK_FLAG_BITMASK_READ_ONLY) &&
               same(ours::kIsCopy, DLPACK_FLAG_BITMASK_IS_COPIED));

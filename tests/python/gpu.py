@@ -8,8 +8,7 @@ import torch
 
 import latentops as lo
 from latentops import _dispatch, _native
-from latentops.cli.devices import Cuda
-from latentops.testing import _backends
+from latentops._devices import Cuda
 from latentops.torch import _eager
 from torch_support import to_numpy, to_torch
 
@@ -55,7 +54,7 @@ def _emulate():
     torch.Tensor.__dlpack_c_exchange_api__ = None
     torch.Tensor.is_cuda = True
     torch._C._cuda_getCurrentRawStream = lambda device: 0
-    Cuda.place = _backends.cuda_device = DEVICE
+    Cuda.place = DEVICE
 
 
 if IS_EMULATED:

@@ -7,7 +7,7 @@ import pytest
 import latentops as lo
 from latentops import _dispatch
 from latentops.cli import demo, main, selftest, selftest_cache, selftest_rows
-from latentops.cli.devices import Cpu
+from latentops._devices import Cpu
 from support import BUILT_INS, run
 
 

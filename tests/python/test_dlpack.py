@@ -78,4 +78,10 @@ def test_our_structs_match_the_real_header():
     package = Path(importlib.util.find_spec("tvm_ffi").origin).parent
     compiler = os.environ.get("CXX", "c++").split()
     source = Path(__file__).with_name("dlpack_layout.cc")
-    run(*compiler, "-std=c++20", "-fsyntax-only", f"-I{package}/include", f"-I{ROOT}", source)
+    run(
+        *compiler,
+        "-std=c++20",
+        "-fsyntax-only",
+        *(f"-I{each}" for each in (package / "include", ROOT, ROOT / "include")),
+        source,
+    )

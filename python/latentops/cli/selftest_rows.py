@@ -10,7 +10,7 @@ import numpy as np
 from latentops import _dispatch, _reference
 from latentops._reference import Array
 from latentops._schema import Schema, unpack
-from latentops.cli.devices import Device
+from latentops._devices import Device
 from latentops.cli.samples import PRECISION, sample, step
 
 EPSILON = 1e-5  # every norm's default

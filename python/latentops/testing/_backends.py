@@ -1,7 +1,6 @@
 """Runs a call on each back end, with its tensors laid out in memory in several ways."""
 
 import contextlib
-import importlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,6 +9,7 @@ import numpy as np
 
 import latentops as lo
 from latentops import _dispatch
+from latentops._devices import Cuda, UnavailableError
 from latentops._reference import Array
 from latentops._results import numpy_type, short_name
 from latentops._schema import Argument, Schema, pack
@@ -20,15 +20,14 @@ LAYOUTS: tuple[Layout, ...] = ("dense", "gaps", "scattered", "mixed", "remixed")
 _MIXTURE: tuple[Layout, ...] = ("reversed", "dense", "scattered", "gaps")
 # A NaN in every float type, so that an output that is not filled shows.
 _FILLER = 0xFF
-# The device for torch's CUDA tensors.
-cuda_device = "cuda"
 
 
 def has_gpu() -> bool:
     try:
-        return cuda_device != "cuda" or bool(importlib.import_module("torch").cuda.is_available())
-    except ImportError:
+        Cuda()
+    except UnavailableError:
         return False
+    return True
 
 
 class _Placed:
@@ -56,9 +55,9 @@ class _Placed:
         self.on_device: Any = None
         self.tensor: Any = self._view(self.memory)
         if on_cuda:
-            torch = importlib.import_module("torch")
-            self.on_device = torch.from_numpy(self.memory).to(cuda_device)
-            typed = self.on_device.view(getattr(torch, array.dtype.name))
+            device = Cuda()
+            self.on_device = device.put(self.memory, "uint8")
+            typed = self.on_device.view(getattr(device.torch, array.dtype.name))
             self.tensor = typed.as_strided(array.shape, self.strides, self.start)
 
     def _view(self, memory: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The devices that `latentops selftest` can check."""
+"""The devices that `latentops selftest` and `latentops.testing` run on, and how data gets there."""
 
 import importlib
 from typing import Any, Protocol
@@ -14,8 +14,8 @@ class UnavailableError(Exception):
 
 
 class Device(Protocol):
-    name: str
-
+    @property
+    def name(self) -> str: ...
     def put(self, array: Array, dtype: str) -> Any: ...
     def get(self, tensor: Any) -> Array: ...
     def write(self, *tensors: Any, **options: Any) -> Any: ...
@@ -56,15 +56,18 @@ class Cpu:
 class Cuda:
     """Our CUDA kernels, on torch's current device."""
 
-    place = "cuda"
+    place = "cuda"  # of torch's tensors. Under the CUDA emulator they lie on the CPU.
 
     def __init__(self) -> None:
         if "cuda" not in lo.info()["backends"]:
             raise UnavailableError("this build has no CUDA; install it with LATENTOPS_CUDA=ON")
         self.torch = _need("torch", "cuda")
-        if not self.torch.cuda.is_available():
+        if self.place == "cuda" and not self.torch.cuda.is_available():
             raise UnavailableError("torch finds no GPU")
-        self.name = f"cuda, {self.torch.cuda.get_device_name()}"
+
+    @property
+    def name(self) -> str:
+        return f"cuda, {self.torch.cuda.get_device_name()}"
 
     def put(self, array: Array, dtype: str) -> Any:
         return self.torch.tensor(array).to(self.place, getattr(self.torch, dtype))

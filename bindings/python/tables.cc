@@ -1,0 +1,34 @@
+#include "tables.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <span>
+
+#include "core/formats.h"
+
+namespace latentops::python {
+
+void bind_tables(nanobind::module_& module) {
+  const nanobind::dict types;
+  for (const TypeTraits& type : std::span(kTypes).subspan(1)) {
+    const nanobind::dict traits;
+    traits["long_name"] = type.long_name;
+    traits["bytes"] = type.bytes;
+    types[nanobind::cast(type.name)] = traits;
+  }
+  module.attr("TYPES") = types;
+
+  // Plain numbers rather than functions, since torch.compile has to trace their use.
+  const nanobind::dict formats;
+  for (const RowFormat& format : std::span(kRowFormats).subspan(1)) {
+    const nanobind::dict traits;
+    traits["latent"] = name_of(format.latent);
+    traits["rope_bytes"] = size_of(format.rope);
+    traits["group_width"] = format.group_width;
+    traits["group_bytes"] = format.rope_offset(format.group_width);
+    formats[nanobind::cast(format.name)] = traits;
+  }
+  module.attr("FORMATS") = formats;
+}
+
+}  // namespace latentops::python
