@@ -5,7 +5,7 @@ option(LATENTOPS_TESTS "Build the C++ tests" OFF)
 option(LATENTOPS_PYTHON "Build the Python module" OFF)
 option(LATENTOPS_WERROR "Treat warnings as errors" OFF)
 option(LATENTOPS_UNITY "Compile each group of sources as one file, which is several times as fast" ON)
-option(LATENTOPS_EMULATE_AVX512 "For tests: run the AVX-512 kernels, slowly, on AVX2" OFF)
+option(LATENTOPS_EMULATE_AVX512 "For tests: run the AVX-512 and AMX kernels, slowly, on AVX2" OFF)
 set(LATENTOPS_PLUGINS "" CACHE STRING "Folders of plug-ins' sources, to compile into the library")
 set(LATENTOPS_SKIP_ISAS "" CACHE STRING "Vector instruction sets to leave out, as in AVX512.*")
 

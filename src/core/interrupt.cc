@@ -27,13 +27,14 @@ Interruptible::~Interruptible() { innermost = outer_; }
 
 Interruptible* Interruptible::current() { return innermost; }
 
-void Interruptible::check() {
+bool Interruptible::check() {
   if (stopped_.load(std::memory_order_relaxed)) throw Interrupted();
-  if (innermost != this) return;
+  if (innermost != this) return false;
   const int64_t now = coarse_ms();
-  if (now < next_poll_ms_) return;
+  if (now < next_poll_ms_) return false;
   const bool is_first_check = std::exchange(next_poll_ms_, now + kPollEveryMs) == 0;
-  if (is_first_check || !should_stop_()) return;
+  if (is_first_check) return false;
+  if (!should_stop_()) return true;
   stopped_ = true;
   throw Interrupted();
 }

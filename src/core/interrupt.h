@@ -25,8 +25,9 @@ class LATENTOPS_API Interruptible {
 
   // This thread's, or null.
   static Interruptible* current();
-  // Any thread that works on the call may do this. It takes about 10 ns.
-  void check();
+  // Any thread that works on the call may do this. It takes about 10 ns. Returns whether it
+  // asked `should_stop`, which may have run any code on this thread.
+  bool check();
 
  private:
   bool (*should_stop_)();
@@ -38,9 +39,7 @@ class LATENTOPS_API Interruptible {
 // A kernel makes one on the calling thread, and its workers call it between pieces of work.
 class InterruptCheck {
  public:
-  void operator()() const {
-    if (call_ != nullptr) call_->check();
-  }
+  bool operator()() const { return call_ != nullptr && call_->check(); }
 
  private:
   Interruptible* call_ = Interruptible::current();

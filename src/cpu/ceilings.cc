@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/pool.h"
-#include "cpu/tiles.h"
+#include "cpu/gemm.h"
 #include "latentops/loops.h"
 
 namespace latentops::cpu {
@@ -66,12 +66,18 @@ double bandwidth(int threads, double bytes) {
 }
 
 double peak(int threads, bool in_bf16) {
-  const auto of = [&](const TileKernels& kernels) {
-    return remembered(threads, reinterpret_cast<intptr_t>(&kernels), [&] {
-      return best_rate(threads, threads, [&](int64_t, int64_t) { return kernels.spin(1 << 20); });
+  const auto of = [&](bool may_round_to_bf16) {
+    const gemm::Kernel& kernel =
+        gemm::choose(active_level(), {.may_round_to_bf16 = may_round_to_bf16});
+    return remembered(threads, reinterpret_cast<intptr_t>(&kernel), [&] {
+      return best_rate(threads, threads, [&](int64_t, int64_t) {
+        gemm::ThreadSetup setup;
+        setup.use(kernel);
+        return kernel.peak_probe(1 << 20);
+      });
     });
   };
-  return std::max(of(tile_kernels(false)), of(tile_kernels(in_bf16)));
+  return std::max(of(false), of(in_bf16));
 }
 
 }  // namespace latentops::cpu

@@ -22,6 +22,7 @@ enum class Scaling {
 struct DecodeJob {
   const std::byte* const* from = nullptr;  // contiguous rows at any address; null gives zeros
   int count = 0;
+  int64_t first = 0;  // column; a multiple of kDecodeStep and of a group
   int64_t width = 0;
   const float* factor = nullptr;  // these two are padded with zeros as a decoded row is
   const float* offset = nullptr;
@@ -34,7 +35,7 @@ struct DecodeJob {
 using DecodeRows = void (*)(const DecodeJob& job);
 
 struct CodecKernels {
-  // To fp32, or to bf16 where tile_kernels() multiplies that.
+  // To fp32, or to bf16 in the sets whose matrix kernels multiply that.
   DecodeRows (*decode)(DType from, Scaling scaling, DType to);
   // From fp32, to int8 or fp8 e4m3.
   StoreRows (*quantise_groups)(DType to);

@@ -1,14 +1,30 @@
 // Instruction sets, and the choice among them at run time.
 #pragma once
 
+#include <string_view>
+
+#include "cpu/features.h"
+
 namespace latentops::cpu {
 
-// Within an architecture, a later set includes the earlier ones.
+// What the vector kernels are compiled for. The numbers are stored in packed convolution weights.
 enum class Isa { portable, avx2, avx512, avx512_bf16, neon, neon_bf16 };
 
-Isa active_isa();
+// A bf16 extension changes few kernels, and takes the rest from the set that it extends.
+constexpr Isa base_of(Isa isa) {
+  return isa == Isa::avx512_bf16 ? Isa::avx512 : isa == Isa::neon_bf16 ? Isa::neon : isa;
+}
 
-// Whether the CPU multiplies 16-bit matrices in a unit that we do not use: Intel's AMX.
-bool has_matrix_unit();
+// A value of LATENTOPS_ISA. Kernels may use its features and no others, so one level gives the same
+// bits on every CPU.
+struct Level {
+  std::string_view name;
+  Features features;
+  Isa isa;
+};
+
+// Another thread may change it. A kernel whose parts must agree therefore asks only once.
+const Level& active_level();
+inline Isa active_isa() { return active_level().isa; }
 
 }  // namespace latentops::cpu

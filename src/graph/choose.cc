@@ -1,6 +1,6 @@
 // Where our kernels beat the host's. The rules come from the benchmarks in docs/performance.md, and
 // read no clock, so a graph is planned the same way every time.
-#include "cpu/isa.h"
+#include "cpu/features.h"
 #include "graph/values.h"
 #include "latentops/graph_passes.h"
 #include "latentops/numbers.h"
@@ -50,7 +50,8 @@ std::string against(const Graph& graph, const Flow& flow, const Node& node,
                     const Options& options) {
   const TensorSpec& x = graph[source_of(node)].spec;
   const bool multiplies = node.name == "conv2d_3x3" || node.name == "attention";
-  if (multiplies && x.dtype == DType::bf16 && cpu::has_matrix_unit())
+  // Our convolution multiplies in fp32, and our AMX attention has not been timed against torch's.
+  if (multiplies && x.dtype == DType::bf16 && cpu::includes(cpu::cpu_features(), cpu::kAmxBf16))
     return "the host has this CPU's matrix unit";
   if (node.name == "conv2d_3x3") return against_convolution(graph, node);
   if (node.name == "attention") return against_attention(graph, node);

@@ -16,6 +16,8 @@ if(TARGET latentops_cuda)
 else()
   add_tests(latentops_tests *.cc)
 endif()
+# The first must be optimised as the kernels are, and the second is slow otherwise.
+set_source_files_properties(amx_test.cc amx_model.cc PROPERTIES COMPILE_OPTIONS -O2)
 target_include_directories(latentops_tests PRIVATE .)
 target_link_libraries(latentops_tests PRIVATE latentops_static)
 

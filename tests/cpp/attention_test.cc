@@ -104,6 +104,98 @@ TEST_P(Attention, MatchesFloat64) {
   });
 }
 
+// [B, N, H, D] as a view of [B, H, N, D].
+Array heads_first(const Array& rows) {
+  const Dims& shape = rows.shape;
+  Array copy(rows.dtype, shape);
+  copy.strides[1] = shape[3];
+  copy.strides[2] = shape[1] * shape[3];
+  return copy.fill([&](int64_t i) { return rows.get(i); });
+}
+
+// Few queries for each of many key heads, which share tasks.
+Call random_decode(Random& random, int64_t batches, int64_t keys) {
+  const DType type = kFloats.at(random.between(0, 2));
+  const int64_t key_heads = keys > 200 ? random.pick({3, 8}) : random.pick({1, 2, 5, 8, 33});
+  const int64_t heads = key_heads * random.pick({1, 1, 2, 3, 4, 7, 8, 11, 16});
+  const int64_t queries = random.pick({1, 1, 1, 2, 3});
+  const int64_t depth = keys > 200 ? 32 : random.pick({8, 20, 80, 128, 160});
+  Call call{unit_array(type, {batches, queries, heads, depth}, random),
+            unit_array(type, {batches, keys, key_heads, depth}, random),
+            unit_array(type, {batches, keys, key_heads, random.pick({depth, depth, int64_t{48}})},
+                       random),
+            random.one_in(2)};
+  if (random.one_in(3)) call.mask = random_mask({1, heads, queries, keys}, random);
+  return call;
+}
+
+TEST_P(Attention, GroupedQueryDecodeMatchesFloat64) {
+  for_each_seed(30, [&](Random& random) {
+    Call call = random_decode(random, random.between(1, 2), random.pick({1, 2, 31, 33, 70}));
+    if (random.one_in(2)) call.k = heads_first(call.k), call.v = heads_first(call.v);
+    ASSERT_TRUE(call.is_right(random, context(2)));
+  });
+}
+
+TEST_P(Attention, GroupedQueryDecodeHasTheSameBitsInAnyBatchAndLayoutOnAnyThreads) {
+  for_each_seed(5, [&](Random& random) {
+    const Call call = random_decode(random, 2, GetParam() == "reference" ? 201 : 800);
+    const auto last_sequence = [&](const Tensor& k, const Tensor& v, int64_t first, int threads) {
+      const Dims& shape = call.q.shape;
+      const Array out(call.q.dtype, {2, shape[1], shape[2], v.shape[3]});
+      const Array lse(DType::fp32, {2, shape[1], shape[2]});
+      const auto batch = [&](const Tensor& all) { return all.slice(0, first, 2); };
+      CountingPool pool;
+      Context own = pool.context(threads);
+      own.reference = context().reference;
+      attention({batch(call.q), batch(k), batch(v), kNotGiven, call.causal, call.mask, true,
+                 batch(out), batch(lse)},
+                own);
+      std::vector<uint32_t> codes;
+      for (const Array* result : {&out, &lse}) {
+        for (int64_t i = result->elements() / 2; i < result->elements(); ++i)
+          codes.push_back(result->code(i));
+      }
+      return codes;
+    };
+    const std::vector<uint32_t> alone = last_sequence(call.k, call.v, 1, 1);
+    EXPECT_EQ(last_sequence(call.k, call.v, 0, 2), alone);
+    EXPECT_EQ(last_sequence(call.k, call.v, 1, 16), alone);
+    EXPECT_EQ(last_sequence(heads_first(call.k), heads_first(call.v), 0, 3), alone);
+  });
+}
+
+TEST_P(Attention, AValueMayBeNanForOneKeyHeadWhoseMaskHidesIt) {
+  Random random(0);
+  for (const DType type : kFloats) {
+    Call call{unit_array(type, {1, 1, 6, 16}, random), unit_array(type, {1, 40, 3, 16}, random),
+              unit_array(type, {1, 40, 3, 16}, random)};
+    const auto is_hidden = [](int64_t key, int64_t key_head) {
+      return key_head == 1 && (key == 3 || key >= 32);
+    };
+    call.mask = Array(DType::boolean, {6, 1, 40}).fill([&](int64_t i) {
+      return is_hidden(i % 40, i / 80) ? 0 : 1;
+    });
+    for (const Array* rows : {&call.k, &call.v})
+      rows->fill([&](int64_t i) { return is_hidden(i / 48, i / 16 % 3) ? NAN : rows->get(i); });
+    EXPECT_TRUE(call.is_right(random, context()));
+  }
+}
+
+TEST_P(Attention, ScalesOfAnySizeAreSafe) {
+  for (const double scale : {1e-30, 1e-15, 1e15, 1e30}) {
+    Random random(0);
+    Call call{unit_array(DType::fp32, {1, 5, 1, 8}, random),
+              unit_array(DType::fp32, {1, 9, 1, 8}, random),
+              unit_array(DType::fp32, {1, 9, 1, 8}, random),
+              true,
+              {},
+              scale};
+    call.q.fill([&](int64_t i) { return call.q.get(i) / scale / 4; });
+    EXPECT_TRUE(call.is_right(random, context()));
+  }
+}
+
 TEST_P(Attention, TheWidthsOfMlaPrefill) {
   Random random(0);
   for (const DType type : kFloats) {

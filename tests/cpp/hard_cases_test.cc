@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "cpu/features.h"
 #include "write_case.h"
 
 namespace latentops::test {
@@ -188,7 +189,9 @@ TEST_P(HardCase, TwoCachesInOneBuffer) {
 TEST(Dispatch, ChoosesTheBestThatTheCpuHas) {
   const char* expected = std::getenv("LATENTOPS_TEST_EXPECT_ISA");
   if (std::getenv("LATENTOPS_ISA") != nullptr) GTEST_SKIP() << "LATENTOPS_ISA is set";
-  EXPECT_EQ(isa(), expected != nullptr ? expected : available_isas().back());
+  const std::string_view best = available_isas().back();
+  const bool is_refused_amx = cpu::includes(cpu::cpu_features(), cpu::kAmxBf16) && best != "amx";
+  EXPECT_EQ(isa(), expected != nullptr ? expected : is_refused_amx ? "avx512" : best);
 }
 
 }  // namespace

@@ -103,8 +103,8 @@ TEST_P(Mla, DeepSeeksWidthsInEveryFormat) {
     for_each_seed(2, [&](Random& random) {
       check_a_call(
           kind, kind.latent == DType::none ? random.pick({DType::fp16, DType::bf16}) : DType::bf16,
-          {}, random.pick({16, 16, 40}), Batch({random.between(65, 100)}, {1}, 16, random), true,
-          random, context());
+          {}, random.pick({4, 16, 16, 24, 40}), Batch({random.between(65, 100)}, {1}, 16, random),
+          true, random, context());
     });
   }
 }
@@ -196,11 +196,12 @@ std::vector<uint32_t> codes_of(const Queries& queries, int64_t first, int64_t co
 }
 
 TEST_P(Mla, ASequenceHasTheSameBitsInAnyBatchAtAnyPageSizeOnAnyThreads) {
-  for_each_seed(4, [&](Random& random) {
+  size_t turn = 0;  // Heads for each kernel. The batch's other sequences may take another.
+  for_each_seed(6, [&](Random& random) {
     const DType type = random.pick({DType::bf16, DType::fp32});
     const int64_t length = GetParam() == "reference" ? 13 : random.between(2048, 2500);
     const int64_t count = random.pick({1, 3});
-    const int64_t heads = random.pick({16, 50});
+    const int64_t heads = std::array{16, 50, 2, 5}.at(turn++ % 4);
     const CacheSize widths{0, 0, 64, 32};
     const Queries own(type, count, heads, widths, random);
     const uint64_t row_seed = random.between(0, 1000);

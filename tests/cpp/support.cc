@@ -257,13 +257,19 @@ void for_each_seed(int count, const std::function<void(Random&)>& body) {
   }
 }
 
-std::vector<std::string> backends(bool with_cuda) {
-  std::vector<std::string> names = {"reference", "portable"};
+std::vector<std::string> isas() {
+  std::vector<std::string> names = {"portable"};
 #if defined(__x86_64__)
-  names.insert(names.end(), {"avx2", "avx512", "avx512_bf16"});
+  names.insert(names.end(), {"avx2", "avx512", "avx512_bf16", "amx"});
 #elif defined(__aarch64__)
   names.insert(names.end(), {"neon", "neon_bf16"});
 #endif
+  return names;
+}
+
+std::vector<std::string> backends(bool with_cuda) {
+  std::vector<std::string> names = isas();
+  names.insert(names.begin(), "reference");
   if (with_cuda) names.emplace_back("cuda");
   return names;
 }

@@ -123,6 +123,8 @@ class OnBackend : public testing::TestWithParam<std::string> {
   std::string isa_before_{isa()};
 };
 
+// Every level of this architecture, whether or not the CPU has it.
+std::vector<std::string> isas();
 std::vector<std::string> backends(bool with_cuda);
 
 #define LATENTOPS_ON_BACKENDS(Suite, with_cuda)                                   \

@@ -20,7 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-VECTOR_ISAS = {"x86_64": ["avx2", "avx512", "avx512_bf16"], "aarch64": ["neon", "neon_bf16"]}
+VECTOR_ISAS = {"x86_64": ["avx2", "avx512", "avx512_bf16", "amx"], "aarch64": ["neon", "neon_bf16"]}
 ISAS = ["portable", *VECTOR_ISAS.get(platform.machine(), [])]
 
 

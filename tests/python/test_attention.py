@@ -96,13 +96,14 @@ def test_attention_matches_sdpa(isa, dtype):
     assert_close(lo.attention(q, k, v, causal=True, mask=mask), exact)
 
 
-@pytest.mark.parametrize("isa", ["avx512_bf16"], indirect=True)
-def test_attention_takes_the_bf16_dot_unless_the_cpu_has_amx(isa):
+@pytest.mark.parametrize(
+    ("isa", "below"), [("avx512_bf16", "avx512"), ("amx", "avx512_bf16")], indirect=["isa"]
+)
+def test_a_bf16_level_has_products_of_its_own(isa, below):
     q, k, v = torch.randn(3, 1, 100, 2, 64).bfloat16()
-    best = lo.attention(q, k, v)
-    lo.set_max_isa("avx512")
-    has_amx = "amx_bf16" in Path("/proc/cpuinfo").read_text().split()
-    assert torch.equal(best, lo.attention(q, k, v)) == has_amx
+    own = lo.attention(q, k, v, return_lse=True)
+    lo.set_max_isa(below)
+    assert not all(map(torch.equal, own, lo.attention(q, k, v, return_lse=True)))
 
 
 def test_the_indexer_selects_the_best_of_real_scores(backend):

@@ -221,6 +221,7 @@ PACKED_AS = {
         "avx2": (1, "avx2"),
         "avx512": (2, "avx512"),
         "avx512_bf16": (3, "avx512"),
+        "amx": (3, "avx512"),
     },
     "aarch64": {"portable": (0, "avx2"), "neon": (4, "avx2"), "neon_bf16": (5, "avx2")},
 }

@@ -1,6 +1,8 @@
 """Settings, threads, and what the package says about itself."""
 
+import ctypes
 import inspect
+import platform
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -39,10 +41,17 @@ def test_a_function_has_its_schemas_arguments_and_defaults(name):
         assert default == inputs[argument] or (argument, default) == ("groups", None)
 
 
+def linux_grants_amx():
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    is_x86 = platform.machine() == "x86_64"
+    return is_x86 and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+
+
 def test_the_instruction_sets_are_those_that_linux_reports():
     needs = {"portable": set(), "neon": {"asimd"}, "avx2": {"avx2", "fma", "f16c"}}
     needs["avx512"] = needs["avx2"] | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
     needs["avx512_bf16"] = needs["avx512"] | {"avx512_bf16"}
+    needs["amx"] = needs["avx512_bf16"] | {"amx_bf16"} if linux_grants_amx() else {"a refusal"}
     needs["neon_bf16"] = {"asimd", "bf16"}
     reported = set(Path("/proc/cpuinfo").read_text().split())
     assert lo.info()["available_isas"] == [isa for isa in needs if needs[isa] <= reported]

@@ -1,26 +1,42 @@
+// Attention on the CPU, as in FlashAttention. For each block of keys and each panel of queries:
+//
+//   gemm_qk          scores  = keys . queries
+//   softmax_update   weights = exp(scores - the largest so far)
+//   gemm_pv          sums    = sums * rescale + values^T weights
+//
+// and at the end, the sums are divided by the sum of the weights.
 #include <cmath>
 #include <cstring>
 
 #include "attention/attention.h"
 #include "attention/cpu/mask.h"
 #include "attention/cpu/scorer.h"
+#include "attention/cpu/softmax.h"
+#include "attention/cpu/value_product.h"
 #include "attention/cpu/workers.h"
 #include "latentops/numbers.h"
 
 namespace latentops::cpu {
 namespace {
 
-// For a single panel, bf16 values are interleaved this many columns at a time, and so stay in L1.
-constexpr int64_t kStripColumns = 96;
+static_assert(kMaxBlockKeys <= gemm::kMaxTnDepth && gemm::kMaxPanel <= kMaxBatch);
 
-// A block's queries and sums should stay in L2. MLA's tile is meant for its own wide rows.
-int64_t block_rows(const Attention& attention, int64_t queries) {
-  const int64_t width = attention.scoring.depth() + attention.values.width;
-  return !attention.has_own_values() || width <= 192 ? queries : queries / (width > 512 ? 4 : 2);
+// The most rows in a task. Their queries and sums should stay in L2, so wide heads get fewer than
+// the tile says. MLA's tile is meant for its own wide rows.
+int most_rows_of(const Attention& attention, int64_t tile) {
+  const Scoring& scoring = attention.scoring;
+  const int64_t width = scoring.depth() + attention.values.width;
+  const int64_t rows =
+      !attention.has_own_values() || width <= 192 ? tile : tile / (width > 512 ? 4 : 2);
+  const int64_t tokens = scoring.sequences.tokens;
+  const int64_t of_several_key_heads = std::min<int64_t>(gemm::kMaxPanel, tokens * scoring.heads);
+  return static_cast<int>(std::max(std::min(rows, tokens * scoring.group()), of_several_key_heads));
 }
 
-const RowSource& values_of(const Attention& attention) {
-  return attention.has_own_values() ? attention.values : attention.scoring.keys[0];
+// Rows that are a multiple of 1 KiB apart would compete for a few sets of L1.
+int64_t pitch_for(int64_t columns) {
+  const int64_t pitch = round_up(columns, gemm::kMaxLanes);
+  return pitch % 256 == 0 ? pitch + gemm::kMaxLanes : pitch;
 }
 
 // What all workers share. Construction only lays out the workspace.
@@ -28,201 +44,253 @@ struct AttendPlan {
   AttendPlan(const Attention& given, const Context& context, Arena& arena)
       : attention(given),
         scoring(given.scoring),
-        columns(values_of(given).width),
+        scale(static_cast<float>(scoring.scale), given.mask != nullptr),
+        columns(given.out.width),
+        pitch(pitch_for(columns)),
         block_keys(static_cast<int>(context.tiles[0])),
-        block(static_cast<int>(std::min(block_rows(given, context.tiles[1]),
-                                        scoring.sequences.tokens * scoring.group()))),
-        state_rows(Softmax::kHeaderRows + round_up(columns, kMaxLanes)),
-        state_bytes(round_up(block, kMaxLanes) * state_rows * sizeof(float)),
+        most_rows(most_rows_of(given, context.tiles[1])),
+        state_bytes(round_up(most_rows, gemm::kMaxLanes) * (2 + pitch) * sizeof(float)),
         footprint({scoring.keys.data(), &scoring.keys[1], &given.values}),
-        schedule(scoring, block, kMaxPanel, scoring.depth() + columns, state_bytes, context.threads,
-                 arena) {}
+        schedule(scoring, most_rows, gemm::kMaxPanel, scoring.depth() + columns, state_bytes,
+                 context.threads, arena) {}
 
-  bool may_round_to_bf16() const { return scoring.queries[0].type == DType::bf16; }
+  // It follows from the sequence's own sizes, so that bits do not depend on the batch.
+  const gemm::Kernel& kernel_for(int64_t rows_of_a_key_head) const {
+    return gemm::choose(
+        level, {rows_of_a_key_head, scoring.keys[0].type, scoring.queries[0].type == DType::bf16});
+  }
+
+  int few_rows() const { return kernel_for(INT64_MAX).least_n(scoring.keys[0].type) - 1; }
 
   const Attention& attention;
   const Scoring& scoring;
+  const Level& level = active_level();
+  ScoreScale scale;
   int64_t columns;
+  int64_t pitch;  // of a row of results
   int block_keys;
-  int block;
-  int64_t state_rows;
+  int most_rows;
   size_t state_bytes;
   Footprint footprint;
   Schedule schedule;
 };
 
-// A state is a Softmax for each panel of the task.
+// A state holds one of these for each panel of the task.
+struct PanelState {
+  PanelState(std::byte* state, const PanelRows& panel, int64_t pitch) {
+    float* const first = reinterpret_cast<float*>(state) + panel.first * (2 + pitch);
+    stats = {first, first + panel.width};
+    sums = {stats.sum + panel.width, panel.width, pitch};
+  }
+
+  SoftmaxStats stats;
+  gemm::Sums sums;
+};
+
 class AttendWorker {
  public:
   AttendWorker(const AttendPlan& plan, Arena& arena)
       : plan_(plan),
         attention_(plan.attention),
-        scorer_(plan.scoring, plan.block, plan.block_keys, arena),
+        scorer_(plan.scoring, plan.most_rows, plan.block_keys, arena),
         own_values_(attention_.values, plan.block_keys, arena),
-        mask_(attention_.mask, plan.block, arena),
-        pitch_(decoded_pitch(plan.columns)),
+        value_product_(attention_.has_own_values() ? own_values_ : scorer_.keys(0), plan.columns,
+                       plan.block_keys, arena),
+        mask_(attention_.mask, plan.most_rows, arena),
         spare_state_(arena.take(static_cast<int64_t>(plan.state_bytes))),
-        visible_(arena.take<int64_t>(plan.block)),
-        scratch_(arena.take<float>(std::max(plan.block_keys / 2, kMaxPanel) * pitch_)) {}
+        visible_(arena.take<int64_t>(plan.most_rows)),
+        results_(arena.take<float>(gemm::kMaxPanel * plan.pitch)) {}
 
-  void prepare(const TileKernels& kernels) {
-    kernels_ = &kernels;
-    scorer_.prepare(kernels, true);
-    own_values_.prepare(kernels);
-    mask_.prepare(kernels);
-    store_ = kernels_for<RowKernels>().store({.to = attention_.out.type});
+  const gemm::Kernel& start(const Task& task) {
+    const int64_t rows = task.queries * plan_.scoring.group();
+    const gemm::Kernel& kernel = plan_.kernel_for(rows);
+    if (std::exchange(kernel_, &kernel) != &kernel) prepare();
+    is_one_panel_ = task.rows <= kernel.max_n;
+    // Pieces change the order of the sums, so they must not depend on how threads slice a block.
+    may_cut_ = rows <= kernel.max_n;
+    scorer_.pack_queries(task);
+    for_each_row(task, plan_.scoring.group(), 0, task.rows, [&](int r, int64_t query, int64_t) {
+      visible_[r] = plan_.scoring.sequences.visible(query, task.queries, task.length);
+    });
+    return kernel;
+  }
+
+  // With several key heads to a task, a whole block and the next would overflow L2.
+  int block_keys() const {
+    return kernel_->any_lanes && plan_.scoring.key_heads > 1 ? plan_.block_keys / 3
+                                                             : plan_.block_keys;
   }
 
   std::byte* spare_state() const { return spare_state_; }
 
-  // After a task's last block come its results, and the queries of the task that this worker is
-  // likely to get next. With few keys, those are most of the traffic. A lone block is cached
-  // anyway.
+  void clear(const Task& task, std::byte* state) const {
+    scorer_.for_each_panel(task, [&](const PanelRows& panel) {
+      const SoftmaxStats stats = PanelState(state, panel, plan_.pitch).stats;
+      std::fill_n(stats.largest, panel.width, -kInfinity);
+      std::fill_n(stats.sum, (1 + plan_.pitch) * panel.width, 0);
+    });
+  }
+
+  // During a task's last block there are no next keys. The list then has the task's results, and
+  // the queries of the task that this worker is likely to get next: with few keys, those are most
+  // of the traffic. If the sequence has only this task, they are in the CPU's caches anyway.
   void list_ahead(const Task& task, const KeyBlock& next, PrefetchList& ahead) const {
-    plan_.footprint.list(next, task.key_head, ahead);
+    plan_.footprint.list(next, task.key_head, task.key_heads, ahead);
     const int64_t all_rows = task.queries * plan_.scoring.group();
-    if (next.count > 0 || all_rows <= plan_.block) return;
+    if (next.count > 0 || all_rows <= plan_.most_rows) return;
     list_rows(attention_.out, task, 0, task.rows, ahead);
     const int first = task.rows * plan_.schedule.workers();
     const auto count = std::clamp<int64_t>(all_rows - task.first_row - first, 0, task.rows);
     list_rows(plan_.scoring.queries[0], task, first, static_cast<int>(count), ahead);
   }
 
-  void start(const Task& task) {
-    scorer_.pack_queries(task);
-    for_each_row(task, plan_.scoring.group(), 0, task.rows, [&](int r, int64_t query, int64_t) {
-      visible_[r] = plan_.scoring.sequences.visible(query, task.queries, task.length);
-    });
-  }
-
-  void clear(const Task& task, std::byte* state) const {
-    scorer_.for_each_panel(task, [&](int first, int, int width) {
-      const Softmax softmax = softmax_of(state, first, width);
-      std::fill_n(softmax.largest(), width, -kInfinity);
-      std::fill_n(softmax.sum(), (plan_.state_rows - 1) * width, 0);
-    });
-  }
-
   void add(const Task& task, const KeyBlock& block, std::byte* state, PrefetchList& ahead) {
-    const bool is_masked = attention_.mask != nullptr;
-    if (is_masked && !mask_.load(task, plan_.scoring.group(), block, visible_)) return;
-    const bool one_panel = task.rows <= kernels_->panel_width;
-    load(block, task.key_head, one_panel);
-    if (in_pairs() && !one_panel) interleave(block.count, 0, plan_.columns, pitch_);
-
-    scorer_.for_each_panel(task, [&](int first, int rows, int width) {
-      const auto keys_of = [&](int r) {
-        return static_cast<int>(
-            std::clamp<int64_t>(visible_[first + r] - block.first, 0, block.count));
-      };
-      const int count = keys_of(rows - 1);
-      if (count == 0) return;
-      std::array<int32_t, kMaxPanel> visible;
-      std::array<float, kMaxPanel> rescale;
-      const bool is_cut = keys_of(0) < count;
-      for (int r = 0; is_cut && r < width; ++r) visible[r] = r < rows ? keys_of(r) : 0;
-      const WeighJob job{.scores = scorer_.score(first, width, count, ahead),
-                         .count = count,
-                         .bias = is_masked ? mask_.terms(first, width) : nullptr,
-                         .visible = is_cut ? visible.data() : nullptr,
-                         .softmax = softmax_of(state, first, width),
-                         .rescale = rescale.data()};
-      kernels_->weigh(job);
-      accumulate(job, one_panel, ahead);
+    if (attention_.mask != nullptr) {
+      mask_.load(task, plan_.scoring.group(), block, visible_);
+      if (!mask_.find_seen(0, task.rows)) return;
+    }
+    // Several panels share one key head, and one panel may have several.
+    bool is_loaded = false;
+    scorer_.for_each_panel(task, [&](const PanelRows& panel) {
+      const int keys = keys_seen(panel.first + panel.count - 1, block);
+      if (keys == 0) return;
+      const int rows_of_each = panel.count / task.key_heads;
+      for (int i = 0; i < task.key_heads; ++i) {
+        if (!is_loaded && (i == 0 || !scorer_.keys(0).move_to(task.key_head + i)))
+          load_keys(block, task.key_head + i);
+        scorer_.gemm_qk(panel, {i * rows_of_each, rows_of_each}, keys, ahead);
+      }
+      const PanelState own(state, panel, plan_.pitch);
+      std::array<float, gemm::kMaxPanel> rescale;
+      softmax_update(panel, block, keys, own.stats, rescale.data());
+      for (int i = 0; i < task.key_heads; ++i) {
+        if (!is_loaded) load_values(task, block, i);
+        value_product_.gemm_pv(scorer_.scores(panel), {i * rows_of_each, rows_of_each}, keys,
+                               rescale.data(), own.sums, ahead);
+      }
+      is_loaded = true;
     });
   }
 
   void fold(const Task& task, std::byte* total, std::byte* state) const {
-    scorer_.for_each_panel(task, [&](int first, int, int width) {
-      kernels_->fold(softmax_of(total, first, width), softmax_of(state, first, width),
-                     plan_.columns);
+    scorer_.for_each_panel(task, [&](const PanelRows& panel) {
+      const PanelState ours(total, panel, plan_.pitch);
+      const PanelState theirs(state, panel, plan_.pitch);
+      std::array<float, gemm::kMaxPanel> keep;
+      std::array<float, gemm::kMaxPanel> take;
+      softmax_->fold(ours.stats, theirs.stats, panel.width, plan_.scale.unit, keep.data(),
+                     take.data());
+      kernel_->combine(ours.sums, keep.data(), theirs.sums, take.data(), panel.count,
+                       plan_.columns);
     });
   }
 
   void finish(const Task& task, std::byte* total) const {
-    scorer_.for_each_panel(task, [&](int first, int rows, int width) {
-      const Softmax softmax = softmax_of(total, first, width);
-      kernels_->normalise(softmax, plan_.columns);
-      kernels_->transpose(softmax.out().data, width, plan_.columns, width, scratch_, pitch_);
+    scorer_.for_each_panel(task, [&](const PanelRows& panel) {
+      const PanelState own(total, panel, plan_.pitch);
+      const float* const sum = own.stats.sum;
+      std::array<float, gemm::kMaxPanel> factors;  // A query that has seen nothing gets zeros.
+      for (int r = 0; r < panel.width; ++r) factors[r] = 1 / (sum[r] == 0 ? kInfinity : sum[r]);
+      kernel_->unpack(own.sums, factors.data(), panel.count, plan_.columns, results_, plan_.pitch);
       StoreJob job;
-      job.x = fp32_rows(scratch_, pitch_);
+      job.x = fp32_rows(results_, plan_.pitch);
       job.width = plan_.columns;
       for_each_row(
-          task, plan_.scoring.group(), first, rows, [&](int r, int64_t query, int64_t head) {
+          task, plan_.scoring.group(), panel.first, panel.count,
+          [&](int r, int64_t query, int64_t head) {
             job.to[r] = attention_.out.layout.row(task.page, task.first_query + query, head);
             if (attention_.lse.width == 0) return;
-            const float lse = softmax.largest()[r] + std::log(softmax.sum()[r]);
+            const float lse = own.stats.largest[r] * plan_.scale.unit + std::log(own.stats.sum[r]);
             std::memcpy(attention_.lse.layout.row(task.page, task.first_query + query, head), &lse,
                         sizeof lse);
           });
-      for_each_group(rows, [&](int row, int count) { store_(job, row, count); });
+      for_each_group(panel.count, [&](int row, int count) { store_(job, row, count); });
     });
   }
 
  private:
-  static_assert(kMaxPanel <= kMaxBatch);
-
-  bool in_pairs() const { return kernels_->operand == DType::bf16; }
-
-  OperandRows& values() { return attention_.has_own_values() ? own_values_ : scorer_.keys(0); }
-
-  Softmax softmax_of(std::byte* state, int first_row, int width) const {
-    return {{reinterpret_cast<float*>(state) + first_row * plan_.state_rows, width}};
+  void prepare() {
+    const Isa isa = plan_.level.isa;
+    scorer_.prepare(*kernel_, isa, true);
+    own_values_.prepare(*kernel_, isa);
+    value_product_.prepare(*kernel_);
+    mask_.prepare(isa);
+    softmax_ = &kernels_for<SoftmaxKernels>(isa);
+    store_ = kernels_for<RowKernels>(isa).store({.to = attention_.out.type});
   }
 
-  void list_rows(const RowSource& part, const Task& task, int first, int count,
+  void list_rows(const RowSource& source, const Task& task, int first, int count,
                  PrefetchList& ahead) const {
-    if (!part.layout.rows_are_contiguous()) return;
-    const int64_t bytes = part.row_bytes();
+    if (!source.layout.rows_are_contiguous()) return;
+    const int64_t bytes = source.row_bytes();
     for_each_row(task, plan_.scoring.group(), first, count, [&](int, int64_t query, int64_t head) {
-      ahead.add(part.layout.row(task.page, task.first_query + query, head), bytes);
+      ahead.add(source.layout.row(task.page, task.first_query + query, head), bytes);
     });
   }
 
-  // Copying pays if several panels read the rows. fp32 values must be evenly spaced. The value of
-  // a key that no row sees may be NaN, which a weight of 0 would not hide.
-  void load(const KeyBlock& block, int64_t head, bool one_panel) {
-    values().load(block, head, in_pairs() && (one_panel || attention_.has_own_values()),
-                  mask_.seen());
-    if (attention_.has_own_values()) scorer_.keys(0).load(block, head, one_panel);
-    scorer_.keys(1).load(block, head, one_panel);
+  // How many of the block's first keys a row sees, the mask aside.
+  int keys_seen(int row, const KeyBlock& block) const {
+    return static_cast<int>(std::clamp<int64_t>(visible_[row] - block.first, 0, block.count));
   }
 
-  void interleave(int count, int64_t first, int64_t end, int64_t pitch) {
-    kernels_->interleave(values().rows(), (count + 1) / 2, first, end,
-                         reinterpret_cast<std::byte*>(scratch_), pitch * kWordBytes);
-  }
-
-  void accumulate(const WeighJob& weighed, bool one_panel, PrefetchList& ahead) {
-    const bool in_strips = in_pairs() && one_panel;
-    const int64_t strip = in_strips ? kStripColumns : plan_.columns;
-    const int64_t pitch = in_strips ? std::min(decoded_pitch(kStripColumns), pitch_) : pitch_;
-    for (int64_t first = 0; first < plan_.columns; first += strip) {
-      const int64_t end = std::min(first + strip, plan_.columns);
-      if (in_strips) interleave(weighed.count, first, end, pitch);
-      kernels_->accumulate(
-          {.values = in_pairs() ? reinterpret_cast<std::byte*>(scratch_) : values().rows()[0],
-           .stride = in_pairs() ? pitch * kWordBytes : values().stride(),
-           .columns = round_up(end - first, kRowStep),
-           .depth = in_pairs() ? (weighed.count + 1) / 2 : weighed.count,
-           .weights = weighed.scores,
-           .rescale = weighed.rescale,
-           .out = weighed.softmax.out().from_row(first)},
-          ahead);
+  // Rows that several panels read are worth a copy, in which no two compete for a set of L1.
+  void load_keys(const KeyBlock& block, int64_t head) {
+    for (const size_t segment : {0, 1}) {
+      OperandRows& keys = scorer_.keys(segment);
+      const bool are_values = segment == 0 && !attention_.has_own_values();
+      const bool needs_stride = are_values && kernel_->tn_input == gemm::TnInput::strided;
+      keys.load(
+          block, head,
+          is_one_panel_ ? keys.access_for_one_panel(may_cut_, needs_stride) : Access::decoded);
     }
+  }
+
+  // Those of the task's key head i. The value of a key that none of its rows sees may be NaN, which
+  // a weight of 0 would not hide, so it is replaced.
+  void load_values(const Task& task, const KeyBlock& block, int i) {
+    if (attention_.has_own_values()) {
+      const int rows = task.rows / task.key_heads;
+      if (attention_.mask != nullptr && task.key_heads > 1) mask_.find_seen(i * rows, rows);
+      if (i > 0 && mask_.seen() == nullptr && own_values_.move_to(task.key_head + i)) return;
+      const bool needs_stride = kernel_->tn_input == gemm::TnInput::strided;
+      own_values_.load(block, task.key_head + i,
+                       own_values_.access_for_one_panel(may_cut_, needs_stride), mask_.seen());
+    }
+    value_product_.start_block(block.count, is_one_panel_);
+  }
+
+  void softmax_update(const PanelRows& panel, const KeyBlock& block, int keys, SoftmaxStats stats,
+                      float* rescale) {
+    std::array<int32_t, gemm::kMaxPanel> visible;
+    const bool is_cut = keys_seen(panel.first, block) < keys;
+    for (int r = 0; is_cut && r < panel.width; ++r)
+      visible[r] = r < panel.count ? keys_seen(panel.first + r, block) : 0;
+    softmax_->update(
+        {.scores = scorer_.scores(panel),
+         .keys = keys,
+         .scale = plan_.scale,
+         .bias = attention_.mask != nullptr ? mask_.terms(panel.first, panel.width) : nullptr,
+         .visible = is_cut ? visible.data() : nullptr,
+         .stats = stats,
+         .rescale = rescale},
+        kernel_->operand);
   }
 
   const AttendPlan& plan_;
   const Attention& attention_;
-  const TileKernels* kernels_ = nullptr;
-  StoreRows store_ = nullptr;
   Scorer scorer_;
   OperandRows own_values_;
+  ValueProduct value_product_;
   MaskBlock mask_;
-  int64_t pitch_;
   std::byte* spare_state_;
   int64_t* visible_;  // for each row of the task, how many of the first keys it sees
-  float* scratch_;    // interleaved values, or a panel's results as rows
+  float* results_;    // of a panel, as rows
+
+  const gemm::Kernel* kernel_ = nullptr;
+  const SoftmaxKernels* softmax_ = nullptr;
+  StoreRows store_ = nullptr;
+  bool is_one_panel_ = false;
+  bool may_cut_ = false;  // whether rows may be decoded in pieces
 };
 
 bool is_empty(const Attention& attention) {

@@ -32,6 +32,9 @@ Footprint::Footprint(std::initializer_list<const RowSource*> sources) {
     add(source->layout, source->row_bytes());
     add(source->groups.layout, source->scale_bytes());
   }
+  CacheLayout second = spans_[1].layout;
+  second.data = spans_[0].layout.data;
+  is_pair_ = count_ == 2 && spans_[0].bytes == spans_[1].bytes && spans_[0].layout == second;
 }
 
 void Footprint::add(const CacheLayout& layout, int64_t bytes) {
@@ -46,58 +49,33 @@ void Footprint::add(const CacheLayout& layout, int64_t bytes) {
   }
 }
 
-void Footprint::list(const KeyBlock& block, int64_t head, PrefetchList& ahead) const {
+void Footprint::list(const KeyBlock& block, int64_t first_head, int heads,
+                     PrefetchList& ahead) const {
   ahead.clear();
-  for (const auto& [layout, bytes] : std::span(spans_).first(count_)) {
-    for (const KeyBlock::Run& run : block.runs()) {
-      const std::byte* const first = layout.row(run.page, run.row, head);
-      if (!layout.rows_are_contiguous()) {
-        // A few rows of NZ are many scraps of lines, for which a piece is too large.
-        for (int64_t chunk = 0; run.count >= kRowStep && chunk < bytes / kNzChunkBytes; ++chunk)
-          ahead.add(first + chunk * layout.chunk_stride, run.count * kNzChunkBytes);
-      } else if (layout.row_stride == bytes) {
-        ahead.add(first, run.count * bytes);
-      } else {
-        for (int r = 0; r < run.count; ++r) ahead.add(first + r * layout.row_stride, bytes);
+  const auto add = [&](const std::byte* first, int64_t bytes) {
+    is_pair_ ? ahead.add_pair(first, spans_[1].layout.data + (first - spans_[0].layout.data), bytes)
+             : ahead.add(first, bytes);
+  };
+  for (const auto& [layout, row_bytes] : std::span(spans_).first(is_pair_ ? 1 : count_)) {
+    // Heads that are neighbours in memory count as one wide row.
+    const int joined = layout.head_stride == row_bytes ? heads : 1;
+    const int64_t bytes = row_bytes * joined;
+    for (int64_t head = first_head; head < first_head + heads; head += joined) {
+      for (const KeyBlock::Run& run : block.runs()) {
+        const std::byte* const first = layout.row(run.page, run.row, head);
+        if (!layout.rows_are_contiguous()) {
+          // NZ keeps 32 bytes of each row together, and a prefetch takes 256. For a run of fewer
+          // than 4 rows most of that would be other rows' bytes, so it is not prefetched.
+          for (int64_t chunk = 0; run.count >= 4 && chunk < bytes / kNzChunkBytes; ++chunk)
+            add(first + chunk * layout.chunk_stride, run.count * kNzChunkBytes);
+        } else if (layout.row_stride == bytes) {
+          add(first, run.count * bytes);
+        } else {
+          for (int r = 0; r < run.count; ++r) add(first + r * layout.row_stride, bytes);
+        }
       }
     }
   }
-}
-
-OperandRows::OperandRows(const RowSource& source, int block_keys, Arena& arena)
-    : source_(source),
-      reader_(source, block_keys, arena),
-      rows_(arena.take<const std::byte*>(block_keys)),
-      decoded_(arena.take(block_keys * decoded_pitch(source.width) * kWordBytes)),
-      zeros_(arena.take(decoded_pitch(source.width) * kWordBytes)) {}
-
-void OperandRows::prepare(const TileKernels& kernels, bool applies_group_scales) {
-  const DType operand = kernels.operand;
-  reader_.prepare(operand, kernels.isa, applies_group_scales);
-  stride_ = decoded_pitch(source_.width, operand) * size_of(operand);
-  is_operand_ = source_.type == operand && source_.row_bytes() % kWordBytes == 0;
-  std::fill_n(zeros_, stride_, std::byte{0});
-}
-
-void OperandRows::load(const KeyBlock& block, int64_t head, bool may_borrow,
-                       const uint8_t* wanted) {
-  if (source_.width == 0) return;
-  int count = 0;
-  for (const KeyBlock::Run& run : block.runs()) {
-    reader_.point(count, run.count, run.page, run.row, head);
-    count += run.count;
-  }
-  for (int r = 0; wanted != nullptr && r < count; ++r) {
-    if (wanted[r] == 0) reader_.point(r, nullptr);
-  }
-  if (may_borrow && is_operand_) {
-    const std::byte* const* stored = reader_.stored(count);
-    for (int r = 0; r < count; ++r) rows_[r] = stored[r] != nullptr ? stored[r] : zeros_;
-  } else {
-    reader_.decode(count, decoded_, stride_);
-    for (int r = 0; r < count; ++r) rows_[r] = decoded_ + r * stride_;
-  }
-  std::fill(rows_ + count, rows_ + round_up(count, kRowStep), zeros_);
 }
 
 }  // namespace latentops::cpu

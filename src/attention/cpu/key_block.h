@@ -1,4 +1,4 @@
-// A block of keys: where they lie, and their rows as operands.
+// A block of keys: where they lie, and which memory that is.
 #pragma once
 
 #include <array>
@@ -7,8 +7,7 @@
 #include <span>
 
 #include "attention/attention.h"
-#include "cpu/tiles.h"
-#include "rows/cpu/decoder.h"
+#include "cpu/prefetch_list.h"
 
 namespace latentops::cpu {
 
@@ -38,7 +37,7 @@ class Footprint {
  public:
   Footprint(std::initializer_list<const RowSource*> sources);
 
-  void list(const KeyBlock& block, int64_t head, PrefetchList& ahead) const;
+  void list(const KeyBlock& block, int64_t first_head, int heads, PrefetchList& ahead) const;
 
  private:
   struct Span {
@@ -50,33 +49,7 @@ class Footprint {
 
   std::array<Span, 6> spans_;
   size_t count_ = 0;
-};
-
-// One segment of a block's keys or values, in the operand type.
-class OperandRows {
- public:
-  OperandRows(const RowSource& source, int block_keys, Arena& arena);
-
-  void prepare(const TileKernels& kernels, bool applies_group_scales = true);
-
-  // With `may_borrow`, rows that are stored as operands are used where they lie. Rows whose flag in
-  // `wanted` is 0 become zeros.
-  void load(const KeyBlock& block, int64_t head, bool may_borrow, const uint8_t* wanted = nullptr);
-
-  // Padded with rows of zeros to a multiple of kRowStep.
-  const std::byte* const* rows() const { return rows_; }
-  // Between rows that are not borrowed.
-  int64_t stride() const { return stride_; }
-  const RowDecoder& reader() const { return reader_; }
-
- private:
-  const RowSource& source_;
-  RowDecoder reader_;
-  const std::byte** rows_;
-  std::byte* decoded_;
-  std::byte* zeros_;
-  int64_t stride_ = 0;
-  bool is_operand_ = false;
+  bool is_pair_ = false;  // two spans whose rows lie alike, as keys and values usually do
 };
 
 }  // namespace latentops::cpu

@@ -23,33 +23,38 @@ RowSource rows_of(const Tensor* mask) {
 
 }  // namespace
 
-MaskBlock::MaskBlock(const Tensor* mask, int block, Arena& arena)
+MaskBlock::MaskBlock(const Tensor* mask, int most_rows, Arena& arena)
     : source_(rows_of(mask)),
-      reader_(source_, block + kMaxLanes, arena),
-      rows_(arena.take<float>(mask != nullptr ? round_up(block, kMaxLanes) * kPitch : 0)),
-      panel_(arena.take<float>(mask != nullptr ? kPitch * kMaxPanel : 0)) {}
+      decoder_(source_, most_rows + gemm::kMaxLanes, arena),
+      rows_(arena.take<float>(mask != nullptr ? round_up(most_rows, gemm::kMaxLanes) * kPitch : 0)),
+      panel_(arena.take<float>(mask != nullptr ? kPitch * gemm::kMaxPanel : 0)) {}
 
-bool MaskBlock::load(const Task& task, int64_t group, const KeyBlock& block,
+void MaskBlock::load(const Task& task, int64_t group, const KeyBlock& block,
                      const int64_t* visible) {
   const CacheLayout layout = source_.layout.from_byte(block.first * size_of(source_.type));
   count_ = block.count;
-  rows_agree_ = layout.row_stride == 0 && (layout.head_stride == 0 || group == 1);
+  first_key_ = block.first;
+  visible_ = visible;
+  rows_agree_ = layout.row_stride == 0 && (layout.head_stride == 0 || group * task.key_heads == 1);
   panel_width_ = 0;
-  const int rows = rows_agree_ ? std::min(task.rows, kMaxPanel) : task.rows;
-  const auto padded = static_cast<int>(round_up(rows, kMaxLanes));
+  const int rows = rows_agree_ ? std::min(task.rows, gemm::kMaxPanel) : task.rows;
+  const auto padded = static_cast<int>(round_up(rows, gemm::kMaxLanes));
   for_each_row(task, group, 0, rows, [&](int r, int64_t query, int64_t head) {
-    reader_.point(r, layout.row(task.sequence, query, head));
+    decoder_.point(r, layout.row(task.sequence, query, head));
   });
-  for (int r = rows; r < padded; ++r) reader_.point(r, nullptr);
-  reader_.decode(padded, count_, rows_, kPitch * kWordBytes);
+  for (int r = rows; r < padded; ++r) decoder_.point(r, nullptr);
+  decoder_.decode(padded, count_, rows_, kPitch * gemm::kWordBytes);
+}
 
+bool MaskBlock::find_seen(int first_row, int rows) {
   // Masks are mostly causal, so the last row tends to settle this.
+  const int last = first_row + rows - 1;
   uint8_t* const seen = seen_.data();
   std::fill_n(seen, count_, 0);
   all_seen_ = false;
-  for (int r = task.rows - 1; r >= (rows_agree_ ? task.rows - 1 : 0) && !all_seen_; --r) {
+  for (int r = last; r >= (rows_agree_ ? last : first_row) && !all_seen_; --r) {
     const float* const row = rows_agree_ ? rows_ : rows_ + r * kPitch;
-    const int64_t keys = std::min<int64_t>(count_, visible[r] - block.first);
+    const int64_t keys = std::min<int64_t>(count_, visible_[r] - first_key_);
     for (int64_t key = 0; key < keys; ++key) seen[key] |= row[key] != -kInfinity ? 1 : 0;
     all_seen_ = std::find(seen, seen + count_, 0) == seen + count_;
   }

@@ -5,6 +5,8 @@
 
 #include "attention/cpu/key_block.h"
 #include "attention/cpu/schedule.h"
+#include "attention/cpu/softmax.h"
+#include "rows/cpu/decoder.h"
 
 namespace latentops::cpu {
 
@@ -12,18 +14,19 @@ namespace latentops::cpu {
 class MaskBlock {
  public:
   // `mask` may be null, and then nothing else may be called.
-  MaskBlock(const Tensor* mask, int block, Arena& arena);
+  MaskBlock(const Tensor* mask, int most_rows, Arena& arena);
 
-  void prepare(const TileKernels& kernels) {
-    kernels_ = &kernels;
-    reader_.prepare(DType::fp32, kernels.isa);
+  void prepare(Isa isa) {
+    kernels_ = &kernels_for<SoftmaxKernels>(isa);
+    decoder_.prepare(DType::fp32, isa);
   }
 
-  // `visible` is how many of the first keys each of the task's rows sees without the mask. False if
-  // none sees any key of the block.
-  bool load(const Task& task, int64_t group, const KeyBlock& block, const int64_t* visible);
+  // `visible` is how many of the first keys each of the task's rows sees without the mask.
+  void load(const Task& task, int64_t group, const KeyBlock& block, const int64_t* visible);
 
-  // A flag for each key that some row sees; null if that is all of them.
+  // Finds the keys that any of these rows sees. False if there is none.
+  bool find_seen(int first_row, int rows);
+  // A flag for each key that was found; null if that is all of them.
   const uint8_t* seen() const { return all_seen_ ? nullptr : seen_.data(); }
   // Laid out as a panel's scores. They last until the next call.
   const float* terms(int first_row, int width);
@@ -31,14 +34,16 @@ class MaskBlock {
  private:
   static constexpr int64_t kPitch = decoded_pitch(kMaxBlockKeys);
 
-  const TileKernels* kernels_ = nullptr;
+  const SoftmaxKernels* kernels_ = nullptr;
   RowSource source_;
-  RowDecoder reader_;
+  RowDecoder decoder_;
   float* rows_;
   float* panel_;
   std::array<uint8_t, kMaxBlockKeys> seen_{};
   bool all_seen_ = true;
   int count_ = 0;
+  int64_t first_key_ = 0;
+  const int64_t* visible_ = nullptr;
   bool rows_agree_ = false;  // as in a padding mask; then one panel serves for all
   int panel_width_ = 0;
 };

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 #include <memory>
 
-#include "cpu/tiles.h"
+#include "cpu/gemm.h"
 #include "latentops/numbers.h"
 
 namespace latentops::cpu {
@@ -13,26 +14,34 @@ namespace {
 // A fold costs as much as a few keys, so no split is shorter than this.
 constexpr int64_t kSplitKeys = 384;
 constexpr int64_t kMaxSplits = 128;
+// Splits start at multiples of this, so that a tile of AMX's lies in one page of any usual size.
+constexpr int64_t kSplitStep = 16;
 // Fewer multiplications are done sooner than another thread could be woken for them.
 constexpr double kCostPerWorker = 2e6;
 
 // A power of two, as that is shared evenly by most counts of threads. A block that can be sliced
 // has another way to go round, and so takes longer splits.
 int splits_for(int64_t keys, int64_t rows) {
-  const bool longer = rows > int64_t{2} * kMaxPanel && keys > 8 * kSplitKeys;
+  const bool longer = rows > int64_t{2} * gemm::kMaxPanel && keys > 8 * kSplitKeys;
   const int64_t most = std::clamp<int64_t>(keys / kSplitKeys / (longer ? 2 : 1), 1, kMaxSplits);
   return static_cast<int>(std::bit_floor(static_cast<uint64_t>(most)));
 }
 
 // Few rows take as long as a vector of them.
 double work_of(int64_t rows, double keys) {
-  return static_cast<double>(round_up(rows, kMaxLanes)) * (keys + 1);
+  return static_cast<double>(round_up(rows, gemm::kMaxLanes)) * (keys + 1);
+}
+
+// Where a key's heads are neighbours in memory, a task should read them all. Where each head has a
+// range of its own, two fill more of the softmax's lanes than one, and more only add streams.
+int most_key_heads_of(const RowSource& keys) {
+  return std::abs(keys.layout.head_stride) < std::abs(keys.layout.row_stride) ? gemm::kMaxPanel : 2;
 }
 
 }  // namespace
 
 int64_t Task::start_of(int split) const {
-  return std::min(keys, split * round_up(ceil_div(keys, splits), kRowStep));
+  return std::min(keys, split * round_up(ceil_div(keys, splits), kSplitStep));
 }
 
 Schedule::Schedule(const Scoring& scoring, int block, int least_slice, int64_t row_cost,
@@ -41,6 +50,7 @@ Schedule::Schedule(const Scoring& scoring, int block, int least_slice, int64_t r
       block_(block),
       least_slice_(least_slice),
       slice_(block),
+      most_key_heads_(most_key_heads_of(scoring.keys[0])),
       row_cost_(row_cost),
       state_bytes_(state_bytes),
       most_workers_(
@@ -55,19 +65,26 @@ int Schedule::workers_for(double rows_by_keys, int most) const {
       std::clamp<double>(rows_by_keys * static_cast<double>(row_cost_) / kCostPerWorker, 1, most));
 }
 
+int Schedule::key_heads_in_a_task(int64_t rows) const {
+  if (rows == 0 || rows > few_rows_) return 1;
+  const int64_t most = std::min<int64_t>(most_key_heads_, gemm::kMaxPanel / rows);
+  return static_cast<int>(ceil_div(scoring_.key_heads, ceil_div(scoring_.key_heads, most)));
+}
+
 // Near enough: a causal block may have fewer splits than its sequence.
 int64_t Schedule::count_tickets() const {
   const Sequences& sequences = scoring_.sequences;
   int64_t tickets = 0;
   for (int64_t b = 0; b < sequences.count && tickets < int64_t{2} * workers_; ++b) {
     const int64_t rows = sequences.queries_of(b) * scoring_.group();
-    tickets +=
-        ceil_div(rows, slice_) * scoring_.key_heads * splits_for(sequences.length_of(b), rows);
+    tickets += ceil_div(rows, slice_) * ceil_div(scoring_.key_heads, key_heads_in_a_task(rows)) *
+               splits_for(sequences.length_of(b), rows);
   }
   return tickets;
 }
 
-int Schedule::start() {
+int Schedule::start(int few_rows) {
+  few_rows_ = few_rows;
   const Sequences& sequences = scoring_.sequences;
   for (int64_t b = 0; b < sequences.count; ++b) {
     const int64_t queries = sequences.queries_of(b);
@@ -81,6 +98,8 @@ int Schedule::start() {
   while (workers_ > 1 && slice_ > least_slice_ && count_tickets() < int64_t{2} * workers_) {
     slice_ = static_cast<int>(std::bit_ceil(static_cast<unsigned>(slice_)) / 2);
   }
+  while (workers_ > 1 && most_key_heads_ > 1 && count_tickets() < int64_t{2} * workers_)
+    most_key_heads_ /= 2;
   workers_ = static_cast<int>(std::clamp<int64_t>(count_tickets(), 1, workers_));
   for (int i = 0; i < workers_; ++i)
     std::construct_at(totals_ + i)->state = states_ + i * state_bytes_;
@@ -94,7 +113,7 @@ bool Schedule::open_next_task() {
   Task& task = open_.task;
   if (task.sequence == sequences.count) return false;
   task.first_row += task.rows;
-  if (task.first_row == task.queries * group) task.first_row = 0, ++task.key_head;
+  if (task.first_row >= task.queries * group) task.first_row = 0, task.key_head += task.key_heads;
   while (task.queries == 0 || task.key_head == scoring_.key_heads) {
     if (++task.sequence == sequences.count) return false;
     const bool is_packed = sequences.order != KeyOrder::dense;
@@ -106,7 +125,10 @@ bool Schedule::open_next_task() {
   }
   ++task.number;
   const int64_t block_end = std::min(task.queries * group, (task.first_row / block_ + 1) * block_);
-  task.rows = static_cast<int>(std::min<int64_t>(slice_, block_end - task.first_row));
+  task.key_heads = static_cast<int>(std::min<int64_t>(key_heads_in_a_task(task.queries * group),
+                                                      scoring_.key_heads - task.key_head));
+  task.rows =
+      task.key_heads * static_cast<int>(std::min<int64_t>(slice_, block_end - task.first_row));
   task.keys = sequences.visible((block_end - 1) / group, task.queries, task.length);
   task.splits = splits_for(task.keys, task.queries * group);
   return true;
@@ -124,7 +146,8 @@ bool Schedule::renew(Ticket& ticket) {
     open_.total = std::ranges::find(totals_, totals_ + workers_, false, &Total::in_use);
     open_.total->in_use = true;
     open_.total->splits_folded.reset();
-    const double work = work_of(open_.task.rows, static_cast<double>(open_.task.keys));
+    const double work = open_.task.key_heads * work_of(open_.task.rows / open_.task.key_heads,
+                                                       static_cast<double>(open_.task.keys));
     work_left_ = std::max(0.0, work_left_ - work);
     open_.first_split = 0;
     open_.end_split = work_left_ >= work * (workers_ - 1) ? open_.task.splits : 1;

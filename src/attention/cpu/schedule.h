@@ -16,7 +16,8 @@
 
 namespace latentops::cpu {
 
-// Row i of a sequence and key head is head i % group of that head's group, for query i / group.
+// A row is one head of one query. Row i of a sequence and key head is head i % group of that key
+// head's group, for query i / group. A task has some rows of one key head, or all rows of several.
 struct Task {
   int64_t number = -1;
   int64_t sequence = 0;
@@ -24,7 +25,8 @@ struct Task {
   int64_t length = 0;
   int64_t page = 0;  // where its first query lies
   int64_t first_query = 0;
-  int64_t key_head = 0;
+  int64_t key_head = 0;  // its first
+  int key_heads = 1;
   int64_t first_row = 0;
   int rows = 0;
   int64_t keys = 0;  // that its block's last row sees
@@ -36,11 +38,13 @@ struct Task {
 // Calls visit(r, query, head) for rows [first, first + count) of a task, with r counting from 0.
 template <class Visit>
 void for_each_row(const Task& task, int64_t group, int first, int count, Visit visit) {
-  int64_t query = (task.first_row + first) / group;
+  int64_t key_head = task.key_head + (task.first_row + first) / group / task.queries;
+  int64_t query = (task.first_row + first) / group % task.queries;
   int64_t member = (task.first_row + first) % group;
   for (int r = 0; r < count; ++r) {
-    visit(r, query, task.key_head * group + member);
+    visit(r, query, key_head * group + member);
     if (++member == group) member = 0, ++query;
+    if (query == task.queries) query = 0, ++key_head;
   }
 }
 
@@ -68,8 +72,10 @@ class Schedule {
 
   int most_workers() const { return most_workers_; }
 
-  // Returns how many workers the lengths are worth.
-  int start();
+  // Returns how many workers the lengths are worth. If a sequence has at most `few_rows` for each
+  // key head, its tasks take several key heads. That fills the lanes of the softmax, and reads keys
+  // whose heads are neighbours in order.
+  int start(int few_rows);
   int workers() const { return workers_; }
 
   // Hands back a ticket that is done, if any, and gets the next. False if there is none.
@@ -79,6 +85,7 @@ class Schedule {
 
  private:
   int workers_for(double rows_by_keys, int most) const;
+  int key_heads_in_a_task(int64_t rows) const;
   int64_t count_tickets() const;
   bool open_next_task();
 
@@ -86,6 +93,8 @@ class Schedule {
   int block_;
   int least_slice_;
   int slice_;
+  int few_rows_ = 0;
+  int most_key_heads_;  // in a task
   int64_t row_cost_;
   size_t state_bytes_;
   int most_workers_;

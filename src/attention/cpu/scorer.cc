@@ -3,64 +3,78 @@
 #include "latentops/numbers.h"
 
 namespace latentops::cpu {
+namespace {
 
-Scorer::Scorer(const Scoring& scoring, int block, int block_keys, Arena& arena)
+// A piece of keys is 12 KiB in fp32. It shares L1 with 16 KiB of queries, if those are 16.
+constexpr int kKeyPieceRows = 12;
+constexpr int64_t kKeyPieceColumns = 256;
+
+float* take_packed(const RowSource& queries, int most_rows, Arena& arena) {
+  return arena.take<float>(round_up(most_rows, gemm::kMaxLanes) *
+                           round_up(queries.width, gemm::kMaxStep));
+}
+
+}  // namespace
+
+Scorer::Scorer(const Scoring& scoring, int most_rows, int block_keys, Arena& arena)
     : scoring_(scoring),
-      queries_{RowDecoder(scoring.queries[0], kMaxPanel, arena),
-               RowDecoder(scoring.queries[1], kMaxPanel, arena)},
+      queries_{RowDecoder(scoring.queries[0], gemm::kMaxPanel, arena),
+               RowDecoder(scoring.queries[1], gemm::kMaxPanel, arena)},
       keys_{OperandRows(scoring.keys[0], block_keys, arena),
             OperandRows(scoring.keys[1], block_keys, arena)},
-      packed_{arena.take<float>(round_up(block, kMaxLanes) * decoded_pitch(scoring.keys[0].width)),
-              arena.take<float>(round_up(block, kMaxLanes) * decoded_pitch(scoring.keys[1].width))},
+      packed_{take_packed(scoring.queries[0], most_rows, arena),
+              take_packed(scoring.queries[1], most_rows, arena)},
       unpacked_(arena.take<float>(
-          kMaxPanel * decoded_pitch(std::max(scoring.keys[0].width, scoring.keys[1].width)))),
-      scores_(arena.take<float>(int64_t{block_keys} * kMaxPanel)) {}
+          gemm::kMaxPanel * decoded_pitch(std::max(scoring.keys[0].width, scoring.keys[1].width)))),
+      scores_(arena.take<float>(round_up(block_keys, gemm::kMaxStep) * gemm::kMaxPanel)) {}
 
-void Scorer::prepare(const TileKernels& kernels, bool applies_group_scales) {
-  kernels_ = &kernels;
-  for (RowDecoder& reader : queries_) reader.prepare(kernels.operand, kernels.isa);
-  for (OperandRows& rows : keys_) rows.prepare(kernels, applies_group_scales);
+void Scorer::prepare(const gemm::Kernel& kernel, Isa isa, bool applies_group_scales) {
+  kernel_ = &kernel;
+  for (RowDecoder& decoder : queries_) decoder.prepare(kernel.operand, isa);
+  for (OperandRows& rows : keys_) rows.prepare(kernel, isa, applies_group_scales);
 }
 
-int64_t Scorer::words_of(size_t segment) const {
-  return ceil_div(scoring_.keys[segment].width * size_of(kernels_->operand), kWordBytes);
-}
-
-Panel Scorer::packed(size_t segment, int first_row, int width) const {
-  return {packed_[segment] + first_row * round_up(words_of(segment), kMaxLanes), width};
+float* Scorer::packed(size_t segment, const PanelRows& panel, int64_t column) const {
+  const int64_t values = panel.first * round_up(scoring_.queries[segment].width, gemm::kMaxStep) +
+                         column * panel.width;
+  return packed_[segment] + values * size_of(kernel_->operand) / gemm::kWordBytes;
 }
 
 void Scorer::pack_queries(const Task& task) {
   for (size_t segment = 0; segment < queries_.size(); ++segment) {
-    const RowSource& part = scoring_.queries[segment];
-    if (part.width == 0) continue;
-    RowDecoder& reader = queries_[segment];
-    const int64_t pitch = decoded_pitch(part.width);
-    for_each_panel(task, [&](int first, int rows, int width) {
-      for_each_row(task, scoring_.group(), first, rows, [&](int r, int64_t query, int64_t head) {
-        reader.point(r, part.layout.row(task.page, task.first_query + query, head));
-      });
-      for (int r = rows; r < width; ++r) reader.point(r, nullptr);
-      reader.decode(width, unpacked_, pitch * kWordBytes);
-      kernels_->transpose(unpacked_, pitch, width, words_of(segment),
-                          packed(segment, first, width).data, width);
+    const RowSource& source = scoring_.queries[segment];
+    if (source.width == 0) continue;
+    RowDecoder& decoder = queries_[segment];
+    const int64_t stride = decoded_pitch(source.width) * gemm::kWordBytes;
+    for_each_panel(task, [&](const PanelRows& panel) {
+      for_each_row(task, scoring_.group(), panel.first, panel.count,
+                   [&](int r, int64_t query, int64_t head) {
+                     decoder.point(r, source.layout.row(task.page, task.first_query + query, head));
+                   });
+      for (int r = panel.count; r < panel.width; ++r) decoder.point(r, nullptr);
+      decoder.decode(panel.width, unpacked_, stride);
+      kernel_->pack_b({reinterpret_cast<std::byte*>(unpacked_), stride}, panel.width, source.width,
+                      packed(segment, panel));
     });
   }
 }
 
-Panel Scorer::score(int first_row, int width, int count, PrefetchList& ahead) {
-  const Panel scores{scores_, width};
+void Scorer::gemm_qk(const PanelRows& panel, gemm::Lanes lanes, int count, PrefetchList& ahead) {
   for (size_t segment = 0; segment < keys_.size(); ++segment) {
-    kernels_->score({.keys = keys_[segment].rows(),
-                     .count = static_cast<int>(round_up(count, kRowStep)),
-                     .words = words_of(segment),
-                     .queries = packed(segment, first_row, width),
-                     .scale = static_cast<float>(scoring_.scale),
-                     .adds = segment > 0,
-                     .scores = scores},
-                    ahead);
+    if (scoring_.keys[segment].width == 0) continue;
+    keys_[segment].for_each_piece(count, kKeyPieceRows, kKeyPieceColumns,
+                                  [&](const Piece& piece, const gemm::Rows& keys, gemm::Strided) {
+                                    kernel_->gemm_nt(
+                                        {.a = keys,
+                                         .b = packed(segment, panel, piece.first_column),
+                                         .c = {scores(panel).row(piece.first_row), panel.width},
+                                         .m = piece.rows,
+                                         .n = lanes,
+                                         .k = piece.columns,
+                                         .adds = segment > 0 || piece.first_column > 0},
+                                        ahead);
+                                  });
   }
-  return scores;
 }
 
 }  // namespace latentops::cpu

@@ -1,42 +1,50 @@
-// One thread's queries and keys, and their scores.
+// One thread's queries and keys, and their scores: the half of attention that the indexer shares.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
 
-#include "attention/cpu/key_block.h"
+#include "attention/cpu/operand_rows.h"
 #include "attention/cpu/schedule.h"
 
 namespace latentops::cpu {
 
+// The rows of a task that one call of a matrix kernel takes, each in a lane. In a buffer that has n
+// values for each row, the panel's start at value n * first.
+struct PanelRows {
+  int first = 0;
+  int count = 0;
+  int width = 0;  // `count`, rounded up to whole vectors
+};
+
 class Scorer {
  public:
-  Scorer(const Scoring& scoring, int block, int block_keys, Arena& arena);
+  Scorer(const Scoring& scoring, int most_rows, int block_keys, Arena& arena);
 
-  void prepare(const TileKernels& kernels, bool applies_group_scales);
+  void prepare(const gemm::Kernel& kernel, Isa isa, bool applies_group_scales);
 
-  // Calls visit(first row, rows, width) for each panel of a task. A buffer that has n rows for each
-  // panel holds that panel's from value n * (first row) on.
   template <class Visit>
   void for_each_panel(const Task& task, Visit visit) const {
-    for (int first = 0; first < task.rows; first += kernels_->panel_width) {
-      const int rows = std::min(kernels_->panel_width, task.rows - first);
-      visit(first, rows, (rows + kernels_->lanes - 1) & -kernels_->lanes);
+    for (int first = 0; first < task.rows; first += kernel_->max_n) {
+      const int count = std::min(kernel_->max_n, task.rows - first);
+      visit(PanelRows{first, count, (count + kernel_->nr - 1) & -kernel_->nr});
     }
   }
 
   void pack_queries(const Task& task);
   OperandRows& keys(size_t segment) { return keys_[segment]; }
-  // The first `count` keys against one panel. The scores last until the next call.
-  Panel score(int first_row, int width, int count, PrefetchList& ahead);
+
+  // [keys, width]
+  gemm::Panel scores(const PanelRows& panel) const { return {scores_, panel.width}; }
+  // Fills these lanes of the scores, for the first `count` of the keys that were loaded last.
+  void gemm_qk(const PanelRows& panel, gemm::Lanes lanes, int count, PrefetchList& ahead);
 
  private:
-  int64_t words_of(size_t segment) const;
-  Panel packed(size_t segment, int first_row, int width) const;
+  float* packed(size_t segment, const PanelRows& panel, int64_t column = 0) const;
 
   const Scoring& scoring_;
-  const TileKernels* kernels_ = nullptr;
+  const gemm::Kernel* kernel_ = nullptr;
   std::array<RowDecoder, 2> queries_;
   std::array<OperandRows, 2> keys_;
   std::array<float*, 2> packed_;

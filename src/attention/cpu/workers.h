@@ -9,6 +9,7 @@
 #include "attention/cpu/key_block.h"
 #include "attention/cpu/schedule.h"
 #include "core/interrupt.h"
+#include "cpu/gemm.h"
 #include "cpu/parallel.h"
 
 namespace latentops::cpu {
@@ -17,20 +18,27 @@ namespace latentops::cpu {
 inline constexpr std::chrono::microseconds kWaitForFold{15};
 
 // Runs tickets until none is left. Of a Worker it needs:
-//   start(task), clear(task, state), add(task, block, state, ahead), fold(task, total, state),
-//   finish(task, total), list_ahead(task, next block, ahead), and spare_state().
+//   start(task)                       gets ready for a task, and returns its matrix kernel
+//   block_keys()                      the keys that it then takes at a time
+//   spare_state()                     room for a state: the result over some keys
+//   clear(task, state)                makes it that of no keys
+//   list_ahead(task, next, ahead)     lists the memory to prefetch during a block
+//   add(task, block, state, ahead)    adds a block of keys
+//   fold(task, total, state)          adds the keys of one state to another
+//   finish(task, total)               writes the task's results
 template <class Worker>
-void work_on(Schedule& schedule, const Scoring& scoring, int block_keys, PrefetchList& ahead,
+void work_on(Schedule& schedule, const Scoring& scoring, PrefetchList& ahead,
              InterruptCheck check_interrupt, Worker& worker) {
   std::array<KeyBlock, 2> blocks;
+  gemm::ThreadSetup setup;
   int64_t started = -1;
   for (Ticket ticket; schedule.renew(ticket);) {
     const Task& task = ticket.task;
     const auto find = [&](KeyBlock& block, int64_t begin, int split) {
       block.find(scoring.sequences, task.sequence, scoring.keys[0].layout, begin,
-                 task.start_of(split + 1), block_keys);
+                 task.start_of(split + 1), worker.block_keys());
     };
-    if (std::exchange(started, task.number) != task.number) worker.start(task);
+    if (std::exchange(started, task.number) != task.number) setup.use(worker.start(task));
     for (int split = ticket.first_split; split < ticket.end_split; ++split) {
       std::byte* const state = split == 0 ? ticket.total->state : worker.spare_state();
       // Workers that share a task tend to take its splits in turn.
@@ -43,7 +51,7 @@ void work_on(Schedule& schedule, const Scoring& scoring, int block_keys, Prefetc
         find(*next, block->end, split);
         is_last = next->count == 0;
         if (is_last) find(*next, task.start_of(next_split), next_split);
-        check_interrupt();
+        if (check_interrupt()) setup.renew();
         worker.list_ahead(task, *next, ahead);
         worker.add(task, *block, state, ahead);
       }
@@ -56,7 +64,7 @@ void work_on(Schedule& schedule, const Scoring& scoring, int block_keys, Prefetc
   }
 }
 
-// A Plan has a `scoring`, `block_keys` and a `schedule`, and a Worker is made of it and an arena.
+// A Plan has a `scoring`, a `schedule` and few_rows(). A Worker is made of it and an arena.
 template <class Worker, class Plan>
 struct Prefetching {
   Prefetching(const Plan& plan, Arena& arena) : ahead(arena), worker(plan, arena) {}
@@ -72,15 +80,12 @@ size_t workers_bytes(const Plan& plan) {
 
 template <class Worker, class Plan>
 void run_workers(Plan& plan, const Arena& arena, const Context& context) {
-  const int workers = plan.schedule.start();
-  const TileKernels& kernels = tile_kernels(plan.may_round_to_bf16());
+  const int workers = plan.schedule.start(plan.few_rows());
   const InterruptCheck check_interrupt;
   parallel_with<Prefetching<Worker, Plan>>(
       plan, arena, context, workers, workers, [&](auto& own, int64_t, int64_t) {
-        own.worker.prepare(kernels);
         try {
-          work_on(plan.schedule, plan.scoring, plan.block_keys, own.ahead, check_interrupt,
-                  own.worker);
+          work_on(plan.schedule, plan.scoring, own.ahead, check_interrupt, own.worker);
         } catch (...) {  // An interrupt, or a table that has changed since its check.
           plan.schedule.abandon();
           throw;

@@ -60,14 +60,18 @@ struct Decode {
   static void rows(const DecodeJob& job) {
     const int64_t width = job.width;
     const int64_t group = job.group_width;
-    Decode decode{job.factor, job.offset, {}};
+    const int64_t first_factor = kScaling == Scaling::columns ? job.first : 0;
+    Decode decode{job.factor + first_factor, job.offset + first_factor, {}};
+    const int64_t first_scale = kScaling == Scaling::groups ? job.first / group : 0;
     for (int r = 0; r < job.count; ++r) {
-      const std::byte* row = job.from[r];
       auto* to = reinterpret_cast<To*>(job.to + r * job.to_stride);
-      if (row == nullptr) {
+      if (job.from[r] == nullptr) {
         std::memset(to, 0, round_up(width, kStep) * sizeof(To));
-      } else if constexpr (kScaling == Scaling::groups) {
-        const std::byte* scales = job.scales[r];
+        continue;
+      }
+      const std::byte* const row = job.from[r] + job.first * sizeof(From);
+      if constexpr (kScaling == Scaling::groups) {
+        const std::byte* scales = job.scales[r] + first_scale * sizeof(float);
         for (int64_t at = 0; at < width; at += group, scales += sizeof(float)) {
           const auto scale = load_as<float>(scales);
           // One multiplication serves for both factors, unless their product overflows.
@@ -99,7 +103,7 @@ DecodeRows pick_decode_to(DType from, Scaling scaling) {
 }
 
 inline DecodeRows pick_decode(DType from, Scaling scaling, DType to) {
-#if defined(LATENTOPS_BF16_DOT)
+#if defined(LATENTOPS_BF16_PRODUCTS)
   if (to == DType::bf16) return pick_decode_to<Bf16>(from, scaling);
   return compiled<CodecKernels, kBaseIsa>().decode(from, scaling, to);
 #else

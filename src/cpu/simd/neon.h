@@ -25,19 +25,17 @@ LATENTOPS_INLINE Two load_two(const int8_t* from, int64_t at, Whole /*end*/) {
   return {vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts))), vcvtq_f32_s32(vmovl_high_s16(shorts))};
 }
 
-#if defined(LATENTOPS_BF16_DOT)
+#if defined(LATENTOPS_BF16_PRODUCTS)
 #if defined(__clang__)
 #define LATENTOPS_ALLOW_BF16  // Its assembler goes by the function's features.
 #else
 #define LATENTOPS_ALLOW_BF16 ".arch_extension bf16\n\t"
 #endif
 
-// Adds the product of each pair of bf16 with one such pair. Not every compiler offers the intrinsic
-// without a flag for the whole file.
-LATENTOPS_INLINE Vec dot_with_pair(Words pairs, const void* pair, Vec sum) {
-  asm(LATENTOPS_ALLOW_BF16 "bfdot %0.4s, %1.8h, %2.2h[0]"
-      : "+w"(sum)
-      : "w"(pairs), "w"(load_as<float>(pair)));
+// Adds a b^T to a 2 x 2 matrix of fp32, where a and b are 2 x 4 matrices of bf16. All three lie row
+// after row. Not every compiler offers the intrinsic without a flag for the whole file.
+LATENTOPS_INLINE Vec bfmmla(Packed a, Packed b, Vec sum) {
+  asm(LATENTOPS_ALLOW_BF16 "bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
   return sum;
 }
 #endif

@@ -16,9 +16,8 @@
 
 #if defined(LATENTOPS_ISA_AVX512_BF16)
 #define LATENTOPS_ISA_NAME avx512_bf16
-#define LATENTOPS_BASE_ISA avx512
 #define LATENTOPS_ISA_FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16"
-#define LATENTOPS_BF16_DOT
+#define LATENTOPS_BF16_PRODUCTS
 #define LATENTOPS_VECTOR_BYTES 64
 #elif defined(LATENTOPS_ISA_AVX512)
 #define LATENTOPS_ISA_NAME avx512
@@ -30,11 +29,10 @@
 #define LATENTOPS_VECTOR_BYTES 32
 #elif defined(LATENTOPS_ISA_NEON_BF16)
 #define LATENTOPS_ISA_NAME neon_bf16
-#define LATENTOPS_BASE_ISA neon
 #if defined(__clang__)
 #define LATENTOPS_ISA_FEATURES "bf16"
 #endif
-#define LATENTOPS_BF16_DOT
+#define LATENTOPS_BF16_PRODUCTS
 #define LATENTOPS_VECTOR_BYTES 16
 #elif defined(LATENTOPS_ISA_NEON)
 #define LATENTOPS_ISA_NAME neon
@@ -42,10 +40,6 @@
 #else
 #define LATENTOPS_ISA_NAME portable
 #define LATENTOPS_VECTOR_BYTES 16
-#endif
-
-#if !defined(LATENTOPS_BASE_ISA)
-#define LATENTOPS_BASE_ISA LATENTOPS_ISA_NAME
 #endif
 
 #define LATENTOPS_PRAGMA(words) _Pragma(#words)
@@ -74,9 +68,8 @@
 
 LATENTOPS_ISA_BEGIN
 
-// A bf16 extension changes few kernels, and takes the rest from the set that it extends.
 inline constexpr Isa kThisIsa = Isa::LATENTOPS_ISA_NAME;
-inline constexpr Isa kBaseIsa = Isa::LATENTOPS_BASE_ISA;
+inline constexpr Isa kBaseIsa = base_of(kThisIsa);
 
 // Whether the base set's kernel serves, for one that rounds to these types or squares them. Of the
 // extensions, only x86's has instructions for that.

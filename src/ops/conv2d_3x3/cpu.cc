@@ -14,8 +14,11 @@ using namespace cpu;
 // Fewer multiplications are done sooner than another thread could be woken for them.
 constexpr double kCostPerWorker = 2e6;
 
+// Tiles are multiplied in steps of this, which is the fp32 matrix kernel's `mr`.
+constexpr int kTileStep = 4;
+
 // A pitch of an odd number of cache lines spreads rows over all of a cache's sets.
-int64_t spread(int64_t floats) { return (ceil_div(floats, kMaxLanes) | 1) * kMaxLanes; }
+int64_t spread(int64_t floats) { return (ceil_div(floats, gemm::kMaxLanes) | 1) * gemm::kMaxLanes; }
 
 struct Plan {
   Plan(const Args& given, const Context& context, Arena& arena)
@@ -25,8 +28,8 @@ struct Plan {
         across(ceil_div(side_of(given, 2), kTileSide)),
         down(ceil_div(side_of(given, 1), kTileSide)),
         tiles(given.x.shape[0] * down * across),
-        block(std::min(context.tiles[0], round_up(tiles, kRowStep))),
-        channels(std::min(context.tiles[1], round_up(outputs, kMaxPanel))),
+        block(std::min(context.tiles[0], round_up(tiles, kTileStep))),
+        channels(std::min(context.tiles[1], round_up(outputs, gemm::kMaxPanel))),
         bias(arena.take<float>(padded_width(outputs))),
         zeros(arena.take<float>(inputs)),
         transformed(
@@ -37,9 +40,9 @@ struct Plan {
         static_cast<int64_t>(std::clamp<double>(cost / kCostPerWorker, 1, context.threads));
     // Each worker that shares the tiles reads all the weights, so few tiles are shared by channels.
     by_tiles = std::clamp<int64_t>(tiles / block, 1, workers);
-    by_channels = std::min(workers / by_tiles, ceil_div(outputs, kMaxPanel));
-    if (by_tiles * by_channels < workers && by_channels == ceil_div(outputs, kMaxPanel))
-      by_tiles = std::min(workers / by_channels, ceil_div(tiles, kRowStep));
+    by_channels = std::min(workers / by_tiles, ceil_div(outputs, gemm::kMaxPanel));
+    if (by_tiles * by_channels < workers && by_channels == ceil_div(outputs, gemm::kMaxPanel))
+      by_tiles = std::min(workers / by_channels, ceil_div(tiles, kTileStep));
   }
 
   int workers() const { return static_cast<int>(by_tiles * by_channels); }
@@ -70,13 +73,13 @@ class Worker {
         patches_(arena.take<float>(kPoints * patch_stride_)),
         products_(arena.take<float>(kPoints * product_stride_)),
         rows_(arena.take<const std::byte*>(plan.block)),
-        widened_(arena.take<float>(plan.inputs * kMaxPanel)),
+        widened_(arena.take<float>(plan.inputs * gemm::kMaxPanel)),
         gathered_(arena.take<float>(is_dense_ ? 0 : kPoints * plan.inputs)),
         ahead_(arena) {}
 
   void run(const PackedWeights& weights, int64_t number) {
     weights_ = &weights;
-    kernels_ = &tile_kernels(false, weights.isa());
+    kernel_ = &weights.kernel();
     const auto share = [](int64_t items, int64_t part, int64_t parts) {
       return items * part / parts;
     };
@@ -90,7 +93,7 @@ class Worker {
       transform_patches();
       for (int64_t panel = first_panel, panels = 0; panel < end_panel; panel += panels) {
         plan_.check_interrupt();
-        panels = even_share(end_panel - panel, plan_.channels / kernels_->panel_width, 1);
+        panels = even_share(end_panel - panel, plan_.channels / kernel_->max_n, 1);
         multiply(panel, panels, panel + panels < end_panel ? panel + panels : first_panel);
         transform_products(panel, panels);
       }
@@ -140,22 +143,22 @@ class Worker {
   }
 
   // The micro-kernel needs whole vectors, which the last panel may lack.
-  Panel panel_at(int64_t panel, int64_t point) const {
+  const float* panel_at(int64_t panel, int64_t point) const {
     const int64_t channels = weights_->channels_in(panel);
-    const int width = kernels_->panel_width;
+    const int width = kernel_->max_n;
     float* const stored = weights_->at(panel, point);
-    if (channels == width) return {stored, width};
+    if (channels == width) return stored;
     std::fill_n(widened_, plan_.inputs * width, 0);
     for (int64_t c = 0; c < plan_.inputs; ++c)
       std::copy_n(stored + c * channels, channels, widened_ + c * width);
-    return {widened_, width};
+    return widened_;
   }
 
   // While one product is taken, the next one's weights arrive, and a share of the next point's
   // tiles.
   void multiply(int64_t first_panel, int64_t panels, int64_t next_block) {
-    const int width = kernels_->panel_width;
-    const auto rows = static_cast<int>(round_up(count_, kRowStep));
+    const int width = kernel_->max_n;
+    const auto rows = static_cast<int>(round_up(count_, kTileStep));
     for (int64_t point = 0; point < kPoints; ++point) {
       for (int r = 0; r < rows; ++r)
         rows_[r] = reinterpret_cast<const std::byte*>(
@@ -167,17 +170,19 @@ class Worker {
                                               : next_block;
         ahead_.clear();
         ahead_.add(weights_->at(next, p + 1 < panels ? point : next_point),
-                   plan_.inputs * weights_->channels_in(next) * kWordBytes);
+                   plan_.inputs * weights_->channels_in(next) * gemm::kWordBytes);
         const int64_t share = count_ * pitch_ / panels;
-        ahead_.add(patches_ + next_point * patch_stride_ + p * share, share * kWordBytes);
-        const Panel products{products_ + point * product_stride_ + p * plan_.block * width, width};
+        ahead_.add(patches_ + next_point * patch_stride_ + p * share, share * gemm::kWordBytes);
+        const gemm::Panel products{products_ + point * product_stride_ + p * plan_.block * width,
+                                   width};
         if (plan_.inputs == 0) std::fill_n(products.data, rows * width, 0);
-        kernels_->score({.keys = rows_,
-                         .count = rows,
-                         .words = plan_.inputs,
-                         .queries = panel_at(first_panel + p, point),
-                         .scores = products},
-                        ahead_);
+        kernel_->gemm_nt({.a = {rows_},
+                          .b = panel_at(first_panel + p, point),
+                          .c = products,
+                          .m = rows,
+                          .n = {0, width},
+                          .k = plan_.inputs},
+                         ahead_);
       }
     }
   }
@@ -185,7 +190,7 @@ class Worker {
   void transform_products(int64_t first_panel, int64_t panels) const {
     const Tensor& out = plan_.args.out;
     const TransformTile kernel = kernels_for<WinogradKernels>(weights_->isa()).tile(out.dtype);
-    const int64_t width = kernels_->panel_width;
+    const int64_t width = kernel_->max_n;
     for (int64_t t = 0; t < count_; ++t) {
       TileJob job{.stride = product_stride_, .pixels = pixels_of<kTileSide>(out, first_ + t, 0)};
       for (int64_t p = 0; p < panels; ++p) {
@@ -211,7 +216,7 @@ class Worker {
   PrefetchList ahead_;
 
   const PackedWeights* weights_ = nullptr;
-  const TileKernels* kernels_ = nullptr;
+  const gemm::Kernel* kernel_ = nullptr;
   int64_t first_ = 0;  // the block of tiles
   int64_t count_ = 0;
 };

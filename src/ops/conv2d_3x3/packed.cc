@@ -33,7 +33,7 @@ PackedWeights::PackedWeights(const Tensor& weight, float* to, const Context& con
     for (; begin < end; ++begin) transform(weight, begin);
   });
   std::fill_n(label(), outputs_ * kPoints, 0);
-  std::ranges::copy(label_for(outputs_, inputs_, isa_), label());
+  std::ranges::copy(label_for(outputs_, inputs_, isa()), label());
   label()[kPanelWidthAt] = static_cast<float>(width_);
 }
 
@@ -42,11 +42,17 @@ PackedWeights::PackedWeights(const Tensor& packed)
       outputs_(packed.shape[0]),
       inputs_(packed.shape[1] - 1) {
   if (outputs_ == 0) return;
-  const auto expected = label_for(outputs_, inputs_, isa_);
+  const auto expected = label_for(outputs_, inputs_, isa());
   require(is_dense(packed) && std::equal(expected.begin(), expected.end() - 1, label()), "weight",
           "a whole result of pack_conv2d_3x3", "a part of one, or other values");
   const float width = label()[kPanelWidthAt];
-  if (label()[3] != expected[3] || (width != 0 && width != static_cast<float>(width_))) {
+  // An extension packs as the set that it extends does.
+  const auto is_packed_by = [&](Isa other) {
+    return label()[3] == static_cast<float>(other) && base_of(other) == base_of(isa());
+  };
+  if (std::ranges::none_of(std::array{base_of(isa()), Isa::avx512_bf16, Isa::neon_bf16},
+                           is_packed_by) ||
+      (width != 0 && width != static_cast<float>(width_))) {
     refuse(ErrorKind::value, "weight",
            text("weights packed for the instruction set ", latentops::isa()),
            "another's; pack them again");
@@ -55,9 +61,9 @@ PackedWeights::PackedWeights(const Tensor& packed)
 
 void PackedWeights::transform(const Tensor& weight, int64_t panel) const {
   const int64_t channels = channels_in(panel);
-  const auto kernel = kernels_for<WinogradKernels>(isa_).taps;
+  const auto kernel = kernels_for<WinogradKernels>(isa()).taps;
   const Dims& strides = weight.strides;
-  std::array<std::array<float, kMaxPanel>, 9> taps{};
+  std::array<std::array<float, gemm::kMaxPanel>, 9> taps{};
   visit_float(weight.dtype, [&]<class T>(T) {
     for (int64_t input = 0; input < inputs_; ++input) {
       for (int64_t c = 0; c < channels; ++c) {

@@ -1,12 +1,12 @@
-// Transformed weights, as the micro-kernel reads them: [panels, 36, Cin, a panel of output
+// Transformed weights, as the B of the fp32 matrix kernel: [panels, 36, Cin, a panel of output
 // channels]. The last panel may be narrower. A label follows them, in the room of one more input
 // channel.
 #pragma once
 
 #include <cstdint>
 
+#include "cpu/gemm.h"
 #include "cpu/isa.h"
-#include "cpu/tiles.h"
 #include "latentops/runtime.h"
 #include "latentops/tensor.h"
 #include "ops/conv2d_3x3/winograd.h"
@@ -24,7 +24,8 @@ class PackedWeights {
   // Throws Error unless its label has this shape and the active instruction set.
   explicit PackedWeights(const Tensor& packed);
 
-  cpu::Isa isa() const { return isa_; }
+  cpu::Isa isa() const { return level_.isa; }
+  const cpu::gemm::Kernel& kernel() const { return kernel_; }
   int64_t panels() const { return (outputs_ + width_ - 1) / width_; }
   int64_t channels_in(int64_t panel) const {
     return outputs_ - panel * width_ < width_ ? outputs_ - panel * width_ : width_;
@@ -41,8 +42,9 @@ class PackedWeights {
   float* data_;
   int64_t outputs_;
   int64_t inputs_;
-  cpu::Isa isa_ = cpu::active_isa();
-  int64_t width_ = cpu::tile_kernels(false, isa_).panel_width;
+  const cpu::Level& level_ = cpu::active_level();
+  const cpu::gemm::Kernel& kernel_ = cpu::gemm::choose(level_, {});
+  int64_t width_ = kernel_.max_n;
 };
 
 }  // namespace latentops::ops::conv2d_3x3

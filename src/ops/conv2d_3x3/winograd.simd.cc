@@ -1,8 +1,8 @@
 // Each transform is one along the columns, and then the same along the rows.
 #include <algorithm>
 
+#include "cpu/gemm.h"
 #include "cpu/simd/simd.h"
-#include "cpu/tiles.h"
 #include "ops/conv2d_3x3/winograd.h"
 
 LATENTOPS_ISA_BEGIN
@@ -107,24 +107,24 @@ void transform_patch(const PatchJob& job) {
   transform_vectors<T>(rest, kLanes);
 }
 
-// Sixteen rows of kMaxPanel results.
+// Sixteen rows of gemm::kMaxPanel results.
 [[gnu::noinline, maybe_unused]] void find_results(const TileJob& job, float* results) {
   for (int64_t channel = 0; channel < round_up(job.channels, 2 * kLanes); channel += kLanes) {
-    const Spaced<float> pixels{results + channel, kMaxPanel};
+    const Spaced<float> pixels{results + channel, gemm::kMaxPanel};
     both_ways<6, 4, of_products>(Spaced<const float>{job.from + channel, job.stride}, pixels);
   }
 }
 
 template <class T>
 void transform_tile(const TileJob& job) {
-  alignas(Vec) float results[kTileSide * kTileSide * kMaxPanel];
+  alignas(Vec) float results[kTileSide * kTileSide * gemm::kMaxPanel];
   find_results(job, results);
   for (int64_t channel = 0; channel < job.channels; channel += 2 * kLanes) {
     const Two bias = load_two(job.bias, channel, Whole{});
     const int64_t count = std::min(job.channels - channel, 2 * kLanes);
     for (size_t i = 0; i < job.pixels.size(); ++i) {
       if (job.pixels[i] == nullptr) continue;
-      const Two found = load_two(results + i * kMaxPanel, channel, Whole{});
+      const Two found = load_two(results + i * gemm::kMaxPanel, channel, Whole{});
       const Two values = {found.a + bias.a, found.b + bias.b};
       T* const to = reinterpret_cast<T*>(job.pixels[i]) + job.first + channel;
       if constexpr (std::is_same_v<T, float>) {
@@ -153,7 +153,7 @@ struct Trimmed {
 void transform_taps(const TapsJob& job) {
   for (int64_t channel = 0; channel < job.channels; channel += kLanes) {
     const Trimmed points{job, channel};
-    both_ways<3, 6, of_taps>(Spaced<const float>{job.taps + channel, kMaxPanel}, points);
+    both_ways<3, 6, of_taps>(Spaced<const float>{job.taps + channel, gemm::kMaxPanel}, points);
   }
 }
 

@@ -4,6 +4,7 @@
 #include "attention/cpu/workers.h"
 #include "latentops/numbers.h"
 #include "ops/lightning_indexer/best_keys.h"
+#include "ops/lightning_indexer/head_sum.h"
 #include "ops/lightning_indexer/op.h"
 
 namespace latentops::ops::lightning_indexer {
@@ -30,7 +31,11 @@ struct Plan {
     return args.q.dtype == DType::bf16 && (keys == DType::bf16 || keys == DType::uint8);
   }
 
+  // There is only one key head.
+  static int few_rows() { return 0; }
+
   const Args& args;
+  const Level& level = active_level();
   Scoring scoring;
   int heads;
   int block_keys;
@@ -46,42 +51,40 @@ class Worker {
   Worker(const Plan& plan, Arena& arena)
       : plan_(plan),
         scorer_(plan.scoring, plan.heads, plan.block_keys, arena),
-        weight_reader_(plan.weights, 1, arena),
+        weight_decoder_(plan.weights, 1, arena),
         weights_(arena.take<float>(decoded_pitch(plan.heads))),
         spare_state_(arena.take(static_cast<int64_t>(BestKeys::bytes_for(plan.kept)))) {}
 
-  void prepare(const TileKernels& kernels) {
-    kernels_ = &kernels;
-    scorer_.prepare(kernels, false);
-    weight_reader_.prepare(DType::fp32, kernels.isa);
-    scales_.fill(1);
-  }
-
   void list_ahead(const Task& task, const KeyBlock& next, PrefetchList& ahead) const {
-    plan_.footprint.list(next, task.key_head, ahead);
+    plan_.footprint.list(next, task.key_head, 1, ahead);
   }
   std::byte* spare_state() const { return spare_state_; }
 
-  void start(const Task& task) {
+  int block_keys() const { return plan_.block_keys; }
+
+  const gemm::Kernel& start(const Task& task) {
+    if (kernel_ == nullptr) prepare();
     scorer_.pack_queries(task);
-    weight_reader_.point(0, plan_.weights.layout.row(0, token_of(task), 0));
-    weight_reader_.decode(1, weights_, 0);
+    weight_decoder_.point(0, plan_.weights.layout.row(0, token_of(task), 0));
+    weight_decoder_.decode(1, weights_, 0);
+    return *kernel_;
   }
 
   void clear(const Task& /*task*/, std::byte* state) const { BestKeys::make(state, plan_.kept); }
 
-  void add(const Task& task, const KeyBlock& tile, std::byte* state, PrefetchList& ahead) {
+  void add(const Task& task, const KeyBlock& block, std::byte* state, PrefetchList& ahead) {
     OperandRows& keys = scorer_.keys(0);
-    keys.load(tile, 0, true);
-    for (int r = 0; plan_.scoring.keys[0].groups && r < tile.count; ++r)
-      std::memcpy(&scales_[r], keys.reader().scales(r), sizeof(float));
+    keys.load(block, 0, keys.access_for_one_panel(plan_.heads <= kernel_->max_n));
+    for (int r = 0; plan_.scoring.keys[0].groups && r < block.count; ++r)
+      std::memcpy(&scales_[r], keys.decoder().scales(r), sizeof(float));
     std::array<float, kMaxBlockKeys> totals{};
-    scorer_.for_each_panel(task, [&](int first, int rows, int width) {
-      kernels_->add_rectified(scorer_.score(first, width, tile.count, ahead), rows, tile.count,
-                              scales_.data(), weights_ + first, totals.data());
+    scorer_.for_each_panel(task, [&](const PanelRows& panel) {
+      scorer_.gemm_qk(panel, {0, panel.count}, block.count, ahead);
+      head_sum_->add(scorer_.scores(panel), panel.count, block.count, scales_.data(),
+                     weights_ + panel.first, totals.data());
     });
     static_assert(kMaxBlockKeys <= BestKeys::kMaxOffer);
-    BestKeys::at(state).offer(std::span(totals).first(tile.count), tile.first);
+    BestKeys::at(state).offer(std::span(totals).first(block.count), block.first);
   }
 
   static void fold(const Task& /*task*/, std::byte* total, std::byte* state) {
@@ -105,14 +108,25 @@ class Worker {
   }
 
  private:
+  void prepare() {
+    const Isa isa = plan_.level.isa;
+    kernel_ = &gemm::choose(plan_.level,
+                            {plan_.heads, plan_.scoring.keys[0].type, plan_.may_round_to_bf16()});
+    head_sum_ = &kernels_for<HeadSumKernels>(isa);
+    scorer_.prepare(*kernel_, isa, false);
+    weight_decoder_.prepare(DType::fp32, isa);
+    scales_.fill(1);
+  }
+
   int64_t token_of(const Task& task) const {
     return task.first_query + task.first_row / plan_.heads;
   }
 
   const Plan& plan_;
-  const TileKernels* kernels_ = nullptr;
+  const gemm::Kernel* kernel_ = nullptr;
+  const HeadSumKernels* head_sum_ = nullptr;
   Scorer scorer_;
-  RowDecoder weight_reader_;
+  RowDecoder weight_decoder_;
   float* weights_;
   std::byte* spare_state_;
   std::array<float, kMaxBlockKeys> scales_{};

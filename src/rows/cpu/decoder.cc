@@ -81,7 +81,7 @@ void RowDecoder::point_at_slots(int count, const int64_t* slots) {
   }
 }
 
-const std::byte* const* RowDecoder::gathered(int count, int64_t width) {
+const std::byte** RowDecoder::gathered(int count, int64_t width) {
   if (source_.layout.rows_are_contiguous()) return rows_;
   const int64_t bytes = width * size_of(source_.type);
   gather(source_.layout, rows_, count, bytes, dense_);
@@ -92,12 +92,18 @@ const std::byte* const* RowDecoder::gathered(int count, int64_t width) {
 
 void RowDecoder::decode(int count, int64_t width, void* to, int64_t stride) {
   if (width == 0) return;
-  decode_({.from = gathered(count, width),
-           .count = count,
-           .width = width,
+  gathered(count, width);
+  decode({.rows = count, .columns = width}, to, stride);
+}
+
+void RowDecoder::decode(const Piece& piece, void* to, int64_t stride) const {
+  decode_({.from = rows_ + piece.first_row,
+           .count = piece.rows,
+           .first = piece.first_column,
+           .width = piece.columns,
            .factor = factor_,
            .offset = offset_,
-           .scales = scales_,
+           .scales = source_.groups ? scales_ + piece.first_row : nullptr,
            .group_width = source_.groups.width,
            .to = static_cast<std::byte*>(to),
            .to_stride = stride});

@@ -9,6 +9,14 @@
 
 namespace latentops::cpu {
 
+// A rectangle of a batch of rows.
+struct Piece {
+  int first_row = 0;
+  int rows = 0;
+  int64_t first_column = 0;  // a multiple of kScaleGroup
+  int64_t columns = 0;
+};
+
 // Finds a batch of rows of a source, and decodes them. Each thread needs its own.
 class RowDecoder {
  public:
@@ -25,15 +33,18 @@ class RowDecoder {
   void point(int r, const std::byte* row) { rows_[r] = row; }
 
   // Each of these ends the batch. Rows that are not contiguous are gathered first.
-  const std::byte* const* stored(int count) { return gathered(count, source_.width); }
+  const std::byte** stored(int count) { return gathered(count, source_.width); }
   void decode(int count, void* to, int64_t stride) { decode(count, source_.width, to, stride); }
   void decode(int count, int64_t width, void* to, int64_t stride);
+
+  // Any piece of a batch that stored() has ended.
+  void decode(const Piece& piece, void* to, int64_t stride) const;
 
   // Where a row's group scales lie, once the batch has ended.
   const std::byte* scales(int r) const { return scales_[r]; }
 
  private:
-  const std::byte* const* gathered(int count, int64_t width);
+  const std::byte** gathered(int count, int64_t width);
 
   const RowSource& source_;
   const std::byte** rows_;

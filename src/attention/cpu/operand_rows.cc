@@ -1,0 +1,61 @@
+#include "attention/cpu/operand_rows.h"
+
+namespace latentops::cpu {
+
+OperandRows::OperandRows(const RowSource& source, int block_keys, Arena& arena)
+    : source_(source),
+      decoder_(source, block_keys + gemm::kMaxStep, arena),
+      decoded_list_(arena.take<const std::byte*>(block_keys + gemm::kMaxStep)),
+      decoded_(arena.take(block_keys * decoded_pitch(source.width) * gemm::kWordBytes)),
+      zeros_(arena.take(decoded_pitch(source.width) * gemm::kWordBytes)) {}
+
+void OperandRows::prepare(const gemm::Kernel& kernel, Isa isa, bool applies_group_scales) {
+  kernel_ = &kernel;
+  decoder_.prepare(kernel.operand, isa, applies_group_scales);
+  stride_ = decoded_pitch(source_.width, kernel.operand) * size_of(kernel.operand);
+  is_readable_ = kernel.reads(source_.type, source_.width);
+  std::fill_n(zeros_, stride_, std::byte{0});
+}
+
+void OperandRows::load(const KeyBlock& block, int64_t head, Access access, const uint8_t* wanted) {
+  if (source_.width == 0) return;
+  int count = 0;
+  for (const KeyBlock::Run& run : block.runs()) {
+    decoder_.point(count, run.count, run.page, run.row, head);
+    count += run.count;
+  }
+  for (int r = 0; wanted != nullptr && r < count; ++r) {
+    if (wanted[r] == 0) decoder_.point(r, nullptr);
+  }
+  list_ = decoder_.stored(count);
+  access_ = access;
+  is_movable_ = kernel_->any_lanes && access == Access::in_place && wanted == nullptr &&
+                source_.layout.rows_are_contiguous();
+  listed_head_ = head;
+  offset_ = 0;
+  type_ = access == Access::in_place ? source_.type : kernel_->operand;
+  if (access == Access::in_place) {
+    if (wanted != nullptr)
+      std::replace(list_, list_ + count, static_cast<const std::byte*>(nullptr),
+                   static_cast<const std::byte*>(zeros_));
+    pad_list(count);
+  } else if (access == Access::decoded) {
+    decoder_.decode({0, count, 0, source_.width}, decoded_, stride_);
+    list_decoded(count, stride_);
+  }
+}
+
+void OperandRows::list_decoded(int count, int64_t stride) {
+  list_ = decoded_list_;
+  for (int r = 0; r < count; ++r) list_[r] = decoded_ + r * stride;
+  pad_list(count);
+}
+
+void OperandRows::pad_list(int count) {
+  // The row of zeros cannot move with the others.
+  std::fill_n(list_ + count,
+              std::max(kernel_->mr, kernel_->operand == DType::bf16 ? gemm::kMaxStep : 0),
+              is_movable_ ? list_[0] : zeros_);
+}
+
+}  // namespace latentops::cpu

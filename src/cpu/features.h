@@ -1,0 +1,22 @@
+// What a CPU can do, as independent bits.
+#pragma once
+
+#include <cstdint>
+
+namespace latentops::cpu {
+
+using Features = uint32_t;
+
+inline constexpr Features kAvx2 = 1U << 0;    // with FMA and F16C
+inline constexpr Features kAvx512 = 1U << 1;  // F, BW, DQ and VL
+inline constexpr Features kAvx512Bf16 = 1U << 2;
+inline constexpr Features kAmxBf16 = 1U << 3;
+inline constexpr Features kNeon = 1U << 16;
+inline constexpr Features kNeonBf16 = 1U << 17;  // BFMMLA
+
+constexpr bool includes(Features given, Features needed) { return (given & needed) == needed; }
+
+// What this CPU reports. AMX also needs the operating system's permission; see gemm/amx/enable.h.
+Features cpu_features();
+
+}  // namespace latentops::cpu
