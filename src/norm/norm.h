@@ -26,7 +26,7 @@ struct Norm {
   Tensor out{};
   Tensor sum{};  // x + residual
 
-  bool is_plain_rms() const { return !centres && !sum; }
+  bool is_plain_rms() const { return !centres && !residual; }
 
   // What was normalised, for the backward pass.
   const Tensor& saved() const { return sum ? sum : x; }
@@ -62,8 +62,8 @@ namespace cpu {
 
 size_t rms_norm_workspace(const Norm& norm, int threads);
 void rms_norm(const Norm& norm, const Context& context);
-size_t row_norm_workspace(const Norm& norm, int threads);
-void row_norm(const Norm& norm, const Context& context);
+size_t layer_norm_workspace(const Norm& norm, int threads);
+void layer_norm(const Norm& norm, const Context& context);
 size_t group_norm_workspace(const Norm& norm, int threads);
 void group_norm(const Norm& norm, const Context& context);
 size_t norm_gradient_workspace(const Norm& norm, int threads);
@@ -96,15 +96,15 @@ void add_norm_forward(Schema<Args>& schema) {
       DeviceType::cpu,
       [](const Args& args, const Context& context) {
         const Norm norm = kAsNorm(args);
-        (norm.is_plain_rms() ? cpu::rms_norm
-         : norm.groups > 0   ? cpu::group_norm
-                             : cpu::row_norm)(norm, context);
+        (!norm.centres     ? cpu::rms_norm
+         : norm.groups > 0 ? cpu::group_norm
+                           : cpu::layer_norm)(norm, context);
       },
       [](const Args& args, const Context& context) {
         const Norm norm = kAsNorm(args);
-        return (norm.is_plain_rms() ? cpu::rms_norm_workspace
-                : norm.groups > 0   ? cpu::group_norm_workspace
-                                    : cpu::row_norm_workspace)(norm, context.threads);
+        return (!norm.centres     ? cpu::rms_norm_workspace
+                : norm.groups > 0 ? cpu::group_norm_workspace
+                                  : cpu::layer_norm_workspace)(norm, context.threads);
       });
 #ifdef LATENTOPS_HAS_CUDA
   cuda::add_kernel(

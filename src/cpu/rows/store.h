@@ -1,6 +1,7 @@
 // The store kernel: normalise, scale, round, and put the bytes in place.
 #pragma once
 
+#include <limits>
 #include <utility>
 
 #include "cpu/rows.h"
@@ -61,6 +62,37 @@ class Encoder {
   Vec scale_[kVectors];
   Vec offset_[kVectors];
 };
+
+#if LATENTOPS_VECTOR_BYTES > 16 && !defined(LATENTOPS_ISA_AVX512_BF16)
+// The usual case, on x86 without an instruction that rounds to bf16. It is quickest to leave each
+// value in its own lane: the even and the odd values of the words go to two vectors, and back.
+template <class End>
+class Encoder<Bf16, Bf16, true, End> {
+ public:
+  static constexpr int64_t kStep = 2 * kLanes;
+
+  LATENTOPS_INLINE Encoder(const float* gamma, const float* /*scale*/, const float* /*offset*/,
+                           int64_t at, End end)
+      : at_(at), end_(end), gamma_(load_pairs(gamma, at, end)) {
+    // Rounding up could carry a NaN into the sign bit. Only gamma's can have low bits to round.
+    if (any_nan(gamma_.a, gamma_.b)) [[unlikely]] {
+      constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+      gamma_ = {gamma_.a == gamma_.a ? gamma_.a : splat(kNan),
+                gamma_.b == gamma_.b ? gamma_.b : splat(kNan)};
+    }
+  }
+
+  LATENTOPS_INLINE Packed operator()(const Bf16* x, Vec factor) const {
+    const Two pairs = load_pairs(x, at_, end_);
+    return to_bf16_pairs(pairs.a * factor * gamma_.a, pairs.b * factor * gamma_.b);
+  }
+
+ private:
+  int64_t at_;
+  End end_;
+  Two gamma_;
+};
+#endif
 
 // Prefetches the rows to come one after another, since memory is fastest read in order.
 template <class T>
@@ -145,6 +177,36 @@ struct Store {
   using Encode = Encoder<From, To, kNormalises, End>;
   static constexpr int64_t kStep = Encode<Whole>::kStep;
 
+  // Where a vector is half a cache line, streamed rows go a line at a time. With half-written lines
+  // of four scattered rows in its write-combining buffers, a Zen 3 takes three times as long.
+  // Returns how many values it has done.
+  template <StoreMode kMode, class Also>
+  LATENTOPS_INLINE static int64_t lines(const StoreJob& job, const From* x,
+                                        const Vec (&factor)[kRowGroup],
+                                        std::byte* const (&to)[kRowGroup], ReadAhead<From>& ahead,
+                                        Also& also) {
+    const int64_t stride = job.x.stride;
+    const int64_t end = job.width & -(2 * kStep);
+    const float* const gamma = job.gamma;
+    const float* const scale = job.scale;
+    const float* const offset = job.offset;
+    for (int64_t at = 0; at < end; at += 2 * kStep) {
+      ahead.template ask_for<kRowGroup * 2 * kStep>();
+      const Encode<Whole> low(gamma, scale, offset, at, {});
+      const Encode<Whole> high(gamma, scale, offset, at + kStep, {});
+#pragma GCC unroll 4
+      for (int r = 0; r < kRowGroup; ++r) {
+        also(r, at);
+        also(r, at + kStep);
+        const Packed first = low(bytes_after(x, r * stride), factor[r]);
+        const Packed second = high(bytes_after(x, r * stride), factor[r]);
+        put<kMode>(to[r] + at * sizeof(To), first);
+        put<kMode>(to[r] + at * sizeof(To) + kVectorBytes, second);
+      }
+    }
+    return end;
+  }
+
   // The full vectors of kRows rows, column by column. Where neighbouring rows' chunks share a cache
   // line, that order fills the line at once. Calls also(r, at) before each vector.
   // kPlain promises contiguous rows and cached stores.
@@ -166,7 +228,15 @@ struct Store {
       to[r] = job.to[first + r];
       factor[r] = splat(factors[r]);
     }
-    for (int64_t at = 0; at < end; at += kStep) {
+    int64_t at = 0;
+    if constexpr (!kPlain && kRows > 1 && 2 * kVectorBytes == kLineBytes) {
+      if (chunk_stride == kChunkBytes && mode == StoreMode::stream) {
+        at = lines<StoreMode::stream>(job, x, factor, to, ahead, also);
+      } else if (chunk_stride == kChunkBytes && mode == StoreMode::stream_16) {
+        at = lines<StoreMode::stream_16>(job, x, factor, to, ahead, also);
+      }
+    }
+    for (; at < end; at += kStep) {
       ahead.template ask_for<kRows * kStep>();
       const Encode<Whole> encode(gamma, scale, offset, at, {});
       Packed stored[kRows];

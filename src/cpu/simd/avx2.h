@@ -12,12 +12,23 @@ LATENTOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c);
 LATENTOPS_INLINE Vec at_most(Vec value, Vec limit) { return _mm256_min_ps(limit, value); }
 LATENTOPS_INLINE Vec at_least(Vec value, Vec limit) { return _mm256_max_ps(limit, value); }
 
+LATENTOPS_INLINE bool any_nan(Vec a, Vec b) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)) != 0;
+}
+
 LATENTOPS_INLINE Four fold(Vec v) {
   return _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
 }
 
 LATENTOPS_INLINE Vec load(const Fp16* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+
+// Compilers would use vpermps, which is slow on AMD's cores.
+LATENTOPS_INLINE Two load_pairs(const float* row, int64_t at, Whole /*end*/) {
+  const __m256 low = _mm256_loadu2_m128(row + at + 8, row + at);
+  const __m256 high = _mm256_loadu2_m128(row + at + 12, row + at + 4);
+  return {_mm256_shuffle_ps(low, high, 0x88), _mm256_shuffle_ps(low, high, 0xdd)};
 }
 
 // The broadcast is part of the load, so this takes one shuffle and no shift.
@@ -46,10 +57,18 @@ LATENTOPS_INLINE Packed low_shorts(Words a, Words b) {
 }
 
 LATENTOPS_INLINE Packed to_bf16(Vec a, Vec b) {
-  if (_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)) != 0) [[unlikely]] {
+  if (any_nan(a, b)) [[unlikely]] {
     return low_shorts(round_to_bf16(a), round_to_bf16(b));
   }
   return low_shorts(round_number_to_bf16(a), round_number_to_bf16(b));
+}
+
+// Rounds 16 values at once: up if the low half is over one half, or just that and the high half is
+// odd.
+LATENTOPS_INLINE Packed to_bf16_pairs(Vec even, Vec odd) {
+  const auto high = Shorts(_mm256_blend_epi16(Packed(Words(even) >> 16), Packed(odd), 0xaa));
+  const Packed low = _mm256_blend_epi16(Packed(even), Packed(Words(odd) << 16), 0xaa);
+  return Packed(high + (Shorts(_mm256_subs_epu16(low, Packed(~high & 1))) >> 15));
 }
 
 LATENTOPS_INLINE Packed saturate_to_bytes(Ints a, Ints b, Ints c, Ints d) {

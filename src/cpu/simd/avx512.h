@@ -14,6 +14,8 @@ LATENTOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c);
 LATENTOPS_INLINE Vec at_most(Vec value, Vec limit) { return _mm512_min_ps(limit, value); }
 LATENTOPS_INLINE Vec at_least(Vec value, Vec limit) { return _mm512_max_ps(limit, value); }
 
+LATENTOPS_INLINE bool any_nan(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q) != 0; }
+
 LATENTOPS_INLINE Four fold(Vec v) {
   const __m256 eight = _mm512_castps512_ps256(v) + _mm512_extractf32x8_ps(v, 1);
   return _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
@@ -74,15 +76,22 @@ LATENTOPS_INLINE Packed halves(Words a, Words b, uint32_t half) {
 }
 
 // Rounds 32 values at once: up if the low half is over one half, or just that and the high is odd.
+LATENTOPS_INLINE Packed round_high_halves(Packed high, Packed low) {
+  const Packed one = _mm512_set1_epi16(1);
+  const __mmask32 up = _mm512_cmpgt_epu16_mask(low | (high & one), _mm512_set1_epi16(INT16_MIN));
+  return _mm512_mask_add_epi16(high, up, high, one);
+}
+
 LATENTOPS_INLINE Packed to_bf16(Vec a, Vec b) {
-  if (_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q) != 0) [[unlikely]] {
+  if (any_nan(a, b)) [[unlikely]] {
     return halves(round_to_bf16(a), round_to_bf16(b), 0);
   }
-  const Packed one = _mm512_set1_epi16(1);
-  const Packed high = halves(Words(a), Words(b), 1);
-  const Packed rest = halves(Words(a), Words(b), 0) | (high & one);
-  const __mmask32 up = _mm512_cmpgt_epu16_mask(rest, _mm512_set1_epi16(INT16_MIN));
-  return _mm512_mask_add_epi16(high, up, high, one);
+  return round_high_halves(halves(Words(a), Words(b), 1), halves(Words(a), Words(b), 0));
+}
+
+LATENTOPS_INLINE Packed to_bf16_pairs(Vec even, Vec odd) {
+  return round_high_halves(Packed(Words(even) >> 16 | (Words(odd) & 0xffff0000)),
+                           Packed((Words(even) & 0xffff) | Words(odd) << 16));
 }
 #endif
 

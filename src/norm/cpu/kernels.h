@@ -1,4 +1,5 @@
-// The vector kernels of the norms in norm/norm.h. Tables and buffers are fp32, of padded_width().
+// The vector kernels of the norms in norm/norm.h. RMSNorm itself is the row kernel that the fused
+// write uses, in cpu/rows/. Tables and buffers are fp32, of padded_width().
 #pragma once
 
 #include <cstddef>
@@ -21,19 +22,28 @@ struct WrittenRows {
 };
 
 // Whole rows, a group at a time. Each is read from memory once.
-struct RowNormJob {
+struct LayerNormJob {
   Rows x{};
-  Rows residual{};  // with `sum`, or neither
+  DType type = DType::none;
   WrittenRows out{};
-  WrittenRows sum{};
   int count = 0;  // at most kRowGroup
   int64_t width = 0;
   const float* weight = nullptr;
   const float* bias = nullptr;
-  bool centres = false;
   double epsilon = 0;
   bool streams = false;     // only for rows of whole, aligned cache lines
   float* buffer = nullptr;  // kRowGroup rows
+};
+
+// sum = x + residual, in rows [first, first + count). 16-bit sums also go to `unrounded`, in fp32.
+struct AddJob {
+  Rows x{};
+  Rows residual{};
+  WrittenRows sum{};
+  float* unrounded = nullptr;  // dense rows, each of which may spill into the next before that is written
+  int first = 0;
+  int count = 0;
+  int64_t width = 0;
 };
 
 // For each column of some rows, adds the sums of x - pivot and of its square, in float64.
@@ -76,7 +86,8 @@ template <class Job>
 using NormKernel = void (*)(const Job& job);
 
 struct NormKernels {
-  NormKernel<RowNormJob> (*rows)(DType type, Activation activation);
+  NormKernel<AddJob> (*add)(DType type);
+  NormKernel<LayerNormJob> (*layer_norm)(DType type, Activation activation);
   NormKernel<ColumnSumsJob> (*column_sums)(DType type);
   NormKernel<ColumnNormJob> (*columns)(DType type, Activation activation);
   NormKernel<NormGradientJob> (*gradient)(Activation activation);

@@ -1,21 +1,32 @@
 #include "norm/cpu/kernels.h"
+#include "norm/cpu/simd/add.h"
 #include "norm/cpu/simd/columns.h"
 #include "norm/cpu/simd/gradient.h"
-#include "norm/cpu/simd/rows.h"
+#include "norm/cpu/simd/layer_norm.h"
 
 LATENTOPS_ISA_BEGIN
 namespace {
 
-// Only the activations that some operator pairs with each kind of norm are built.
-NormKernel<RowNormJob> pick_rows(DType type, Activation activation) {
-  return visit_float(type, [&]<class T>(T) -> NormKernel<RowNormJob> {
+NormKernel<AddJob> pick_add(DType type) {
+  return visit_float(type, [&]<class T>(T) -> NormKernel<AddJob> {
     if constexpr (kIsInherited<T>) {
-      return compiled<NormKernels, kBaseIsa>().rows(type, activation);
+      return compiled<NormKernels, kBaseIsa>().add(type);
+    } else {
+      return AddRows<T>::run;
+    }
+  });
+}
+
+// Only the activations that some operator pairs with each kind of norm are built.
+NormKernel<LayerNormJob> pick_layer_norm(DType type, Activation activation) {
+  return visit_float(type, [&]<class T>(T) -> NormKernel<LayerNormJob> {
+    if constexpr (kIsInherited<T>) {
+      return compiled<NormKernels, kBaseIsa>().layer_norm(type, activation);
     } else {
       if (activation == Activation::silu) no_kernel_for("silu after a row's norm");
-      return activation == Activation::gelu        ? NormRows<T, Activation::gelu>::run
-             : activation == Activation::gelu_tanh ? NormRows<T, Activation::gelu_tanh>::run
-                                                   : NormRows<T, Activation::none>::run;
+      return activation == Activation::gelu        ? LayerNormRows<T, Activation::gelu>::run
+             : activation == Activation::gelu_tanh ? LayerNormRows<T, Activation::gelu_tanh>::run
+                                                   : LayerNormRows<T, Activation::none>::run;
     }
   });
 }
@@ -52,7 +63,8 @@ NormKernel<NormGradientJob> pick_gradient(Activation activation) {
   });
 }
 
-constexpr NormKernels kNormKernels = {pick_rows, pick_column_sums, pick_columns, pick_gradient};
+constexpr NormKernels kNormKernels = {pick_add, pick_layer_norm, pick_column_sums, pick_columns,
+                                      pick_gradient};
 
 }  // namespace
 LATENTOPS_ISA_END

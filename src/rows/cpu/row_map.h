@@ -20,7 +20,7 @@ class RowMap {
     int count = 0;
     std::array<Rows, kInputs> inputs;
     StoreJob store;
-    float* buffer = nullptr;  // as many fp32 rows
+    float* buffer = nullptr;  // as many fp32 rows, and room for a few vectors after them
   };
 
   RowMap(const std::array<const Tensor*, kInputs>& inputs, const Tensor& out, int threads)
@@ -83,8 +83,8 @@ class RowMap {
   auto lay_out(const Walk& walk, Arena& arena, Batch& batch,
                std::index_sequence<kEach...> /*inputs*/) const {
     batch.store.width = width_;
-    batch.store.spare = arena.take(row_bytes_);
-    batch.buffer = arena.take<float>(batch_ * width_);
+    batch.store.spare = arena.take(width_ * int64_t{sizeof(float)});
+    batch.buffer = arena.take<float>(batch_ * width_ + padded_width(1));
     return std::array{RowReader(inputs_[kEach]->dtype, width_, walk.stride(kEach + 1),
                                 byte_stride(*inputs_[kEach], -1), rows_, batch_, arena)...};
   }
