@@ -8,7 +8,7 @@ if(SKBUILD_SABI_COMPONENT)
 endif()
 # It links the shared library, so that Python, C and C++ in one process share one registry and pool.
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${stable_abi}
-  call.cc graph.cc kit.cc module.cc options.cc schema.cc tables.cc tensors.cc torch.cc)
+  call.cc dispatcher.cc graph.cc kit.cc module.cc options.cc schema.cc tables.cc tensors.cc torch.cc)
 get_target_property(nanobind_library _native LINK_LIBRARIES)
 foreach(target _native ${nanobind_library})
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${LATENTOPS_UNITY})

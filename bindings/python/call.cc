@@ -58,11 +58,12 @@ class PythonCall {
     }
   }
 
-  nb::object run() {
+  nb::object run(bool has_every_output) {
     const bool stands_in_for_torch = torch_ != nullptr && entry_ == Entry::direct;
     if (declined_ || (stands_in_for_torch && torch_->is_recording())) return nb::not_implemented();
-    const bool is_tracked = stands_in_for_torch && torch_->tracks_any(torch_floats_.all());
-    if ((is_tracked && torch_->has_gradient(call_.op().name)) ||
+    const bool is_tracked =
+        torch_ != nullptr && may_decline() && torch_->tracks_any(torch_floats_.all());
+    if ((is_tracked && (entry_ == Entry::autograd || torch_->has_gradient(call_.op().name))) ||
         (stands_in_for_torch && needs_casts()))
       return nb::not_implemented();
     allocate_outputs();
@@ -84,6 +85,7 @@ class PythonCall {
     if (is_on_cuda() && has_foreign_tensor_) hold_tensors();
     count_writes();
     if (join_graph.is_valid()) join_graph();
+    if (has_every_output) add_empty_outputs();
     return results();
   }
 
@@ -94,6 +96,8 @@ class PythonCall {
     bool is_buffer = false;  // still to be turned into the first tensor's kind
   };
 
+  bool may_decline() const { return entry_ == Entry::direct || entry_ == Entry::autograd; }
+
   void count_writes() const {
     if (!torch_written_.all().empty()) torch_->bump_versions(torch_written_.all());
   }
@@ -101,7 +105,7 @@ class PythonCall {
   void set_tensor(const Argument& argument, nb::handle value, bool is_new = false) {
     auto& view = call_.field<Tensor>(argument);
     try {
-      Viewed viewed = view_tensor(value, values_[0], view);
+      Viewed viewed = view_tensor(value, values_[0], view, !is_new && entry_ != Entry::autograd);
       is_long_ |=
           argument.role == Role::input && static_cast<uint64_t>(view.elements()) > kShortCall;
       if (viewed.keep_alive.is_valid()) kept_.push_back(std::move(viewed.keep_alive));
@@ -109,7 +113,7 @@ class PythonCall {
       if (viewed.torch == nullptr || is_new) return;
       torch_ = viewed.torch;
     } catch (const Unusable& why) {
-      declined_ = why.is_for_dispatcher && entry_ == Entry::direct && !is_new;
+      declined_ = why.is_for_dispatcher && may_decline() && !is_new;
       if (declined_) return;
       why.raise(call_, argument);
     }
@@ -160,11 +164,10 @@ class PythonCall {
 
   std::span<Output> outputs() { return std::span(outputs_).first(output_count_); }
 
-  // None if we cannot make one of that kind. The first way takes a third of the time.
+  // None if we cannot make one of that kind. torch's are the most common, and take no Python.
   nb::object new_like_first(const TensorSpec& spec) {
-    const bool is_twin = spec.dtype == first().dtype && spec.shape == first().shape &&
-                         first().strides == dense_strides(spec.shape);
-    if (is_twin && Torch::of(values_[0]) != nullptr) return torch_->empty_like(values_[0]);
+    if (const Torch* torch = Torch::of(values_[0]))
+      return torch->new_empty(values_[0], first(), spec);
     nb::list shape;
     for (const int64_t size : spec.shape) shape.append(size);
     const nb::object allocate = results_module().attr("allocate");
@@ -191,6 +194,18 @@ class PythonCall {
       }
       if (output.is_buffer) output.object = new_dlpack_buffer(specs[i]);
       set_tensor(*output.argument, output.object, true);
+    }
+  }
+
+  void add_empty_outputs() {
+    for (Output& output : outputs()) {
+      if (!output.object.is_none()) continue;
+      const OutputRule& rule = output.argument->rule;
+      const Argument& like = call_.op().arguments[rule.like];
+      const DType type = rule.dtype != DType::none ? rule.dtype
+                         : like.is_tensor()        ? call_.field<Tensor>(like).dtype
+                                                   : call_.field<DType>(like);
+      output.object = new_like_first({type != DType::none ? type : first().dtype, {0}});
     }
   }
 
@@ -239,7 +254,8 @@ class PythonCall {
 
 }  // namespace
 
-nb::object call_operator(const Operator& op, const nb::args& values, Entry entry) {
+nb::object call_operator(const Operator& op, const nb::args& values, Entry entry,
+                         bool has_every_output) {
   if (values.size() != op.arguments.size()) {
     throw Error(ErrorKind::type, "[" + std::string(op.name) + "] arguments: expected " +
                                      std::to_string(op.arguments.size()) + ", got " +
@@ -248,7 +264,7 @@ nb::object call_operator(const Operator& op, const nb::args& values, Entry entry
   PythonCall call(op, values, entry);
   return parking_at_exit([&] {
     call.read_arguments();
-    return call.run();
+    return call.run(has_every_output);
   });
 }
 

@@ -8,6 +8,7 @@
 
 #include "call.h"
 #include "cuda/clock.h"
+#include "dispatcher.h"
 #include "gil.h"
 #include "graph.h"
 #include "kit.h"
@@ -106,6 +107,7 @@ NB_MODULE(_native, module) {
   module.def("streaming", streaming);
   module.def("set_streaming", set_streaming);
   bind_tables(module);
+  bind_dispatcher(module);
   bind_kit(module);
   bind_graph(module);
 }

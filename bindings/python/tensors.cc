@@ -96,12 +96,12 @@ nb::object export_torch(const Torch& torch, nb::handle object, Tensor& view) {
   return exported;
 }
 
-nb::object view_torch(const Torch& torch, nb::handle object, Tensor& view) {
+nb::object view_torch(const Torch& torch, nb::handle object, Tensor& view, bool may_be_negated) {
   const auto without_memory = [&] {
     return Unusable{ErrorKind::type, "a tensor with memory of its own", class_name(object), true};
   };
   if (torch.has_own_dispatch(object)) throw without_memory();
-  if (torch.is_negated(object)) {
+  if (may_be_negated && torch.is_negated(object)) {
     throw Unusable{ErrorKind::value, "plain memory (call resolve_neg() first)", "a negated view"};
   }
   // Asking first would slow every call.
@@ -179,14 +179,14 @@ nb::handle streams_module() {
   return module;
 }
 
-Viewed view_tensor(nb::handle object, nb::handle first, Tensor& view) {
+Viewed view_tensor(nb::handle object, nb::handle first, Tensor& view, bool may_be_negated) {
   if (PyObject_TypeCheck(object.ptr(), ndarray_type)) {
     view_numpy(object, view);
     return {};
   }
   try {
     if (const Torch* torch = Torch::of(object)) {
-      return {.torch = torch, .keep_alive = view_torch(*torch, object, view)};
+      return {.torch = torch, .keep_alive = view_torch(*torch, object, view, may_be_negated)};
     }
     if (!nb::hasattr(object, "__dlpack__")) throw Unusable{ErrorKind::type, "", class_name(object)};
     const nb::object exported = parking_at_exit([&] {

@@ -31,7 +31,7 @@ struct Viewed {
 };
 
 // Fills in `view`, or throws Unusable. `first` is the call's first tensor, which picks its stream.
-Viewed view_tensor(nb::handle object, nb::handle first, Tensor& view);
+Viewed view_tensor(nb::handle object, nb::handle first, Tensor& view, bool may_be_negated = true);
 
 nb::handle streams_module();
 

@@ -81,6 +81,8 @@ Torch::Torch(nb::handle module)
       get_num_threads_(module.attr("get_num_threads")),
       export_(helper("export")),
       empty_like_(module.attr("empty_like")),
+      new_empty_name_(interned("new_empty")),
+      module_(nb::borrow(module)),
       differentiable_(helper("differentiable")),
       is_any_autocast_on_(module.attr("_C").attr("_is_any_autocast_enabled")),
       autocast_type_(helper("autocast_type")) {
@@ -112,6 +114,23 @@ const Torch* Torch::of(nb::handle object) {
   }
   auto* type = reinterpret_cast<PyTypeObject*>(torch->tensor_type_.ptr());
   return PyObject_TypeCheck(object.ptr(), type) ? torch : nullptr;
+}
+
+nb::object Torch::new_empty(nb::handle like, const Tensor& view, const TensorSpec& spec) const {
+  const bool has_its_type = spec.dtype == view.dtype;
+  if (has_its_type && spec.shape == view.shape && view.strides == dense_strides(spec.shape))
+    return empty_like_(like);
+  nb::list shape;
+  for (const int64_t size : spec.shape) shape.append(size);
+  return parking_at_exit([&] {
+    // torch takes a while to parse each argument, so it gets as few as will do.
+    if (has_its_type)
+      return spec.shape.rank() == 1 ? like.attr(new_empty_name_)(spec.shape[0])
+                                    : like.attr(new_empty_name_)(shape);
+    const std::string_view type = traits_of(spec.dtype).long_name;
+    return like.attr(new_empty_name_)(
+        shape, nb::arg("dtype") = module_.attr(nb::str(type.data(), type.size())));
+  });
 }
 
 bool Torch::is_negated(nb::handle tensor) const { return is_neg_(tensor).is(nb::handle(Py_True)); }

@@ -24,7 +24,8 @@ class Torch {
   // Without it: a capsule, and the name of the real type if the capsule says int8 in its place.
   nb::object to_capsule(nb::handle tensor) const { return export_(tensor); }
 
-  nb::object empty_like(nb::handle tensor) const { return empty_like_(tensor); }
+  // A dense tensor on the device of `like`, of which `view` is the view.
+  nb::object new_empty(nb::handle like, const Tensor& view, const TensorSpec& spec) const;
 
   // DLPack leaves out the sign of a lazily negated view.
   bool is_negated(nb::handle tensor) const;
@@ -72,6 +73,8 @@ class Torch {
   nb::object get_num_threads_;
   nb::object export_;
   nb::object empty_like_;
+  nb::object new_empty_name_;
+  nb::object module_;
   nb::object differentiable_;
   nb::object is_any_autocast_on_;
   nb::object autocast_type_;

@@ -6,11 +6,12 @@ The default overload returns the outputs, with an empty tensor for each that was
 
 import json
 import math
+import operator
 import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -30,6 +31,15 @@ os.register_at_fork(
 )
 _OPTION_TYPES = {"real": "float", "integer": "int", "flag": "bool", "choice": "str"}
 _DEVICE_KERNEL = "CompositeExplicitAutograd"  # every device, so that the errors are ours
+_NEGATIVE = torch._C.DispatchKeySet(torch._C.DispatchKey.Negative)
+# The bits of the keys that ordinary tensors have, when no mode or transform is active.
+_PLAIN_KEYS = reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
+        for name in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA")
+    ),
+)
 _AUTOCAST_KEYS = {
     "cpu": torch._C.DispatchKey.AutocastCPU,
     "cuda": torch._C.DispatchKey.AutocastCUDA,
@@ -87,12 +97,18 @@ class _Overload:
         name = schema.name + ".out" * fills
         _LIBRARY.define(name + self._signature(), tags=[torch.Tag.pt2_compliant_tag])
         self.op = getattr(getattr(torch.ops.latentops, schema.name), "out" if fills else "default")
-        _LIBRARY.impl(name, self.run, _DEVICE_KERNEL)
-        _LIBRARY.impl(name, self.run_with_autograd, "Autograd", with_keyset=True)
+        on_device: Callable[..., Any] = self.fill
+        with_autograd: Callable[..., Any] = self.run_with_autograd
+        if not fills:
+            on_device = _native.device_kernel(schema.name, self.defaults)
+            with_autograd = _native.autograd_kernel(
+                schema.name, self.defaults, _PLAIN_KEYS, with_autograd
+            )
+        _LIBRARY.impl(name, on_device, _DEVICE_KERNEL)
+        _LIBRARY.impl(name, with_autograd, "Autograd", with_keyset=True)
         for device, key in {} if fills else _AUTOCAST_KEYS.items():
             _LIBRARY.impl(name, partial(self.run_with_autocast, device), key.name)
-        # torch's own handling of negated views fails halfway through a write. We refuse them.
-        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Negative")
+        _LIBRARY.impl(name, self.run_with_negated_views, "Negative", with_keyset=True)
         torch.library.register_fake(f"latentops::{name}", self.run_fake, lib=_LIBRARY)
 
     def _signature(self) -> str:
@@ -111,21 +127,20 @@ class _Overload:
         targets = tuple(out.get(output.name) for output in self.schema.outputs)
         return values[: len(self.schema.inputs)] + targets
 
-    def _returned(self, results: Any, values: Sequence[Any]) -> Any:
-        if self.fills or results is None:
-            return None
-        if not isinstance(results, tuple):
-            return results
-        pairs = zip(results, self.schema.outputs, strict=True)
-        return tuple(_empty_output(o, values) if got is None else got for got, o in pairs)
-
     def _written(self, values: Sequence[Any]) -> dict[str, torch.Tensor]:
         named = zip(self.arguments, values, strict=True)
         return {a.name: v for a, v in named if a.role in ("updated", "output") and v is not None}
 
-    def run(self, *given: Any, **out: Any) -> Any:
-        values = self._values(given, out)
-        return self._returned(self.kernel(*values), values)
+    def fill(self, *given: Any, **out: Any) -> None:
+        self.kernel(*self._values(given, out))
+
+    def run_with_negated_views(self, keys: torch.DispatchKeySet, *given: Any, **out: Any) -> Any:
+        """Pass them on to be refused: torch's own handling fails halfway through a write.
+
+        A fallthrough would do the same, but would hide the key from the step for autograd.
+        """
+        with torch._C._ExcludeDispatchKeyGuard(_NEGATIVE):
+            return self.op.redispatch(keys - _NEGATIVE, *given, **out)
 
     def run_with_autocast(self, device: str, *given: Any) -> Any:
         types = [_eager.type_name(v.dtype) if isinstance(v, torch.Tensor) else "" for v in given]
@@ -136,8 +151,8 @@ class _Overload:
 
     def run_with_autograd(self, keys: torch.DispatchKeySet, *given: Any, **out: Any) -> Any:
         values = self._values(given, out)
-        if (results := self.direct(*values)) is not NotImplemented:
-            return self._returned(results, values)
+        if self.fills and self.direct(*values) is not NotImplemented:
+            return None
         read = {a.name: v for a, v in zip(self.arguments, values, strict=True) if a.role == "input"}
 
         def below_autograd() -> Any:
