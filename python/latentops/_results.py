@@ -9,7 +9,7 @@ import numpy as np
 
 from latentops import _native
 
-_LONG_NAMES = {name: traits["long_name"] for name, traits in _native.TYPES.items()}
+_LONG_NAMES: dict[str, str] = {name: traits["long_name"] for name, traits in _native.TYPES.items()}
 _SHORT_NAMES = {long: short for short, long in _LONG_NAMES.items()}
 _LINE_BYTES = 64
 

@@ -18,13 +18,15 @@ LATENTOPS_REAL_FUNCTION Real small_exp_of_minus(Real x, float offset) {
   return fma(power, low_bits_as_exponent(shifted), filled(offset * 0x1p-64F));
 }
 
-// 2^f for |f| <= 1/2, within 2e-7. It is exactly 1 at 0.
-LATENTOPS_REAL_FUNCTION Real two_to_the_fraction(Real f) {
-  Real power = fma(f, filled(1.3264727e-3F), filled(9.6715130e-3F));
-  power = fma(power, f, filled(5.5507337e-2F));
-  power = fma(power, f, filled(2.4022242e-1F));
-  power = fma(power, f, filled(6.9314698e-1F));  // NOLINT(modernize-use-std-numbers): fitted
-  return fma(power, f, filled(1));
+// 2^f * scale for |f| <= 1/2, within 2e-7. It is exactly `scale` at 0. That is a constant power of
+// two, which the compiler folds into the coefficients.
+LATENTOPS_REAL_FUNCTION Real two_to_the_fraction(Real f, float scale = 1) {
+  Real power = fma(f, filled(1.3264727e-3F * scale), filled(9.6715130e-3F * scale));
+  power = fma(power, f, filled(5.5507337e-2F * scale));
+  power = fma(power, f, filled(2.4022242e-1F * scale));
+  power =
+      fma(power, f, filled(6.9314698e-1F * scale));  // NOLINT(modernize-use-std-numbers): fitted
+  return fma(power, f, filled(scale));
 }
 
 LATENTOPS_REAL_FUNCTION Real within(Real x, float least, float most) {

@@ -139,9 +139,9 @@ struct Kernel {
   // total = total * keep[n] + other * take[n].
   void (*combine)(Sums total, const float* keep, Sums other, const float* take, int n,
                   int64_t m) = nullptr;
-  // Row n of `to` becomes column n of the sums, times factor[n]; or zeros, where that is 0. Both
-  // sizes may be rounded up to whole vectors.
-  void (*unpack)(Sums sums, const float* factor, int n, int64_t m, float* to,
+  // Row n of `to` becomes column n of the sums, divided by divisor[n]; or zeros, where that is 0.
+  // Both sizes may be rounded up to whole vectors.
+  void (*unpack)(Sums sums, const float* divisor, int n, int64_t m, float* to,
                  int64_t pitch) = nullptr;
 
   // A thread's set-up before its products, and the clean-up after them; see ThreadSetup.

@@ -177,7 +177,7 @@ TEST_P(Gemm, TnMatchesFloat64WhenCombinedAndUnpacked) {
         exact[i].assign(n.width, ExactRow(a.width));
       }
       for (const int i : {0, 0, 1}) add_a_product(kernel, a, n, sums[i], exact[i], random);
-      const Array factors = dense_random(DType::fp32, {3, n.width}, random);  // keep, take, unpack
+      const Array factors = dense_random(DType::fp32, {3, n.width}, random);  // keep, take, divisor
       const int end = n.lanes.first + n.lanes.count;
       kernel.combine(sums[0], floats(factors), sums[1], floats(factors) + n.width, end, a.width);
       const Array out(DType::fp32, {n.width, pitch});
@@ -187,9 +187,9 @@ TEST_P(Gemm, TnMatchesFloat64WhenCombinedAndUnpacked) {
         for (int64_t i = 0; i < a.width; ++i) {
           Exact sum{0, exact[0][j][i].size + exact[1][j][i].size};
           for (const int part : {0, 1})
-            sum.value += exact[part][j][i].value * factors.get(part * n.width + j) *
-                         factors.get(2 * n.width + j);
-          ASSERT_TRUE(is_the_sum(out.get(j * pitch + i), sum)) << " at " << i << ", " << j;
+            sum.value += exact[part][j][i].value * factors.get(part * n.width + j);
+          ASSERT_TRUE(is_the_sum(out.get(j * pitch + i) * factors.get(2 * n.width + j), sum))
+              << " at " << i << ", " << j;
         }
       }
     });
@@ -202,7 +202,7 @@ TEST_P(Gemm, ALevelTakesItsOwnBf16Kernel) {
                   : GetParam() == "avx512_bf16" ? "bf16 dot"
                   : GetParam() == "neon_bf16"   ? "bfmmla"
                                                 : "vector");
-  EXPECT_EQ(gemm::choose(cpu::active_level(), {4, DType::bf16, true}).name, "few rows");
+  EXPECT_EQ(gemm::choose(cpu::active_level(), {3, DType::bf16, true}).name, "few rows");
   for_each_kernel([](const gemm::Kernel& kernel) { EXPECT_GT(kernel.peak_probe(10), 0); });
 }
 

@@ -1,7 +1,5 @@
 """Attention from Python, against torch in float64: eager, compiled and exported."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from torch._inductor.utils import run_and_get_code

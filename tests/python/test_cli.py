@@ -6,8 +6,8 @@ import pytest
 
 import latentops as lo
 from latentops import _dispatch
-from latentops.cli import demo, main, selftest, selftest_cache, selftest_rows
 from latentops._devices import Cpu
+from latentops.cli import demo, main, selftest, selftest_cache, selftest_rows
 from support import BUILT_INS, run
 
 

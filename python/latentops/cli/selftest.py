@@ -11,9 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from latentops import _ascend, _reference
+from latentops._devices import Case, Cpu, Cuda, Device, Npu, UnavailableError
 from latentops._reference import Array
 from latentops.cli import selftest_cache, selftest_rows
-from latentops._devices import Case, Cpu, Cuda, Device, Npu, UnavailableError
 from latentops.cli.samples import PRECISION, sample, step
 
 BATCH, LENGTH, PAGES, PAGE_SIZE, ROTARY = 2, 131, 6, 128, 64

@@ -7,8 +7,8 @@ import numpy as np
 
 import latentops as lo
 from latentops import _reference
-from latentops._reference import Array
 from latentops._devices import Case, Device
+from latentops._reference import Array
 from latentops.cli.samples import sample, step
 
 PAGES, PAGE_SIZE, LATENT, ROW = 40, 16, 512, 576

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from latentops import _dispatch, _reference
+from latentops._devices import Device
 from latentops._reference import Array
 from latentops._schema import Schema, unpack
-from latentops._devices import Device
 from latentops.cli.samples import PRECISION, sample, step
 
 EPSILON = 1e-5  # every norm's default

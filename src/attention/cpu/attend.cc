@@ -188,10 +188,8 @@ class AttendWorker {
   void finish(const Task& task, std::byte* total) const {
     scorer_.for_each_panel(task, [&](const PanelRows& panel) {
       const PanelState own(total, panel, plan_.pitch);
-      const float* const sum = own.stats.sum;
-      std::array<float, gemm::kMaxPanel> factors;  // A query that has seen nothing gets zeros.
-      for (int r = 0; r < panel.width; ++r) factors[r] = 1 / (sum[r] == 0 ? kInfinity : sum[r]);
-      kernel_->unpack(own.sums, factors.data(), panel.count, plan_.columns, results_, plan_.pitch);
+      // A query that has seen nothing has a sum of 0, and gets zeros.
+      kernel_->unpack(own.sums, own.stats.sum, panel.count, plan_.columns, results_, plan_.pitch);
       StoreJob job;
       job.x = fp32_rows(results_, plan_.pitch);
       job.width = plan_.columns;

@@ -52,9 +52,9 @@ void OperandRows::list_decoded(int count, int64_t stride) {
 }
 
 void OperandRows::pad_list(int count) {
-  // The row of zeros cannot move with the others.
-  std::fill_n(list_ + count,
-              std::max(kernel_->mr, kernel_->operand == DType::bf16 ? gemm::kMaxStep : 0),
+  // A row of zeros could not move to another head. The few-rows kernel needs none: it only scores
+  // the padding, and the softmax masks those scores.
+  std::fill_n(list_ + count, is_movable_ ? kernel_->mr : gemm::kMaxStep,
               is_movable_ ? list_[0] : zeros_);
 }
 

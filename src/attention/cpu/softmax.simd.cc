@@ -13,22 +13,24 @@ static_assert(kChains == kKeyStep);
 class ExpOfNegative {
  public:
   LATENTOPS_INLINE explicit ExpOfNegative(float unit)
-      : to_base_2_(splat(unit * std::numbers::log2e_v<float>)), least_(splat(-69 / unit)) {}
+      : to_base_2_(splat(unit * std::numbers::log2e_v<float>)),
+        least_(-kLeastExponent / to_base_2_) {}
 
   LATENTOPS_INLINE Real operator()(Real x) const {
-    // Adding this rounds to a whole number, and leaves it in the low bits as a biased exponent.
-    const Real rounder = filled(0x1.8p23F + 127);
+    x = at_least(x, filled(least_));
+    // Adding this rounds to a whole number n, and leaves n + 100 in the low bits. As the exponent
+    // of a float that is 2^(n - 27), or 0 at the least n. So no comparison has to make the zeros.
+    const Real rounder = filled(0x1.8p23F + kLeastExponent);
     const Real whole = fma(x, filled(to_base_2_), rounder);
     const Real fraction = fma(x, filled(to_base_2_), rounder - whole);
-    Real power = two_to_the_fraction(fraction) * low_bits_as_exponent(whole);
-#pragma GCC unroll 4
-    for (int i = 0; i < kChains; ++i) power.v[i] = x.v[i] < least_ ? Vec{} : power.v[i];
-    return power;
+    return two_to_the_fraction(fraction, 0x1p27F) * low_bits_as_exponent(whole);
   }
 
   LATENTOPS_INLINE Vec operator()(Vec x) const { return (*this)(filled(x)).v[0]; }
 
  private:
+  static constexpr float kLeastExponent = 100;
+
   Vec to_base_2_;
   Vec least_;
 };

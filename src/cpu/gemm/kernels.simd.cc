@@ -19,6 +19,8 @@ namespace {
 constexpr int kPanelWidth = kPanelVectors * kLanes;
 static_assert(kLanes <= gemm::kMaxLanes && gemm::kMaxPanel % kPanelWidth == 0);
 
+// The thresholds between kernels have been timed for avx2 and portable. The others follow from
+// those and from counts of instructions.
 #if defined(LATENTOPS_ISA_AVX512_BF16)
 constexpr std::array<gemm::Kernel, 2> kGemmKernels = {{
     {.name = "amx",
@@ -65,7 +67,7 @@ constexpr std::array<gemm::Kernel, 1> kGemmKernels = {{
      .nr = kLanes,
      .kr = 4,
      .max_n = kPanelWidth,
-     .wins_from = 9,
+     .wins_from = 5,
      .tn_input = gemm::TnInput::packed,
      .pack_b = pack_b_in_quads,
      .pack_a = Interleave<4, 4>::pack,
@@ -76,18 +78,19 @@ constexpr std::array<gemm::Kernel, 1> kGemmKernels = {{
      .peak_probe = mmla_peak_probe},
 }};
 #else
+// The few-rows kernel has a lower rate than the vector kernel, but wastes no lanes. On Zen 3 that
+// is 85% with avx2, and 70% with portable.
+constexpr int kVectorsWinFrom = kThisIsa == Isa::portable ? 4 : kThisIsa == Isa::neon ? 5 : 13;
+
 constexpr std::array<gemm::Kernel, 2> kGemmKernels = {{
     {.name = "vector",
      .mr = kShortest,
      .nr = kLanes,
      .kr = 1,
      .max_n = kPanelWidth,
-     // On Zen 3 the few-rows kernel reaches 85% of this one's rate, but wastes no lanes.
-     .wins_from = kLanes > 4 ? 13 : 9,
-     // One vector of n needs a load for each multiply-add, and a decoded copy of A.
-     .wins_from_on_halves = kLanes == 16  ? 17
-                            : kLanes == 8 ? 13
-                                          : 9,
+     .wins_from = kVectorsWinFrom,
+     // A single vector of n takes a load for each multiply-add, and a decoded copy of A.
+     .wins_from_on_halves = kLanes == 16 ? 17 : kVectorsWinFrom,
      // AVX-512 computes faster than Intel's L2 takes such a copy in and gives it back. On Zen 3,
      // whose L2 keeps up, decoding twice costs 12 to 17%.
      .decodes_in_pieces = kLanes == 16,

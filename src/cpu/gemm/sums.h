@@ -6,10 +6,14 @@
 
 LATENTOPS_ISA_BEGIN
 
-// Where the factor is 0 the result is 0, even if the sum is NaN.
-LATENTOPS_INLINE Vec times_or_zero(Vec sum, Vec factor) {
-  return Vec(Ints(sum * factor) & (factor != 0));
-}
+// Divides by way of the reciprocal. Where the divisor is 0 the result is 0, even if the sum is NaN.
+struct Divide {
+  LATENTOPS_INLINE explicit Divide(Vec divisor) : factor(1 / divisor), kept(divisor != 0) {}
+  LATENTOPS_INLINE Vec operator()(Vec sum) const { return Vec(Ints(sum * factor) & kept); }
+
+  Vec factor;
+  Ints kept;
+};
 
 // [m][width]: n lies in the lanes.
 struct SumsInLanes {
@@ -23,15 +27,15 @@ struct SumsInLanes {
     }
   }
 
-  static void unpack(gemm::Sums sums, const float* factor, int n, int64_t m, float* to,
+  static void unpack(gemm::Sums sums, const float* divisor, int n, int64_t m, float* to,
                      int64_t pitch) {
     for (int lane = 0; lane < n; lane += kLanes) {
-      const Vec factors = load(factor + lane);
+      const Divide divide(load(divisor + lane));
       for (int64_t row = 0; row < m; row += kLanes) {
         Vec square[kLanes];
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; ++i)
-          square[i] = times_or_zero(load(sums.data + (row + i) * sums.width + lane), factors);
+          square[i] = divide(load(sums.data + (row + i) * sums.width + lane));
         transpose(square);
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; ++i) store(to + (lane + i) * pitch + row, square[i]);
@@ -54,13 +58,13 @@ struct SumsInRows {
     }
   }
 
-  static void unpack(gemm::Sums sums, const float* factor, int n, int64_t m, float* to,
+  static void unpack(gemm::Sums sums, const float* divisor, int n, int64_t m, float* to,
                      int64_t pitch) {
     for (int row = 0; row < n; ++row) {
       const float* const from = sums.data + row * sums.pitch;
-      const Vec factors = splat(factor[row]);
+      const Divide divide(splat(divisor[row]));
       for (int64_t at = 0; at < m; at += kLanes)
-        store(to + row * pitch + at, times_or_zero(load(from + at), factors));
+        store(to + row * pitch + at, divide(load(from + at)));
     }
   }
 };
