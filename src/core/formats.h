@@ -13,7 +13,7 @@ namespace latentops {
 struct RowFormat {
   std::string_view name;
   DType latent;  // none if the tensors' own type says it
-  DType rope = latent;
+  DType rope;
   int64_t group_width = 0;  // latents that share a scale; 0 if the row holds no scales
   DType scale = DType::fp32;
   float least_scale = 0;  // fp8 scales are powers of two, and no smaller than this
@@ -39,13 +39,13 @@ inline constexpr float kLeastFp8Scale = 0x1p-13F;
 
 // In the order of CacheFormat.
 inline constexpr std::array<RowFormat, 10> kRowFormats = {{
-    {"automatic", DType::none},
-    {"fp32", DType::fp32},
-    {"fp16", DType::fp16},
-    {"bf16", DType::bf16},
-    {"fp8_e4m3fn", DType::fp8_e4m3fn},
-    {"fp8_e5m2", DType::fp8_e5m2},
-    {"int8", DType::int8},
+    {"automatic", DType::none, DType::none},
+    {"fp32", DType::fp32, DType::fp32},
+    {"fp16", DType::fp16, DType::fp16},
+    {"bf16", DType::bf16, DType::bf16},
+    {"fp8_e4m3fn", DType::fp8_e4m3fn, DType::fp8_e4m3fn},
+    {"fp8_e5m2", DType::fp8_e5m2, DType::fp8_e5m2},
+    {"int8", DType::int8, DType::int8},
     {"fp8_ds_mla", DType::fp8_e4m3fn, DType::bf16, kScaleGroup, DType::fp32, kLeastFp8Scale},
     {"int8_tiled", DType::int8, DType::bf16, kScaleGroup},
     {"fp8_ds_mla_fp16", DType::fp8_e4m3fn, DType::fp16, kScaleGroup, DType::fp32, kLeastFp8Scale},
