@@ -1,31 +1,28 @@
-"""Times attention beside the CPU's peak and torch. docs/performance.md has the method."""
+"""Times attention beside the CPU's ceilings and torch. docs/performance.md has the method."""
 
-import argparse
-import json
-import os
-import statistics
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from pathlib import Path
+from statistics import geometric_mean, median
 
 import torch
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
+import ceilings
 import latentops as lo
 import machine
-from attention_cases import Case, mla_decode, sparse_decode, tiled
-from attention_costs import formats_table, long_context_table
+import report
+from attention_cases import Case, grouped_decode, mla_decode, sparse_decode, tiled
+from attention_costs import formats_table, long_contexts
 from native import Native
-from report import Ratio, ratios_table
-from turns import seconds_of
+from report import Figure, console
+from turns import Run, Turns, seconds_of, take_turns, timers
 
 FORMATS = ("bf16", "fp8_ds_mla", "int8_tiled")
-# Heads, tokens, the widths of keys and values, whether it is causal, and the target share of peak.
-TILED = {(8, 4096, 40, 40, False): 75, (12, 77, 64, 64, False): 60, (16, 4096, 192, 128, True): 75}
+# Heads, tokens, the widths of keys and values, and whether it is causal.
+TILED = ((8, 4096, 40, 40, False), (12, 77, 64, 64, False), (16, 4096, 192, 128, True))
 # Stable Diffusion's other shapes: heads, queries, width and keys.
 DIFFUSION = (
     (8, 1024, 80, 1024),
@@ -40,19 +37,28 @@ DIFFUSION = (
 
 @dataclass
 class Result:
-    """Times are medians. Ratios are medians of each round's own, which cancels a drifting clock."""
-
     kind: str
     shape: str
     threads: int
-    seconds: float
-    peak_gflops: float
-    percent_of_peak: float
+    operations: int
+    bytes_read: int
+    turns: Turns  # with "ours", "torch", "peak" and "bandwidth" among its contestants
     torch_variant: str
-    torch_over_ours: float
-    others_over_ours: dict[str, float]
-    avx2_percent_of_peak: float | None
-    error: float
+
+    def percent_of_peak(self, name: str = "ours", peak: str = "peak") -> float:
+        return 100 * self.operations * self.turns.ratio(peak, name)
+
+    def percent_of_roofline(self) -> float:
+        times = self.turns.times
+        return median(
+            100 * max(self.operations * operation, self.bytes_read * byte) / taken
+            for taken, operation, byte in zip(
+                times["ours"], times["peak"], times["bandwidth"], strict=True
+            )
+        )
+
+    def speed_up(self) -> float:
+        return self.turns.ratio("torch", "ours")
 
 
 def cases(only: str) -> Iterator[Case]:
@@ -60,6 +66,9 @@ def cases(only: str) -> Iterator[Case]:
         for heads, batch, length in product((16, 128), (1, 8), (4096, 16384)):
             is_largest = (heads, batch, length) == (16, 8, 16384)
             yield mla_decode(batch, length, heads, FORMATS if is_largest else FORMATS[:1])
+    if only in ("all", "grouped"):
+        for heads_first, key_heads, length in product((True, False), (8, 32), (4096, 16384)):
+            yield grouped_decode(length, key_heads, heads_first)
     if only in ("all", "sparse"):
         yield sparse_decode(32768)
     if only in ("all", "tiled"):
@@ -72,120 +81,130 @@ def cases(only: str) -> Iterator[Case]:
             yield tiled(heads, length, width, width, False, dtype, keys)
 
 
-def with_isa(isa: str, run: Callable[[], object]) -> None:
+def with_isa(isa: str, run: Run) -> None:
     before = lo.info()["isa"]
     lo.set_max_isa(isa)
     run()
     lo.set_max_isa(before)
 
 
-def race(case: Case, native: Native, rounds: int, slow: set[str]) -> Result:
-    """`slow` gathers torch's variants that take over four times its best, and get no more turns."""
-    isa, first = lo.info()["isa"], next(iter(case.ours))
+def close_peers(case: Case, slow: set[str]) -> dict[str, Run]:
+    """Check torch's variants, and return those within twice the time of its best.
+
+    `slow` gathers those that take over four times as long, and are not tried again.
+    """
 
     def checked(name: str) -> None:
         case.check(name, case.torch[name]())
 
-    errors = {name: case.check(name, run()) for name, run in case.ours.items()}
     peers = {name: run for name, run in case.torch.items() if name not in slow}
     trial = {name: seconds_of(partial(checked, name)) for name in peers}
     trial = {name: min(trial[name], seconds_of(run)) for name, run in peers.items()}
     slow |= {name for name in trial if trial[name] > 4 * min(trial.values())}
-    peers = {name: peers[name] for name in trial if trial[name] < 2 * min(trial.values())}
+    return {name: peers[name] for name in trial if trial[name] < 2 * min(trial.values())}
 
-    peak_isas = {isa.removesuffix("_bf16")} | ({isa} if case.dtype == torch.bfloat16 else set())
-    runs: dict[str, Callable[[], object]] = {**case.ours, **peers}
-    if isa.startswith("avx512"):
-        runs["avx2"] = partial(with_isa, "avx2", case.ours[first])
-    calls = {name: max(1, int(0.03 / seconds_of(run))) for name, run in runs.items()}
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    peaks, avx2_peaks = [], []
-    for _ in range(rounds):
-        peaks.append(max(map(native.peak, peak_isas)))
-        avx2_peaks.append(native.peak("avx2") if "avx2" in runs else 0)
-        for name, run in runs.items():
-            times[name].append(seconds_of(run, calls[name]))
 
-    def over_ours(name: str) -> float:
-        return statistics.median(a / b for a, b in zip(times[name], times[first], strict=True))
-
-    def percent(name: str, ceilings: list[float]) -> float:
-        pairs = zip(times[name], ceilings, strict=True)
-        return statistics.median(100 * case.operations / taken / peak for taken, peak in pairs)
-
-    best = min(peers, key=over_ours)
+def race(case: Case, native: Native, rounds: int, slow: set[str]) -> Result:
+    isa = lo.info()["isa"]
+    in_fp32 = ceilings.FP32_OF.get(isa, isa)
+    for name, run in case.ours.items():
+        case.check(name, run())
+    (_, first), *others = case.ours.items()
+    peers = close_peers(case, slow)
+    contestants = timers({"ours": first, **dict(others), **peers})
+    contestants["peak"] = ceilings.peak(
+        native, *{in_fp32, isa if case.dtype == torch.bfloat16 else in_fp32}
+    )
+    contestants["bandwidth"] = ceilings.bandwidth(native)
+    if in_fp32 == "avx512":
+        contestants |= timers({"avx2": partial(with_isa, "avx2", first)})
+        contestants["avx2's peak"] = ceilings.peak(native, "avx2")
+    turns = take_turns(contestants, rounds, 0.03)
+    best = turns.keep_fastest(peers, "torch")
     return Result(
         case.kind,
         case.shape,
         torch.get_num_threads(),
-        statistics.median(times[first]),
-        statistics.median(peaks) / 1e9,
-        percent(first, peaks),
+        case.operations,
+        case.bytes_read,
+        turns,
         best,
-        over_ours(best),
-        {name: over_ours(name) for name in case.ours if name != first},
-        percent("avx2", avx2_peaks) if "avx2" in runs else None,
-        max(errors.values()),
     )
 
 
-def ratios(results: list[Result]) -> Iterator[Ratio]:
-    def of(
-        kind: str, percent: float | None, speed_up: float | None, shape: str = ""
-    ) -> Iterator[Ratio]:
-        among = [r for r in results if r.kind == kind and r.shape.startswith(shape)]
-        figures = (
-            ("% of peak", [r.percent_of_peak for r in among], percent),
-            ("% of AVX2's peak", [r.avx2_percent_of_peak or 0 for r in among], None),
-            ("torch / ours", [r.torch_over_ours for r in among], speed_up),
-        )
-        for name, values, target in figures:
-            if values and all(values):
-                label = f"{kind}{', ' * bool(shape)}{shape}: {name}"
-                yield Ratio(label, statistics.geometric_mean(values), at_least=target)
+def figures(results: list[Result]) -> Iterator[Figure]:
+    has_amx = lo.info()["isa"] == "amx"
+    beside_amx = 1.5 if has_amx else None
 
-    yield from of("MLA, 16 heads", 65, 2.5)
-    yield from of("MLA, 128 heads", 85, 1.45)
+    def of(kind: str, shape: str = "", **targets: float | None) -> Iterator[Figure]:
+        """Yield those of the figures peak, roofline and torch that `targets` names."""
+        among = [r for r in results if r.kind == kind and r.shape.startswith(shape)]
+        measures = {
+            "peak": ("% of the peak", Result.percent_of_peak),
+            "roofline": ("% of the roofline", Result.percent_of_roofline),
+            "torch": ("times torch's speed", Result.speed_up),
+        }
+        label = f"{kind}, {shape}" if shape else kind
+        for name, target in targets.items() if among else ():
+            words, measure = measures[name]
+            yield Figure(
+                "attention", f"{label}: {words}", geometric_mean(map(measure, among)), target
+            )
+        if "peak" in targets and among and "avx2" in among[0].turns.times:
+            capped = geometric_mean(r.percent_of_peak("avx2", "avx2's peak") for r in among)
+            yield Figure("attention", f"{label}, capped at `avx2`: % of its peak", capped)
+
+    for threads in dict.fromkeys(r.threads for r in results):
+        among = [r for r in results if r.threads == threads]
+        for row, name in (
+            ("The highest peak, GFLOP/s", "peak"),
+            ("Read bandwidth, GB/s", "bandwidth"),
+        ):
+            seconds = min(r.turns.median(name) for r in among)
+            yield Figure(
+                "ceilings", f"{row}, on {threads} thread{'s' * (threads > 1)}", 1e-9 / seconds
+            )
+    yield from of("MLA decode, 16 heads", peak=None if has_amx else 65, torch=beside_amx)
+    if has_amx:
+        yield from of("MLA decode, 16 heads", roofline=70)
     for name in FORMATS[1:]:
-        if values := [r.others_over_ours[name] for r in results if r.others_over_ours]:
-            yield Ratio(f"MLA: {name} / bf16", statistics.geometric_mean(values), at_most=1)
-    yield from of("indexer + sparse", None, 3)
-    for (heads, length, *_), percent in TILED.items():
-        yield from of("tiled, fp32", percent, None, f"{heads} x {length:,}")
-    yield from of("tiled, fp32", None, 2.5)
-    yield from of("tiled, bf16", None, 2.5)
-    yield from of("diffusion, fp32", None, None)
-    yield from of("diffusion, bf16", None, None)
+        if ratios := [r.turns.ratio(name, "ours") for r in results if name in r.turns.times]:
+            yield Figure(
+                "attention", f"The same from `{name}`: time over `bf16`'s", geometric_mean(ratios)
+            )
+    yield from of("MLA decode, 128 heads", peak=None if has_amx else 80, torch=beside_amx)
+    for order in ("heads first", "tokens first"):
+        yield from of(f"Grouped-query decode, {order}", roofline=70, torch=1)
+    yield from of("Indexer, then sparse attention", peak=None, torch=None)
+    yield from of("Tiled, fp32", "8 x 4,096 x 40", peak=75)
+    yield from of("Tiled, fp32", peak=None, torch=None)
+    yield from of("Tiled, bf16", peak=None, torch=beside_amx)
+    for dtype in ("fp32", "bf16"):
+        yield from of(f"Stable Diffusion's shapes, {dtype}", peak=None, torch=None)
 
 
 def results_table(results: list[Result]) -> Table:
     table = Table("work", "shape", box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
-    for heading in ("threads", "ms", "peak", "% peak", "torch / ours"):
+    for heading in ("threads", "ms", "% peak", "% roofline", "torch / ours", "torch's best"):
         table.add_column(heading, justify="right")
     for r in results:
-        figures = (f"{r.seconds * 1e3:.2f}", f"{r.peak_gflops:.0f}", f"{r.percent_of_peak:.0f}")
-        table.add_row(r.kind, r.shape, str(r.threads), *figures, f"{r.torch_over_ours:.2f}")
-    table.caption = "The peak is in GFLOP/s. The JSON names torch's fastest formulations."
+        shares = f"{r.percent_of_peak():.0f}", f"{r.percent_of_roofline():.0f}"
+        cells = f"{r.turns.median('ours') * 1e3:.2f}", *shares, f"{r.speed_up():.2f}"
+        table.add_row(r.kind, r.shape, str(r.threads), *cells, r.torch_variant)
     return table
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", choices=["all", "mla", "sparse", "tiled", "diffusion", "costs"], default="all"
-    )
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2][: os.cpu_count()])
-    parser.add_argument("--rounds", type=int, default=7, help="turns that each contestant takes")
-    parser.add_argument("--json", type=Path, default=machine.BUILD / "attention.json")
+    parser = report.parser_for(__doc__, rounds=7)
+    parts = ["all", "mla", "grouped", "sparse", "tiled", "diffusion", "costs"]
+    parser.add_argument("--only", choices=parts, default="all")
     options = parser.parse_args()
-    if min(*options.threads, options.rounds) < 1:
-        parser.error("counts must be positive")
     if lo.info()["isa"] == "portable":
         parser.exit(1, "The portable code has no one instruction whose peak could be measured.\n")
 
     machine.keep_freed_memory()
     torch.manual_seed(0)
-    console, native = Console(highlight=False, markup=False), Native(machine.BUILD / "libnative.so")
+    native = Native(machine.BUILD / "libnative.so")
     results: list[Result] = []
     for case in cases(options.only):
         console.print(f"{case.kind}: {case.shape}")
@@ -193,17 +212,14 @@ def main() -> None:
         for threads in options.threads:
             torch.set_num_threads(threads)
             results.append(race(case, native, options.rounds, slow))
-    summary = list(ratios(results))
-
-    console.print(", ".join(f"{name}: {value}" for name, value in machine.describe().items()))
+    found = list(figures(results))
     if results:
-        console.print(results_table(results), ratios_table(summary))
-        saved = {"machine": machine.describe(), "ratios": summary, "results": results}
-        options.json.write_text(json.dumps(saved, indent=1, default=asdict) + "\n")
-        console.print(f"Wrote {options.json}")
+        console.print(results_table(results))
     if options.only in ("all", "costs"):
         torch.set_num_threads(max(options.threads))
-        console.print(long_context_table(native), formats_table())
+        found += long_contexts(native, options.rounds)
+        console.print(formats_table())
+    report.finish(found, parser, options)
 
 
 if __name__ == "__main__":

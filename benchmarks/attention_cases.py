@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ class Case:
     ours: dict[str, Run]
     torch: dict[str, Run]
     error: Callable[[str, Tensor], float]  # of a variant's result, against float64
+    bytes_read: int = 0  # from memory, where that may bound the time
 
     def check(self, variant: str, result: Tensor) -> float:
         # torch may round its scores to bf16, and then selects slightly other keys.
@@ -93,13 +95,55 @@ def mla_decode(batch: int, length: int, heads: int, formats: tuple[str, ...] = (
         return lambda: lo.mla_attention(q_latent, q_rope, cache, table, lengths, scale=SCALE)[0]
 
     return Case(
-        f"MLA, {heads} heads",
+        f"MLA decode, {heads} heads",
         f"{batch} x {length:,}",
         q.dtype,
         2 * batch * length * heads * (2 * LATENT + ROTARY),
         {name: ours(cache) for name, cache in caches.items()},
         _absorbed(q, rows),
         lambda variant, got: _relative_error(got[-1], exact.get(variant, exact["bf16"])),
+        rows.nbytes,
+    )
+
+
+def grouped_decode(
+    length: int, key_heads: int, heads_first: bool, heads: int = 32, width: int = 128
+) -> Case:
+    """Each call takes the next of several copies of the keys and values, so that none is cached."""
+    q = torch.randn(1, 1, heads, width).bfloat16()
+    kv = torch.randn(2, 1, key_heads, length, width).bfloat16()
+    copies = max(1, 2**28 // kv.nbytes)
+    # The heads that share a key head, as so many queries of it.
+    folded = q.view(1, key_heads, -1, width)
+    exact = scaled_dot_product_attention(folded.double(), kv[0].double(), kv[1].double()).flatten()
+
+    def in_turn(form: Callable[..., Tensor], q: Tensor, layers: Tensor) -> Run:
+        pairs = cycle([tuple(layer) for layer in layers])
+        return lambda: form(q, *next(pairs))
+
+    def products(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return torch.matmul((q * width**-0.5 @ k.mT).softmax(-1), v)
+
+    def grouped(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return scaled_dot_product_attention(q.view(1, heads, 1, width), k, v, enable_gqa=True)
+
+    layers = torch.stack([kv] * copies)
+    ours = layers.transpose(3, 4) if heads_first else layers.transpose(3, 4).contiguous()
+    inputs = {"bf16": (folded, layers), "fp32": (folded.float(), layers.float())}
+    forms: dict[str, Callable[..., Tensor]] = {
+        "SDPA": grouped,
+        "SDPA, folded": scaled_dot_product_attention,
+        "bmm": products,
+    }
+    return Case(
+        f"Grouped-query decode, {'heads' if heads_first else 'tokens'} first",
+        f"{key_heads} x {length:,}",
+        q.dtype,
+        4 * heads * length * width,
+        {"ours": in_turn(lo.attention, q, ours)},
+        {f"{name}, {t}": in_turn(form, *inputs[t]) for name, form in forms.items() for t in inputs},
+        lambda variant, got: _relative_error(got.flatten(), exact),
+        kv.nbytes,
     )
 
 
@@ -137,7 +181,7 @@ def sparse_decode(length: int, top_k: int = 2048, index_heads: int = 64, heads: 
     types = {"bf16": torch.bfloat16, "fp32": torch.float32}
     orders = {"keys first": True, "heads first": False}
     return Case(
-        "indexer + sparse",
+        "Indexer, then sparse attention",
         f"{length:,}",
         q.dtype,
         2 * (length * index_heads * 128 + top_k * heads * (2 * LATENT + ROTARY)),
@@ -163,10 +207,11 @@ def tiled(
             1, 2
         )
 
+    kind = "Stable Diffusion's shapes" if keys else "Tiled"
     unpadded = {"SDPA, unpadded": sdpa(tv[..., :width].contiguous())} if width < depth else {}
 
     return Case(
-        f"{'diffusion' if keys else 'tiled'}, {'fp32' if dtype == torch.float32 else 'bf16'}",
+        f"{kind}, {'fp32' if dtype == torch.float32 else 'bf16'}",
         f"{heads} x {length:,} x {depth}"
         + f"/{width}" * (width != depth)
         + f", {keys:,} keys" * (keys > 0),

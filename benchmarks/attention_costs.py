@@ -1,8 +1,6 @@
 """What a long context costs in time and memory, and what each format costs in accuracy."""
 
-import statistics
-import timeit
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -13,6 +11,8 @@ from rich.table import Table
 import latentops as lo
 from attention_cases import LATENT, PAGE_SIZE, ROTARY, SCALE
 from native import Native
+from report import Figure
+from turns import take_turns, timers
 
 
 def _decode_step(length: int) -> dict[str, tuple[str, dict[str, Any]]]:
@@ -33,24 +33,23 @@ def _decode_step(length: int) -> dict[str, tuple[str, dict[str, Any]]]:
     return {
         "MLA, 16 heads": ("mla_attention", mla(16) | paged),
         "MLA, 128 heads": ("mla_attention", mla(128) | paged),
-        "indexer, 64 heads": ("lightning_indexer", index | paged | {"key_cache": keys}),
-        "sparse, 128 heads": ("sparse_mla_attention", mla(128) | best),
+        "Indexer, 64 heads": ("lightning_indexer", index | paged | {"key_cache": keys}),
+        "Sparse, 128 heads": ("sparse_mla_attention", mla(128) | best),
     }
 
 
-def _median_seconds(run: Callable[[], object]) -> float:
-    return statistics.median(timeit.repeat(run, number=1, repeat=9))
-
-
-def long_context_table(native: Native) -> Table:
-    title = f"One decode step from fp8 caches, threads: {torch.get_num_threads()}"
-    table = Table("work", "tokens", "ms", "workspace, KiB", title=title, box=box.SIMPLE_HEAD)
+def long_contexts(native: Native, rounds: int) -> Iterator[Figure]:
     for length in (16_384, 163_840):
-        for name, (op, arguments) in _decode_step(length).items():
-            seconds = _median_seconds(partial(getattr(lo, op), **arguments))
-            kib = native.workspace_size(op, arguments) / 1024
-            table.add_row(name, f"{length:,}", f"{seconds * 1e3:.1f}", f"{kib:,.0f}")
-    return table
+        steps = _decode_step(length)
+        runs = {name: partial(getattr(lo, op), **given) for name, (op, given) in steps.items()}
+        turns = take_turns(timers(runs), rounds)
+        for name in steps:
+            yield Figure(
+                "long-contexts", f"{name}, {length:,} tokens: ms", turns.median(name) * 1e3
+            )
+    for name, (op, given) in steps.items():
+        mib = native.workspace_size(op, given) / 2**20
+        yield Figure("long-contexts", f"{name}: workspace, MiB", mib)
 
 
 def formats_table() -> Table:

@@ -1,8 +1,6 @@
 """Times the CUDA kernels beside a device copy and torch, and checks every result."""
 
 import argparse
-import json
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich import box
-from rich.console import Console
-from rich.table import Table
 from torch import Tensor
 
 import latentops as lo
+import report
+from report import Figure, console
+from turns import Timer, take_turns
 
 Run = Callable[[], Any]
 PAGE_SIZE, LATENT, ROW, SCALE = 64, 512, 576, 576**-0.5
+COPIED = 2**30  # bytes
 
 
 @dataclass
@@ -28,31 +27,26 @@ class Case:
     peers: dict[str, Run]  # torch's; the fastest counts
     check: Callable[[Run], None]
     bytes_moved: int  # the least that the work must read and write
-    target: float | None = None  # as a share of the copy's bandwidth
+    target: float | None = None  # as a percentage of the copy's bandwidth
 
 
-def seconds(run: Run, calls: int = 10, rounds: int = 9) -> float:
-    """The median time of a call, replayed from a graph so that Python's cost is left out."""
+def replayed(run: Run, calls: int = 10) -> Timer:
+    """Time it from a graph, so that Python's cost is left out."""
     run()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(calls):
             run()
-    times = []
-    for _ in range(rounds):
+
+    def replay(turn: int) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) / 1e3 / calls)
-    return float(statistics.median(times))
+        return float(start.elapsed_time(end)) / 1e3 / calls
 
-
-def copy_bandwidth() -> float:
-    """Bytes read and written a second, by a copy of 1 GiB."""
-    source = torch.randint(256, (1 << 30,), dtype=torch.uint8)
-    return 2 * source.nbytes / seconds(partial(torch.empty_like(source).copy_, source))
+    return replay
 
 
 def _randn(*shape: int) -> Tensor:
@@ -154,39 +148,34 @@ def indexer(batch: int, length: int, top_k: int = 2048) -> Case:
 
 
 def cases() -> Iterator[Case]:
-    yield write(65_536, target=0.85)
+    yield write(65_536, target=85)
     yield write(65_536, "fp8_ds_mla")
     yield write(64)
-    yield decode(64, 4096, 16, target=0.70)
+    yield decode(64, 4096, 16, target=70)
     yield decode(64, 4096, 16, "fp8_ds_mla")
     yield decode(64, 4096, 128)
     yield decode(1, 65_536, 16)
     yield indexer(16, 32_768)
 
 
-def measure(case: Case, bandwidth: float) -> dict[str, Any]:
+def measure(case: Case, copy: Timer) -> Iterator[Figure]:
     case.check(case.ours)
-    times = {"ours": seconds(case.ours)}
+    peers = {}
     for name, run in case.peers.items():
         try:
             case.check(run)
-            times[name] = seconds(run)
+            peers[name] = replayed(run)
         except Exception as error:  # such as torch.compile without Triton
             print(f"{case.name}: torch's {name} is left out, after {error!r:.200}")
+    turns = take_turns({"ours": replayed(case.ours), "copy": copy, **peers}, 9, turn_seconds=0)
     lo.check_device_errors()
-    share = case.bytes_moved / times["ours"] / bandwidth
-    return {"name": case.name, "seconds": times, "share": share, "target": case.target}
-
-
-def table_of(results: list[dict[str, Any]]) -> Table:
-    table = Table("work", "µs", "of the copy", "target", "torch / ours", box=box.SIMPLE_HEAD)
-    for result in results:
-        peers, share, target = dict(result["seconds"]), result["share"], result["target"]
-        ours, best = peers.pop("ours"), min(peers, key=peers.__getitem__, default=None)
-        verdict = f"{target:.0%} {'met' if share >= target else 'MISSED'}" if target else ""
-        ratio = f"{peers[best] / ours:.2f} ({best})" if best else ""
-        table.add_row(result["name"], f"{ours * 1e6:.1f}", f"{share:.0%}", verdict, ratio)
-    return table
+    share = case.bytes_moved / (2 * COPIED) * turns.ratio("copy", "ours")
+    yield Figure("cuda", f"{case.name}: µs", turns.median("ours") * 1e6)
+    yield Figure("cuda", f"{case.name}: % of a copy's bandwidth", 100 * share, case.target)
+    if peers:
+        yield Figure(
+            "cuda", f"{case.name}: times torch's speed", turns.ratio(turns.fastest(peers), "ours")
+        )
 
 
 def main() -> None:
@@ -197,17 +186,24 @@ def main() -> None:
         parser.error("torch finds no GPU")
     torch.set_default_device("cuda")
     torch.manual_seed(0)
-    card, bandwidth = torch.cuda.get_device_name(), copy_bandwidth()
-    console = Console(width=110)
-    console.print(f"{card}, torch {torch.__version__}. A copy moves {bandwidth / 1e9:,.0f} GB/s.")
-    results = []
+    source = torch.randint(256, (COPIED,), dtype=torch.uint8)
+    target = torch.empty_like(source)
+    copy = replayed(partial(target.copy_, source))
+    figures = [
+        Figure("cuda", "A copy reads and writes, GB/s", 2e-9 * COPIED / min(copy(1), copy(1)))
+    ]
     try:
         for case in cases():
-            results.append(measure(case, bandwidth))
+            figures += measure(case, copy)
     finally:  # A failure does not lose the cases before it.
-        console.print(table_of(results))
+        facts = {
+            "cpu": torch.cuda.get_device_name(),
+            "isa": "cuda",
+            "torch": str(torch.__version__),
+        }
+        console.print(facts, report.figures_table(figures))
         if options.json:
-            options.json.write_text(json.dumps({"card": card, "copy": bandwidth, "cases": results}))
+            report.save(figures, facts, options.json)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def sigmoids() -> Iterator[Case]:
         }
         in_dram = count > 10**7
         case = Case(
-            f"sigmoid in {'DRAM' if in_dram else 'cache'}",
+            f"Sigmoid in {'DRAM' if in_dram else 'cache'}",
             f"{count:,}",
             partial(lo.sigmoid, x, out=y),
             {"eager": partial(torch.sigmoid, x, out=y)},
@@ -56,14 +56,15 @@ def sigmoids() -> Iterator[Case]:
         yield _checked(case, x.double().sigmoid(), 1e-7)
 
 
-def _layer_norm_gelu(rows: int, width: int, dtype: torch.dtype) -> Case:
+def _layer_norm_gelu(rows: int, width: int, dtype: torch.dtype, mean: int = 0) -> Case:
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((rows, width), width, width))
+    x += mean
 
     def plain(x: Tensor = x, weight: Tensor = weight, bias: Tensor = bias) -> Tensor:
         return functional.gelu(functional.layer_norm(x, [width], weight, bias))
 
     case = Case(
-        f"LayerNorm + GELU, {_NAMES[dtype]}",
+        f"LayerNorm + GELU, {_NAMES[dtype]}" + f", rows with a mean of {mean}" * (mean != 0),
         f"{rows:,} x {width:,}",
         partial(lo.layer_norm_gelu, x, weight, bias),
         {"eager": plain, "compiled": _compiled(plain)},
@@ -107,6 +108,7 @@ def norms() -> Iterator[Case]:
         for rows, width in ((78, 768), (4096, 320), (32768, 1024)):
             yield _layer_norm_gelu(rows, width, dtype)
         yield _group_norm_silu(64, 320, dtype)
+    yield _layer_norm_gelu(4096, 320, torch.float32, mean=30)
 
 
 def _convolution(
@@ -141,12 +143,8 @@ def convolutions() -> Iterator[Case]:
 
 def crossover() -> Iterator[Case]:
     """Where the direct form wins."""
-    square = [
-        (side, channels, channels)
-        for channels in (16, 32, 64, 320, 1280)
-        for side in (8, 16, 32, 64)
-    ]
-    for side, inputs, outputs in [*square[:-1], (64, 4, 320), (64, 320, 4), (256, 128, 3)]:
-        yield _convolution(
-            f"Winograd at {side} x {side}, {inputs} to {outputs}", side, inputs, outputs
-        )
+    few_channels = (64, 4, 320), (64, 16, 16), (64, 32, 32), (64, 320, 4), (256, 128, 3)
+    small_images = (8, 64, 64), (16, 64, 64), (8, 320, 320), (8, 1280, 1280), (16, 1280, 1280)
+    for side, inputs, outputs in (*few_channels, *small_images):
+        group = f"{inputs:,} to {outputs:,} channels at {side} x {side}"
+        yield _convolution(group, side, inputs, outputs)

@@ -14,9 +14,10 @@ _TRANSFORMERS: Any = transformers
 
 @dataclass
 class Case:
+    name: str
     model: torch.nn.Module
     inputs: dict[str, Any]
-    at_least: float  # the target, against the faster of `peers`
+    at_least: float  # the target, against each of `peers`
     peers: tuple[str, ...] = ("eager", "torch.compile")
     options: dict[str, Any] = field(default_factory=dict)
     is_convolutional: bool = False
@@ -28,7 +29,9 @@ def text_encoder() -> Case:
     )
     inputs = {"input_ids": torch.randint(49408, (2, 77))}
     # It is nearly all matrix products, whose weights only Inductor packs.
-    return Case(_TRANSFORMERS.CLIPTextModel(config), inputs, 1, options={"inductor": True})
+    return Case(
+        "Text encoder", _TRANSFORMERS.CLIPTextModel(config), inputs, 1, options={"inductor": True}
+    )
 
 
 def unet() -> Case:
@@ -40,7 +43,12 @@ def unet() -> Case:
     }
     model = _DIFFUSERS.UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
     return Case(
-        model, inputs, 1.4, options={"constant": ["encoder_hidden_states"]}, is_convolutional=True
+        "UNet, one step",
+        model,
+        inputs,
+        1.4,
+        options={"constant": ["encoder_hidden_states"]},
+        is_convolutional=True,
     )
 
 
@@ -51,13 +59,23 @@ def vae_decoder() -> Case:
         block_out_channels=(128, 256, 512, 512),
         layers_per_block=2,
     )
-    return Case(model.decoder, {"sample": torch.randn(1, 4, 64, 64)}, 1.4, is_convolutional=True)
+    return Case(
+        "VAE decoder",
+        model.decoder,
+        {"sample": torch.randn(1, 4, 64, 64)},
+        1.4,
+        is_convolutional=True,
+    )
 
 
 def gpt2(tokens: int = 256) -> Case:
     model = _TRANSFORMERS.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
     return Case(
-        model, {"input_ids": torch.randint(50257, (1, tokens)), "use_cache": False}, 1, ("eager",)
+        "GPT-2" + ", one token" * (tokens == 1),
+        model,
+        {"input_ids": torch.randint(50257, (1, tokens)), "use_cache": False},
+        1,
+        ("eager",),
     )
 
 
@@ -68,7 +86,7 @@ def whisper() -> Case:
         "decoder_input_ids": torch.randint(50257, (1, 32)),
         "use_cache": False,
     }
-    return Case(model, inputs, 1, ("eager",))
+    return Case("Whisper tiny", model, inputs, 1, ("eager",))
 
 
 CASES: dict[str, Callable[[], Case]] = {

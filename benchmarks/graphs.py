@@ -2,28 +2,30 @@
 
 import argparse
 import ctypes
+import dataclasses
 import functools
 import gc
-import os
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 from unittest import mock
 
 import torch
 from rich import box
-from rich.console import Console
 from rich.table import Table
 from torch._inductor import config as inductor_config
 from torch.utils import _pytree as pytree
 
 import machine
+import report
 from graph_cases import CASES, Case
 from latentops.graph import PASSES, optimize
 from latentops.graph._planner import Planner
-from report import Ratio, ratios_table
-from turns import Run, Turns, seconds_of, take_turns
+from report import Figure, console
+from turns import Run, Turns, seconds_of, take_turns, timers
 
 GIB = 2**30
 
@@ -67,11 +69,9 @@ class Contestant:
 
 
 def race(contestants: dict[str, Contestant], rounds: int) -> Turns:
-    runs = {name: each.run for name, each in contestants.items()}
-    if min(each.seconds for each in contestants.values()) < 1:
-        return take_turns(runs, 5 * rounds)
-    times = [[seconds_of(run) for run in runs.values()] for _ in range(rounds)]
-    return Turns({name: [each[i] for each in times] for i, name in enumerate(runs)})
+    runs = timers({name: each.run for name, each in contestants.items()})
+    is_quick = min(each.seconds for each in contestants.values()) < 1
+    return take_turns(runs, 5 * rounds) if is_quick else take_turns(runs, rounds, turn_seconds=0)
 
 
 def checking_share(run: Run, calls: int) -> float:
@@ -93,21 +93,21 @@ def checking_share(run: Run, calls: int) -> float:
         return sum(spent) / (time.process_time() - start)
 
 
-def measure_checks(name: str, options: argparse.Namespace) -> Ratio:
+def measure_checks(name: str, options: argparse.Namespace) -> Iterator[Figure]:
     case = CASES[name]()
     fast = optimize(case.model.eval(), (), case.inputs, **case.options)
     run = functools.partial(fast, **case.inputs)
     run()
     calls = max(options.rounds, int(2 / seconds_of(run)))
     title = f"{name}, {torch.get_num_threads()} threads: % of a call that looks for changes"
-    return Ratio(title, 100 * checking_share(run, calls), at_most=2)
+    yield Figure("checks", title, 100 * checking_share(run, calls), at_most=2)
 
 
 def optimized(case: Case, **options: Any) -> Callable[[], Any]:
     return lambda: optimize(case.model, (), case.inputs, **case.options | options)
 
 
-def measure(name: str, options: argparse.Namespace, console: Console) -> Ratio:
+def measure(name: str, options: argparse.Namespace) -> Iterator[Figure]:
     case = CASES[name]()
     case.model.eval()
     if case.is_convolutional:  # torch's best layout
@@ -133,41 +133,58 @@ def measure(name: str, options: argparse.Namespace, console: Console) -> Ratio:
         cells = *(f"{figure:.3f}" for figure in figures), f"{each.first_seconds:.0f}"
         table.add_row(label, *cells, f"{each.error:.0e}")
 
+    def usage(label: str, each: Contestant) -> Figure:
+        return Figure(
+            "graphs", f"{case.name}: peak GiB, {label}", (weights + each.peak_bytes) / GIB
+        )
+
+    is_widest = torch.get_num_threads() == max(options.threads)
+    for peer in case.peers:
+        yield Figure(
+            "graphs",
+            f"{case.name}: times the speed of {peer}",
+            turns.ratio(peer, "ours"),
+            case.at_least,
+        )
+    if is_widest:
+        yield Figure("graphs", f"{case.name}: seconds", turns.median("ours"))
+        yield from (usage(label, each) for label, each in contestants.items())
     for label in list(contestants):
         add_row(label, contestants.pop(label), turns)
     torch.compiler.reset()
-    for label, changes in variants(case).items() if options.variants else ():
+    for label, changes in variants(case).items() if options.variants and is_widest else ():
         variant = Contestant(case, optimized(case, **changes), expected)
-        add_row(label, variant, race({label: variant, "ours": ours}, options.rounds))
+        timed = race({label: variant, "ours": ours}, options.rounds)
+        add_row(label, variant, timed)
+        yield Figure(
+            "passes", f"{case.name}, {label}: time over that with all", timed.ratio(label, "ours")
+        )
+        yield Figure("passes", f"{case.name}, {label}: peak GiB", usage(label, variant).value)
         del variant
-    console.print(table, str(ours.model.report), markup=False)
-    ratio = min(turns.ratio(peer, "ours") for peer in case.peers)
-    return Ratio(f"{title}: torch / ours", ratio, at_least=case.at_least)
+    console.print(table, str(ours.model.report))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = report.parser_for(__doc__, rounds=3)
     parser.add_argument("--only", choices=CASES, nargs="+", default=list(CASES))
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2][: os.cpu_count()])
-    parser.add_argument("--rounds", type=int, default=3, help="turns that each contestant takes")
     parser.add_argument("--variants", action="store_true", help="also leave out each pass in turn")
     parser.add_argument("--checks", action="store_true", help="time only the search for changes")
     options = parser.parse_args()
-    if min(*options.threads, options.rounds) < 1:
-        parser.error("counts must be positive")
     machine.need_vectorising_compiler()
     machine.keep_freed_memory()
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    console, ratios = Console(width=120), []
-    console.print(machine.describe())
-    for threads in options.threads:
-        torch.set_num_threads(threads)
-        for name in options.only:
-            ratios.append(
-                measure_checks(name, options) if options.checks else measure(name, options, console)
-            )
-    console.print(ratios_table(ratios))
+    found = defaultdict(list)
+    for name in options.only:
+        for threads in options.threads:
+            torch.set_num_threads(threads)
+            for figure in (measure_checks if options.checks else measure)(name, options):
+                found[figure.row].append(figure)
+    means = [
+        dataclasses.replace(each[0], value=geometric_mean(one.value for one in each))
+        for each in found.values()
+    ]
+    report.finish(means, parser, options, free=["variants"])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """What every benchmark does to, and says of, the machine that it runs on."""
 
 import ctypes
-import platform
 from pathlib import Path
 
 import torch
@@ -28,12 +27,28 @@ def need_vectorising_compiler() -> str:
     return str(pick_vec_isa())
 
 
-def _cpu_name() -> str:
+# A virtual machine's CPU often has no name but its family and model numbers.
+_CORES = {
+    ("6", "85"): "Skylake",
+    ("6", "106"): "Ice Lake",
+    ("6", "143"): "Sapphire Rapids",
+    ("6", "207"): "Emerald Rapids",
+    ("23", "1"): "Zen 1",
+    ("23", "49"): "Zen 2",
+    ("25", "1"): "Zen 3",
+    ("25", "17"): "Zen 4",
+    ("26", "2"): "Zen 5",
+}
+
+
+def cpu_name() -> str:
     lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
     facts = {key.strip(): value.strip() for key, _, value in lines}
-    family = f" (family {facts['cpu family']}, model {facts['model']})" if "model" in facts else ""
-    return facts.get("model name", platform.machine()) + family
+    if "CPU part" in facts:
+        return f"Arm {facts['CPU implementer']} {facts['CPU part']}"
+    family, model = facts["cpu family"], facts["model"]
+    return _CORES.get((family, model), f"{facts['model name']} (family {family}, model {model})")
 
 
 def describe() -> dict[str, str]:
-    return {"cpu": _cpu_name(), "isa": lo.info()["isa"], "torch": str(torch.__version__)}
+    return {"cpu": cpu_name(), "isa": lo.info()["isa"], "torch": str(torch.__version__)}

@@ -1,4 +1,4 @@
-"""Loads native.cc and peak.cc, and describes a workload to them."""
+"""Loads native.cc and ceilings.cc, and describes a workload to them."""
 
 import ctypes
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import latentops as lo
-from workload import PAGES, Workload
+from write_workload import PAGES, Workload
 
 FLOOR_STRATEGIES = (
     "plain",
@@ -81,6 +81,7 @@ class Native:
         self._library.run_floor.argtypes = (job, small, small, large, large)
         self._library.run_latentops.argtypes = (job, small, large, large)
         self._library.run_peak.argtypes = (ctypes.c_char_p, large, ctypes.c_void_p)
+        self._library.run_read.argtypes = (ctypes.c_void_p, *[large] * 4, ctypes.c_void_p)
         self._library.run_peak.restype = ctypes.c_double
         torch_cpu = ctypes.CDLL("libtorch_cpu.so")
         self._parallel_for = ctypes.cast(torch_cpu.torch_parallel_for, ctypes.c_void_p)
@@ -109,6 +110,13 @@ class Native:
         threads = torch.get_num_threads()
         rate: float = self._library.run_peak(isa.encode(), threads, self._parallel_for)
         return rate
+
+    def read(self, memory: torch.Tensor, streams: int, prefetches: bool) -> None:
+        """Read it all, on all of torch's threads."""
+        threads = torch.get_num_threads()
+        self._library.run_read(
+            memory.data_ptr(), memory.nbytes, streams, prefetches, threads, self._parallel_for
+        )
 
     def workspace_size(self, op: str, arguments: dict[str, Any]) -> int:
         """Return what the C ABI says that a call needs, on as many threads as torch has."""

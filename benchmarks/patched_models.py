@@ -1,26 +1,24 @@
 """Times patched transformers models beside stock ones. docs/performance.md has the method."""
 
-import argparse
-import json
-import statistics
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 import torch
-import transformers
-from matplotlib.figure import Figure
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
+import charts
 import machine
 import model_cases as cases
+import report
 from model_cases import Runner
-from report import Ratio, ratios_table, save_chart
+from report import Figure, console
+from turns import Timer, Turns, take_turns
 
 DECODE_TARGETS = {4096: 11, 16384: 30}
 PROMPTS = (32, 512, 4096)
@@ -28,7 +26,6 @@ SPARSE_PROMPT = 3072
 CONTEXTS = (256, 1024, 4096, 16384)
 CHUNK = 256
 TYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
-COLOURS = {"stock": "#b3452c", "absorbed torch": "#d9822b", "latentops": "#1a7f5a"}
 
 
 @dataclass
@@ -38,8 +35,10 @@ class Result:
     context: int
     tokens: int
     threads: int
-    seconds: dict[str, float]  # medians
-    over_ours: dict[str, float]  # medians of each round's own ratio
+    turns: Turns
+
+    def speed_up(self, peer: str) -> float:
+        return self.turns.ratio(peer, "latentops")
 
 
 def timed(runner: Runner, ids: torch.Tensor, whole: bool) -> tuple[float, torch.Tensor]:
@@ -60,25 +59,23 @@ def race(name: str, runners: dict[str, Runner], tokens: int, rounds: int) -> Res
     ids, whole = torch.randint(256, (1, tokens)), len(model.model.layers) > 1
     for runner in runners.values():
         runner(ids[:, :1])
-    times: dict[str, list[float]] = {each: [] for each in runners}
-    for _ in range(rounds):
-        outputs = {}
-        for each, runner in runners.items():
-            seconds, outputs[each] = timed(runner, ids, whole)
-            times[each].append(seconds)
-        for each, out in outputs.items():
-            error = (out - outputs["stock"]).norm() / outputs["stock"].norm()
+    outputs: dict[str, torch.Tensor] = {}
+
+    def timer(each: str) -> Timer:
+        def one_checked_call(calls: int) -> float:
+            seconds, outputs[each] = timed(runners[each], ids, whole)
+            error = (outputs[each] - outputs["stock"]).norm() / outputs["stock"].norm()
             if not error < (1e-3 if model.dtype == torch.float32 else 0.02 * (1 + 2 * whole)):
                 raise SystemExit(f"{name}: {each} is {error:.2g} from the stock model")
-    if variants := [times.pop(each) for each in runners if each.startswith("absorbed")]:
-        times["absorbed torch"] = min(variants, key=statistics.median)
-    seconds_of = {each: statistics.median(taken) for each, taken in times.items()}
-    over_ours = {
-        each: statistics.median(a / b for a, b in zip(taken, times["latentops"], strict=True))
-        for each, taken in times.items()
-    }
+            return seconds
+
+        return one_checked_call
+
+    turns = take_turns({each: timer(each) for each in runners}, rounds, turn_seconds=0)
+    if variants := [each for each in runners if each.startswith("absorbed")]:
+        turns.keep_fastest(variants, "absorbed torch")
     dtype = next(each for each in TYPES if TYPES[each] == model.dtype)
-    return Result(name, dtype, context, tokens, torch.get_num_threads(), seconds_of, over_ours)
+    return Result(name, dtype, context, tokens, torch.get_num_threads(), turns)
 
 
 def two_ways(model: Any, context: int) -> dict[str, Runner]:
@@ -92,8 +89,7 @@ def absorbed_ways(model: Any, context: int) -> dict[str, Runner]:
     }
 
 
-def layer_decode(rounds: int) -> Iterator[Result]:
-    counts = sorted({1, torch.get_num_threads()})
+def layer_decode(rounds: int, counts: list[int]) -> Iterator[Result]:
     for dtype, context in product(TYPES.values(), DECODE_TARGETS):
         model = cases.random_model("V2-Lite", dtype)
         runners = two_ways(model, context) | absorbed_ways(model, context)
@@ -132,69 +128,68 @@ def bytes_a_token(model: Any) -> dict[str, int]:
     return sizes
 
 
-def ratios(results: list[Result]) -> Iterator[Ratio]:
+def figures(results: list[Result]) -> Iterator[Figure]:
     decodes = [r for r in results if (r.model, r.tokens) == ("V2-Lite", 1)]
     for dtype, context in dict.fromkeys((r.dtype, r.context) for r in decodes):
-        among = [r.over_ours for r in decodes if (r.dtype, r.context) == (dtype, context)]
+        among = [r for r in decodes if (r.dtype, r.context) == (dtype, context)]
+        label = f"A layer's step, {dtype}, after {context:,} tokens"
+        yield Figure("decode", f"{label}: ms", among[-1].turns.median("latentops") * 1e3)
         for peer, target in (("stock", DECODE_TARGETS[context]), ("absorbed torch", 1)):
-            name = f"V2-Lite, {dtype}, decode at {context:,}: {peer} / ours"
-            mean = statistics.geometric_mean(each[peer] for each in among)
-            yield Ratio(name, mean, at_least=target)
-    for r in (r for r in results if r.context == 0):
-        name = f"{r.model}, {r.dtype}, a prompt of {r.tokens:,}: stock / ours"
-        yield Ratio(name, r.over_ours["stock"], at_least=1)
+            mean = geometric_mean(r.speed_up(peer) for r in among)
+            yield Figure("decode", f"{label}: times {peer}'s speed", mean, target)
+    names = {"V2-Lite": "A layer", "sparse": "A sparse layer", "Youtu": "The whole model"}
+    for r in results:
+        label = f"{names[r.model]}, {r.dtype}"
+        if r.context == 0:
+            row = f"{label}, {r.tokens:,} tokens: times stock's speed"
+            yield Figure("prefill", row, r.speed_up("stock"), 1)
+        elif r.tokens == 1 and r.model != "V2-Lite" and r.context in (SPARSE_PROMPT, CONTEXTS[-1]):
+            for peer in (peer for peer in ("stock", "absorbed torch") if peer in r.turns.times):
+                step = f"{names[r.model]}'s step, {r.dtype}, after {r.context:,} tokens"
+                yield Figure("decode", f"{step}: times {peer}'s speed", r.speed_up(peer))
 
 
 def results_table(results: list[Result]) -> Table:
     table = Table("model", "type", title="Milliseconds a call", box=box.SIMPLE_HEAD)
-    for heading in ("context", "tokens", "threads", *COLOURS):
+    for heading in ("context", "tokens", "threads", *charts.MODELS):
         table.add_column(heading, justify="right")
     for r in results:
-        times = (f"{r.seconds[each] * 1e3:,.1f}" if each in r.seconds else "" for each in COLOURS)
+        times = (
+            f"{r.turns.median(each) * 1e3:,.1f}" if each in r.turns.times else ""
+            for each in charts.MODELS
+        )
         table.add_row(r.model, r.dtype, f"{r.context:,}", f"{r.tokens:,}", str(r.threads), *times)
     return table
 
 
-def draw_chart(results: list[Result], sizes: dict[str, int], caption: str, path: Path) -> None:
-    figure = Figure(figsize=(9.5, 3), layout="constrained")
-    decode, prefill, memory = figure.subplots(1, 3)
-    for panel, tokens, title in (
-        (decode, 1, "Decode"),
-        (prefill, CHUNK, f"Prefill of {CHUNK} more"),
-    ):
-        shown = [r for r in results if (r.model, r.tokens) == ("Youtu", tokens)]
-        for name in (name for name in COLOURS if name in shown[0].seconds):
-            rates = [tokens / r.seconds[name] for r in shown]
-            panel.plot([f"{r.context:,}" for r in shown], rates, "o-", c=COLOURS[name], label=name)
-        panel.set(title=title, ylabel="tokens a second", xlabel="tokens of context", ylim=(0, None))
-    decode.legend(frameon=False, fontsize=9)
-    colours = [COLOURS.get(name, COLOURS["latentops"]) for name in sizes]
-    labels = [name.replace("int8_tiled", "8-bit") for name in sizes]
-    memory.bar_label(memory.bar(labels, list(sizes.values()), color=colours), fmt="{:,.0f}")
-    memory.set(title="Cache, bytes a token", yticks=[], ylim=(0, 1.12 * max(sizes.values())))
-    for panel in (decode, prefill, memory):
-        panel.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel(caption, size=9)
-    save_chart(figure, path)
+def draw_chart(results: list[Result], model: Any, path: Path) -> None:
+    rates = {
+        title: {
+            r.context: {name: tokens / r.turns.median(name) for name in r.turns.times}
+            for r in results
+            if (r.model, r.tokens) == ("Youtu", tokens)
+        }
+        for title, tokens in (("Decode", 1), (f"Prefill of {CHUNK} more", CHUNK))
+    }
+    caption = (
+        f"Youtu-LLM-2B's sizes, {len(model.model.layers)} layers of random {results[-1].dtype}"
+        f" weights, threads: {results[-1].threads}, {machine.cpu_name()}"
+    )
+    charts.draw_models(rates, bytes_a_token(model), caption, path)
+    console.print(f"Wrote {path}")
 
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = report.parser_for(__doc__, rounds=9)
     parser.add_argument("--only", choices=["all", "decode", "prefill", "whole"], default="all")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=9, help="turns in decode; others scale")
     parser.add_argument("--layers", type=int, default=32, help="of the whole model; 32 take 22 GB")
-    parser.add_argument("--json", type=Path, default=machine.BUILD / "models.json")
     parser.add_argument("--chart", type=Path, default=machine.BUILD / "models.svg")
     options = parser.parse_args()
-    if min(options.threads, options.rounds, options.layers - 1) < 1:
-        parser.error("counts must be positive, and the layers at least 2")
-    machine.BUILD.mkdir(parents=True, exist_ok=True)
+    if options.layers < 2:
+        parser.error("the layers must be at least 2")
     machine.keep_freed_memory()
-    torch.set_num_threads(options.threads)
-    facts = machine.describe() | {"transformers": transformers.__version__}
-    console, results, sizes = Console(highlight=False, markup=False), [], {}
+    results = []
 
     def gather(races: Iterator[Result]) -> None:
         for r in races:
@@ -202,26 +197,16 @@ def main() -> None:
             results.append(r)
 
     if options.only in ("all", "decode"):
-        gather(layer_decode(options.rounds))
+        gather(layer_decode(options.rounds, sorted(options.threads)))
+    torch.set_num_threads(max(options.threads))
     if options.only in ("all", "prefill"):
         gather(layer_prefill(options.rounds))
     if options.only in ("all", "whole"):
         model = cases.random_model("Youtu", cases.fastest_type(), num_hidden_layers=options.layers)
         gather(whole_model(model, options.rounds))
-        sizes = bytes_a_token(model)
-        caption = (
-            f"Youtu-LLM-2B's sizes, {options.layers} layers of random {results[-1].dtype} weights,"
-            f" threads: {options.threads}, {facts['cpu']}"
-        )
-        draw_chart(results, sizes, caption, options.chart)
-        console.print(f"Cache bytes a token: {sizes}. Wrote {options.chart}")
-
-    summary = list(ratios(results))
-    console.print(", ".join(f"{name}: {value}" for name, value in facts.items()))
-    console.print(results_table(results), ratios_table(summary))
-    saved = {"machine": facts, "ratios": summary, "results": results, "bytes_a_token": sizes}
-    options.json.write_text(json.dumps(saved, indent=1, default=asdict) + "\n")
-    console.print(f"Wrote {options.json}")
+        draw_chart(results, model, options.chart)
+    console.print(results_table(results))
+    report.finish(list(figures(results)), parser, options, free=["chart"])
 
 
 if __name__ == "__main__":

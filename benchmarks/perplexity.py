@@ -10,18 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-import model_cases
 from latentops.transformers import patch
 
 
 def load(options: argparse.Namespace) -> tuple[Any, torch.Tensor]:
-    """Without weights, the text is the model's own sample, so that it has something to predict."""
-    if options.model is None:
-        model = model_cases.random_model("Youtu", torch.float32)
-        start = torch.randint(model.config.vocab_size, (2, 1))
-        sampling = {"do_sample": True, "top_k": 0, "eos_token_id": None}
-        sampler = patch(model_cases.sharing_weights(model))
-        return model, sampler.generate(start, max_length=options.tokens // 2, **sampling)
     auto: Any = transformers.AutoModelForCausalLM
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
     ids = tokenizer(options.text.read_text(), return_tensors="pt").input_ids
@@ -31,14 +23,12 @@ def load(options: argparse.Namespace) -> tuple[Any, torch.Tensor]:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--model", help="a name or folder; by default random weights of Youtu's size"
-    )
-    parser.add_argument("--text", type=Path, help="the file that --model predicts")
+    parser.add_argument("--model", required=True, help="the name or folder of an MLA model")
+    parser.add_argument("--text", type=Path, required=True, help="the file that --model predicts")
     parser.add_argument("--tokens", type=int, default=1024)
     options = parser.parse_args()
-    if (options.model is None) != (options.text is None) or options.tokens < 16:
-        parser.error("--model and --text go together, and --tokens is at least 16")
+    if options.tokens < 16:
+        parser.error("--tokens must be at least 16")
     model, ids = load(options)
 
     def predict() -> torch.Tensor:
@@ -60,7 +50,7 @@ def main() -> None:
     for format in ("fp32", "bf16", "int8_tiled", "fp8_ds_mla"):
         patch(model, format)
         add_row(format, predict())
-    table.caption = f"{options.model or 'Random weights'}, in fp32, over {len(stock):,} tokens"
+    table.caption = f"{options.model}, in fp32, over {len(stock):,} tokens"
     Console().print(table)
 
 

@@ -1,7 +1,10 @@
-// The arithmetic peak: independent multiply-adds in registers, in each instruction set.
+// The ceilings. The peak is independent multiply-adds in registers, in each instruction set, and
+// the bandwidth is that of reading memory. Neither shares code with the library.
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <cstring>
 #include <string_view>
 
 #if defined(__x86_64__)
@@ -44,14 +47,51 @@
 
 namespace {
 
+#if defined(__x86_64__)
+// The library has asked Linux for the tiles already.
+int64_t multiply_tiles(int64_t steps) {
+  alignas(64) std::array<uint8_t, 64> config{1};  // eight tiles of 16 rows of 64 bytes
+  for (int tile = 0; tile < 8; ++tile) config[16 + 2 * tile] = 64, config[48 + tile] = 16;
+  int64_t left = steps;
+  asm volatile(
+      "ldtilecfg (%1)\n1:\n\t"
+      "tdpbf16ps %%tmm6, %%tmm4, %%tmm0\n\ttdpbf16ps %%tmm7, %%tmm4, %%tmm1\n\t"
+      "tdpbf16ps %%tmm6, %%tmm5, %%tmm2\n\ttdpbf16ps %%tmm7, %%tmm5, %%tmm3\n\t"
+      "dec %0\n\tjnz 1b\n\ttilerelease"
+      : "+r"(left)
+      : "r"(config.data())
+      : "cc", "memory");
+  return steps * 4 * 2 * 16 * 16 * 32;
+}
+#endif
+
+// Reads `bytes` as kStreams ranges side by side.
+template <int kStreams>
+void read_streams(const char* from, int64_t bytes, bool prefetches) {
+  using Half = uint64_t __attribute__((vector_size(32)));
+  const int64_t length = bytes / kStreams / 64 * 64;
+  Half mixed{};
+  for (int64_t at = 0; at < length; at += 64) {
+    for (int stream = 0; stream < kStreams; ++stream) {
+      const char* const line = from + stream * length + at;
+      if (prefetches) __builtin_prefetch(line + 1024, 0, 2);
+      std::array<Half, 2> halves;
+      std::memcpy(halves.data(), line, sizeof halves);
+      mixed ^= halves[0] ^ halves[1];
+    }
+  }
+  const volatile uint64_t used [[maybe_unused]] = mixed[0] ^ mixed[1] ^ mixed[2] ^ mixed[3];
+}
+
 int64_t multiply_add(std::string_view isa, int64_t steps) {
 #if defined(__x86_64__)
   if (isa == "avx2") REPEAT("vfmadd231ps", "ymm", 8)
   if (isa == "avx512") REPEAT("vfmadd231ps", "zmm", 16)
   if (isa == "avx512_bf16") REPEAT("vdpbf16ps", "zmm", 32)
+  if (isa == "amx") return multiply_tiles(steps / 8);
 #elif defined(__aarch64__)
   if (isa == "neon") REPEAT("fmla", "4s", 4)
-  if (isa == "neon_bf16") REPEAT("bfdot", "8h", 8)
+  if (isa == "neon_bf16") REPEAT("bfmmla", "8h", 16)
 #endif
   return 0;
 }
@@ -66,11 +106,25 @@ extern "C" double run_peak(const char* isa, int64_t threads, TorchParallelFor pa
   std::atomic<double> total = 0;
   auto work = [&] {
     const auto start = std::chrono::steady_clock::now();
-    const auto done = static_cast<double>(multiply_add(isa, 10'000'000));
+    const auto done = static_cast<double>(multiply_add(isa, 3'000'000));
     total += done / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   };
   parallel_for(
       0, threads, 1, [](int64_t, int64_t, void* job) { (*static_cast<decltype(work)*>(job))(); },
       &work);
   return total;
+}
+
+// Each thread reads its share of the memory once, in 1 to 4 streams.
+extern "C" void run_read(const char* memory, int64_t bytes, int64_t streams, int64_t prefetches,
+                         int64_t threads, TorchParallelFor parallel_for) {
+  constexpr std::array kReads = {read_streams<1>, read_streams<2>, read_streams<3>,
+                                 read_streams<4>};
+  auto work = [&](int64_t thread) {
+    kReads.at(streams - 1)(memory + thread * (bytes / threads), bytes / threads, prefetches != 0);
+  };
+  parallel_for(
+      0, threads, 1,
+      [](int64_t thread, int64_t, void* job) { (*static_cast<decltype(work)*>(job))(thread); },
+      &work);
 }

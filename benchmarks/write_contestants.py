@@ -1,17 +1,16 @@
 """The ways of doing the write that are timed against each other."""
 
 import functools
-import statistics
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 import latentops as lo
 from native import FLOOR_STRATEGIES, Native
-from workload import EPSILON, LATENT, ROTARY, Workload
+from turns import Turns, seconds_of, take_turns
+from write_workload import EPSILON, LATENT, ROTARY, Workload
 
 # Gets ready for calls [first, first + count), and returns the function that makes them.
 Prepare = Callable[[int, int], Callable[[], object]]
@@ -26,35 +25,33 @@ class Contestant:
     prepare: Prepare
     variant: str = ""
     computes: bool = True
-    seconds: list[float] = field(default_factory=list)
+    writes: bool = True
 
     def time(self, calls: int) -> float:
         run = self.prepare(self.work.calls_made, calls)
         self.work.calls_made += calls
-        start = time.perf_counter()
-        run()
-        return (time.perf_counter() - start) / calls
+        return seconds_of(run) / calls
+
+    def check(self) -> None:
+        self.work.clear(self.work.calls_made)
+        self.time(1)
+        self.work.check(self.work.calls_made - 1, self.computes)
+
+    def take_a_turn(self, calls: int) -> float:
+        self.time(max(2, calls // 4))  # so that nobody inherits another's dirty lines
+        return self.time(max(2, calls))
 
 
-def race(contestants: list[Contestant], rounds: int) -> dict[str, tuple[float, str]]:
-    """Check each one's result, then time them in turns. Return median seconds, and the variant."""
-    seconds_per_turn = 0.02
-    calls = []
+def race(contestants: list[Contestant], rounds: int) -> Turns:
+    """Check each one's result, then time them. Each name stands for its fastest variant."""
     for contestant in contestants:
-        work = contestant.work
-        work.clear(work.calls_made)
-        contestant.time(1)
-        work.check(work.calls_made - 1, contestant.computes)
-        calls.append(max(2, int(seconds_per_turn / min(contestant.time(1), contestant.time(4)))))
-    for _ in range(rounds):
-        for contestant, count in zip(contestants, calls, strict=True):
-            contestant.time(max(1, count // 4))  # so that nobody inherits another's dirty lines
-            contestant.seconds.append(contestant.time(count))
-    best: dict[str, tuple[float, str]] = {}
-    for contestant in contestants:
-        result = (statistics.median(contestant.seconds), contestant.variant)
-        best[contestant.name] = min(result, best.get(contestant.name, result))
-    return best
+        if contestant.writes:
+            contestant.check()
+    named = {f"{each.name}: {each.variant}": each for each in contestants}
+    turns = take_turns({label: each.take_a_turn for label, each in named.items()}, rounds)
+    for name in {each.name for each in contestants}:
+        turns.keep_fastest((label for label in named if named[label].name == name), name)
+    return turns
 
 
 def floors(native: Native, name: str, work: Workload) -> list[Contestant]:
@@ -100,6 +97,28 @@ def from_python(name: str, work: Workload, as_numpy: bool = False) -> Contestant
         )
 
     return Contestant(name, work, _with_indices(work, write, convert))
+
+
+@functools.cache
+def _empty_twin(name: str) -> tuple[Any, object]:
+    """Return a Python operator that has our schema and does nothing, and what keeps it alive."""
+    library = torch.library.Library("empty", "FRAGMENT")
+    library.define(str(getattr(torch.ops.latentops, name).default._schema).partition("::")[2])
+    library.impl(name, lambda *values: None, "CompositeExplicitAutograd")
+    return getattr(torch.ops.empty, name).default, library
+
+
+def through_torch_ops(work: Workload) -> list[Contestant]:
+    """`cache_write` as compiled code calls it, and an empty operator with the same arguments."""
+    fields = lo.LatentCache(work.c_kv_cache, work.k_cache).fields
+    given = (*fields, work.kv[:, 0, 0], work.gamma, work.cos[:, 0, 0], work.sin[:, 0, 0])
+    ours, (empty, _) = torch.ops.latentops.cache_write.default, _empty_twin("cache_write")
+    return [
+        Contestant("torch.ops", work, _with_indices(work, functools.partial(ours, *given))),
+        Contestant(
+            "empty", work, _with_indices(work, functools.partial(empty, *given)), writes=False
+        ),
+    ]
 
 
 def _with_indices(
