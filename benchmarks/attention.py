@@ -170,7 +170,9 @@ def figures(results: list[Result]) -> Iterator[Figure]:
     for name in FORMATS[1:]:
         if ratios := [r.turns.ratio(name, "ours") for r in results if name in r.turns.times]:
             yield Figure(
-                "attention", f"The same from `{name}`: time over `bf16`'s", geometric_mean(ratios)
+                "attention",
+                f"MLA decode, 16 heads, `{name}`: time over `bf16`'s",
+                geometric_mean(ratios),
             )
     yield from of("MLA decode, 128 heads", peak=None if has_amx else 80, torch=beside_amx)
     for order in ("heads first", "tokens first"):

@@ -1,10 +1,10 @@
 // The ceilings. The peak is independent multiply-adds in registers, in each instruction set, and
-// the bandwidth is that of reading memory. Neither shares code with the library.
+// the bandwidth is that of reading memory. Neither shares code with the library, so that a fault in
+// its own `peak_probe` cannot flatter it.
 #include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
-#include <cstring>
 #include <string_view>
 
 #if defined(__x86_64__)
@@ -68,15 +68,14 @@ int64_t multiply_tiles(int64_t steps) {
 // Reads `bytes` as kStreams ranges side by side.
 template <int kStreams>
 void read_streams(const char* from, int64_t bytes, bool prefetches) {
-  using Half = uint64_t __attribute__((vector_size(32)));
+  using Half = uint64_t __attribute__((vector_size(32), aligned(1), may_alias));
   const int64_t length = bytes / kStreams / 64 * 64;
   Half mixed{};
   for (int64_t at = 0; at < length; at += 64) {
     for (int stream = 0; stream < kStreams; ++stream) {
       const char* const line = from + stream * length + at;
       if (prefetches) __builtin_prefetch(line + 1024, 0, 2);
-      std::array<Half, 2> halves;
-      std::memcpy(halves.data(), line, sizeof halves);
+      const auto* const halves = reinterpret_cast<const Half*>(line);
       mixed ^= halves[0] ^ halves[1];
     }
   }

@@ -116,7 +116,11 @@ def figures(all_races: list[Race]) -> Iterator[Figure]:
     for isa in reversed(lower_isas()):
         yield ratio(f"Capped at `{isa}`: time over the best level's", isa, "bf16")
     yield ratio("Without streaming stores: time over that with them", "cached", "bf16")
-    yield ratio("The same, when the rows are then read", "cached, read", "bf16, read")
+    yield ratio(
+        "Without streaming stores, and then read: time over that with them",
+        "cached, read",
+        "bf16, read",
+    )
 
     callers = {
         "C++": "C++",

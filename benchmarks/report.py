@@ -11,6 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+import latentops as lo
 import machine
 import results
 
@@ -66,6 +67,16 @@ def save(figures: Iterable[Figure], facts: Mapping[str, str], path: Path) -> Non
     console.print(f"Wrote {path}")
 
 
+def has_standard_settings() -> bool:
+    """Whether the instruction set is uncapped, streaming is automatic and no tile is tuned."""
+    tiles = [tile for op in lo.list_ops() for tile in lo.tiling(op).values()]
+    return (
+        not os.environ.get("LATENTOPS_ISA")
+        and lo.info()["streaming"] == "auto"
+        and all(tile.size == tile.standard for tile in tiles)
+    )
+
+
 def finish(
     figures: list[Figure],
     parser: argparse.ArgumentParser,
@@ -74,7 +85,7 @@ def finish(
 ) -> None:
     """Print the figures. A standard run also replaces this CPU's last, and the docs' tables.
 
-    A run is standard if the instruction set is not capped, and only `free` options were changed.
+    A run is standard if the library has its own settings, and only `free` options were changed.
     """
     facts = machine.describe()
     console.print(", ".join(f"{name}: {value}" for name, value in facts.items()))
@@ -86,7 +97,7 @@ def finish(
     ]
     if options.json is not None:
         save(figures, facts, options.json)
-    elif changed or os.environ.get("LATENTOPS_ISA"):
+    elif changed or not has_standard_settings():
         console.print("Not saved, as only standard runs can be compared. --json saves any run.")
     else:
         save(figures, facts, results.path_for(facts["cpu"]))

@@ -87,14 +87,19 @@ LATENTOPS_ANYWHERE constexpr T from_float(float value) {
   }
 }
 
-// The scale of a tile of 8-bit values, from its largest magnitude, which is NaN if any value is.
-LATENTOPS_ANYWHERE constexpr float tile_scale(DType type, float largest, float least) {
+// The scale of a group of 8-bit values, from its largest magnitude, which is NaN if any value is.
+LATENTOPS_ANYWHERE constexpr float scale_for_group(DType type, float largest, float least) {
   if (type == DType::int8) return largest / 127;
   const float scale = largest / 448;
   if (scale > least) {  // Round up to a power of two.
     return bits_as<float>((bits_as<uint32_t>(scale) + 0x7fffff) & 0x7f800000);
   }
   return scale <= least ? least : scale;
+}
+
+// Its name in release 0.1.0.
+LATENTOPS_ANYWHERE constexpr float tile_scale(DType type, float largest, float least) {
+  return scale_for_group(type, largest, least);
 }
 
 // A schema has let through a type that its kernels lack.

@@ -185,8 +185,10 @@ class LatentCache:
                 f"[LatentCache] rope_dim: expected {cache.rope_dim}, what is left of a row"
                 f" after {latent_dim} latents, got {rope_dim!r}"
             )
-        is_fp8_tiled = cache.fields.format in ("fp8_ds_mla", "fp8_ds_mla_fp16")
-        if rope_dim is None and is_fp8_tiled and _size(rows, -1) == _V4_ROW_BYTES:
+        is_scaled_fp8 = (
+            cache.format in _SCALED_FORMATS and _FORMATS[cache.format]["latent"] != "int8"
+        )
+        if rope_dim is None and is_scaled_fp8 and _size(rows, -1) == _V4_ROW_BYTES:
             raise ValueError(
                 f"[LatentCache] rows: expected DeepSeek V3.2's rows, got {_V4_ROW_BYTES} bytes,"
                 " the size of V4's, which are not supported. If these do hold"

@@ -9,6 +9,14 @@
 namespace latentops {
 namespace {
 
+// Each is followed by a comma.
+std::string names_of_8_bit_formats() {
+  std::string names;
+  for (const RowFormat& format : kRowFormats)
+    if (is_quantised(format.latent)) names += text(format.name, ", ");
+  return names;
+}
+
 bool has_scales(const LatentCache& cache) { return row_format(cache.format).has_scales(); }
 
 std::string_view format_name(const LatentCache& cache) { return row_format(cache.format).name; }
@@ -34,8 +42,7 @@ void check_pages(const CacheNames& names, const LatentCache& cache, Named part) 
   const DType stored = stored_type(cache, tensor);
   if (stored == DType::uint8) {
     refuse(ErrorKind::value, names.format,
-           "fp8_ds_mla, int8_tiled, fp8_e4m3fn, fp8_e5m2 or int8, to say what uint8 rows hold",
-           "none");
+           text("one of ", names_of_8_bit_formats(), "to say what uint8 rows hold"), "none");
   }
   const bool is_raw = has_scales(cache) ? size_of(tensor.dtype) == 1
                                         : tensor.dtype == DType::uint8 && is_quantised(stored);

@@ -61,7 +61,7 @@ void write_group_scales(const RowSource& part, int64_t slot, const Row& values) 
       if (std::isnan(values[d]) || std::abs(values[d]) > largest) largest = std::abs(values[d]);
     }
     row_at(part.groups.layout, slot, 0)
-        .set(group, tile_scale(part.type, static_cast<float>(largest), part.groups.least));
+        .set(group, scale_for_group(part.type, static_cast<float>(largest), part.groups.least));
   }
 }
 

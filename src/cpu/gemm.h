@@ -39,8 +39,8 @@ struct Panel {
   float* row(int64_t number) const { return data + number * width; }
 };
 
-// The n of a panel that a product is for. Unless the kernel has `any_lanes`, they start at 0, and
-// it computes the whole panel.
+// The n of a panel that a product is for. Unless the kernel `takes_lane_ranges`, they start at 0,
+// and it computes the whole panel.
 struct Lanes {
   int first = 0;
   int count = 0;
@@ -81,9 +81,9 @@ struct NtJob {
 
 // c = c * beta[n] + A^T B, for rows [first_m, first_m + m) of c.
 struct TnJob {
-  Rows a{};          // [k, m], for a kernel whose `tn_input` is rows
-  Strided packed{};  // the same for the others
-  Panel b{};         // [k, n] in words, with zeros from k to a multiple of 4
+  Rows a{};             // [k, m], for a kernel whose `tn_input` is rows
+  Strided a_strided{};  // the same for the others
+  Panel b{};            // [k, n] in words, with zeros from k to a multiple of 4
   const float* beta = nullptr;
   Sums c{};
   int64_t first_m = 0;  // a multiple of kMaxStep
@@ -118,8 +118,10 @@ struct Kernel {
   int kr = 0;         // rows of A are read in steps of this many values
   int max_n = 0;      // the widest panel
   int wins_from = 1;  // the least n for which it beats the kernels that are listed after it
-  int wins_from_on_halves = wins_from;  // the same if A is stored in fp16 or bf16
-  bool any_lanes = false;               // its cost follows n itself, and not the panel's width
+  int wins_from_16_bit = wins_from;  // the same if A is stored in fp16 or bf16
+  // It computes only the job's `Lanes`, so its cost follows n itself and not the panel's width, and
+  // one panel can hold the queries of several key heads.
+  bool takes_lane_ranges = false;
   // If only one panel reads an A that has to be decoded, that is best done in pieces that stay in
   // L1, once for each product. Otherwise it is best done once, for all of A.
   bool decodes_in_pieces = false;
@@ -156,7 +158,7 @@ struct Kernel {
     return (type == operand || (widens && size_of(type) == 2)) && width % kr == 0;
   }
 
-  int least_n(DType a) const { return size_of(a) == 2 ? wins_from_on_halves : wins_from; }
+  int least_n(DType a) const { return size_of(a) == 2 ? wins_from_16_bit : wins_from; }
 };
 
 // From one packed row of words to the next, for any pack_a. An odd number of cache lines spreads a

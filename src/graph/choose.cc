@@ -30,8 +30,9 @@ std::string against_attention(const Graph& graph, const Node& node) {
   const Dims& q = graph[source_of(node)].spec.shape;
   const Dims& k = graph[std::get<Value>(node.operands[1])].spec.shape;
   if (q[3] > kWidestHead) return text("the host is faster on heads wider than ", kWidestHead);
-  if (q[1] * q[2] < kLeastQueries * k[2])
-    return text("the host is faster below ", kLeastQueries, " queries for a head of keys");
+  // Ours gains by reading keys that heads share only once, and by widening them in registers.
+  if (q[1] < kLeastQueries && q[2] == k[2] && graph[source_of(node)].spec.dtype == DType::fp32)
+    return text("in fp32 the host is as fast below ", kLeastQueries, " queries for a head of keys");
   return {};
 }
 

@@ -67,7 +67,7 @@ struct Operand {
 struct Columns {
   Columns(const gemm::Kernel& kernel, Random& random) {
     const auto end = static_cast<int>(random.between(1, kernel.max_n));
-    const auto first = static_cast<int>(kernel.any_lanes ? random.between(0, end - 1) : 0);
+    const auto first = static_cast<int>(kernel.takes_lane_ranges ? random.between(0, end - 1) : 0);
     lanes = {first, end - first};
     width = static_cast<int>(round_up(end, kernel.nr));
   }
@@ -107,7 +107,7 @@ TEST_P(Gemm, NtMatchesFloat64) {
                      nothing);
       for (int j = 0; j < n.width; ++j) {
         const std::vector<double> column = b.row(j);
-        for (int r = 0; r < m && (n.has(j) || kernel.any_lanes); ++r) {
+        for (int r = 0; r < m && (n.has(j) || kernel.takes_lane_ranges); ++r) {
           Exact sum{};
           if (adds || !n.has(j)) add_term(sum, before[r][j]);
           for (int64_t k = 0; n.has(j) && k < a.width; ++k)
@@ -151,12 +151,12 @@ void add_a_product(const gemm::Kernel& kernel, const Operand& a, const Columns& 
                   .n = n.lanes,
                   .k = k};
   if (kernel.tn_input == gemm::TnInput::packed) {
-    job.packed = kernel.pack_a(a.rows(), k, a.width, packed.address(0));
+    job.a_strided = kernel.pack_a(a.rows(), k, a.width, packed.address(0));
   } else if (kernel.tn_input == gemm::TnInput::strided) {
     const int64_t pitch = strided.shape[1];
     strided.fill(
         [&](int64_t i) { return i % pitch < a.width ? a.values[i / pitch][i % pitch] : 0; });
-    job.packed = {strided.address(0), pitch * gemm::kWordBytes};
+    job.a_strided = {strided.address(0), pitch * gemm::kWordBytes};
   }
   cpu::PrefetchList nothing;
   kernel.gemm_tn(job, nothing);

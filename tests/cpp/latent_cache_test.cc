@@ -152,8 +152,8 @@ TEST_P(LatentCaches, AnyCacheConvertsToAnyOther) {
         const TestCache target(to, random_float(random), size, random);
         const std::vector<int64_t> read = random_slots(11, source.size, random);
         const std::vector<int64_t> written = with_sure_winners(random_slots(11, size, random));
-        const bool keeps_bytes = &from == &to && from.is_tiled();
-        const bool keeps_tiles = from.is_tiled() && to.is_tiled() && from.latent == to.latent;
+        const bool keeps_bytes = &from == &to && from.has_scales();
+        const bool keeps_groups = from.has_scales() && to.has_scales() && from.latent == to.latent;
         const auto reorder = static_cast<Reorder>(keeps_bytes ? 0 : random.between(0, 2));
         run(cache_copy,
             {source, random_indices({11}, read, random), target,
@@ -163,9 +163,9 @@ TEST_P(LatentCaches, AnyCacheConvertsToAnyOther) {
           const ExactRow expected = exact(reordered(source.row(read[token]), size, reorder));
           if (keeps_bytes && read[token] >= 0) {
             ASSERT_EQ(target.stored(slot), source.stored(read[token]));
-          } else if (keeps_tiles && read[token] >= 0) {  // Only the rotary types differ.
-            for (int64_t tile = 0; tile < size.latent / 128; ++tile)
-              ASSERT_EQ(target.tile_scale(slot, tile), source.tile_scale(read[token], tile));
+          } else if (keeps_groups && read[token] >= 0) {  // Only the rotary types differ.
+            for (int64_t group = 0; group < size.latent / 128; ++group)
+              ASSERT_EQ(target.group_scale(slot, group), source.group_scale(read[token], group));
             ASSERT_TRUE(target.holds_values(slot, expected));
           } else {
             ASSERT_TRUE(target.holds(slot, expected));
@@ -206,7 +206,7 @@ TEST_P(LatentCachesOnCpu, TheLastTokenWinsOnSeveralThreads) {
   }
 }
 
-TEST_P(LatentCaches, TileScalesAtTheirEdges) {
+TEST_P(LatentCaches, GroupScalesAtTheirEdges) {
   Random random(0);
   const std::array<double, 6> largest = {0, 336, -448, 448 + 0x1p-15, 0x1p127, NAN};
   const CacheSize size{1, 1, 128 * std::ssize(largest), 0};
@@ -219,13 +219,13 @@ TEST_P(LatentCaches, TileScalesAtTheirEdges) {
     const std::array<double, 5> powers = {0x1p-13, 1, 1, 2, 0x1p119};
     const Array out(DType::fp32, kv.shape);
     run(cache_read, {cache, indices({0}), DType::fp32, out, Array(DType::fp32, {1, 0})}, context());
-    for (int64_t tile = 0; tile < 5; ++tile) {
-      const double most = largest.at(tile);
-      EXPECT_FLOAT_EQ(cache.tile_scale(0, tile), cache.format == CacheFormat::fp8_ds_mla
-                                                     ? powers.at(tile)
-                                                     : std::abs(most) / 127);
-      EXPECT_EQ(out.get(tile * 128), 0);
-      EXPECT_NEAR(out.get(tile * 128 + 77), most, std::abs(most) / 16);
+    for (int64_t group = 0; group < 5; ++group) {
+      const double most = largest.at(group);
+      EXPECT_FLOAT_EQ(cache.group_scale(0, group), cache.format == CacheFormat::fp8_ds_mla
+                                                       ? powers.at(group)
+                                                       : std::abs(most) / 127);
+      EXPECT_EQ(out.get(group * 128), 0);
+      EXPECT_NEAR(out.get(group * 128 + 77), most, std::abs(most) / 16);
     }
     EXPECT_TRUE(std::isnan(out.get(5 * 128 + 77)));
   }

@@ -40,7 +40,7 @@ CacheSize random_size(std::initializer_list<CacheKind> kinds, Random& random) {
   CacheSize size{random.between(1, 5), random.pick({1, 3, 4, 16, 20}),
                  random.pick({1, 7, 32, 33, 100, 130}), random.pick({0, 2, 6, 16, 34, 64})};
   for (const CacheKind& kind : kinds) {
-    if (kind.is_tiled()) size.latent = random.pick({128, 256});
+    if (kind.has_scales()) size.latent = random.pick({128, 256});
     if (kind.layout != PageLayout::nz) continue;
     size.latent = (size.latent + 31) / 32 * 32;
     size.rope = size.rope / 32 * 32;
@@ -64,14 +64,14 @@ TestCache::TestCache(const CacheKind& kind, DType type, CacheSize sizes, Random&
                  spacing, random);
   };
   const int64_t row =
-      kind.is_tiled() ? size.latent + size.latent / 32 + 2 * size.rope : size.width();
+      kind.has_scales() ? size.latent + size.latent / 32 + 2 * size.rope : size.width();
   latent = rows_ =
       pages(kind.format == kByType ? kind_.latent : DType::uint8, kind.split ? size.latent : row);
   if (kind.split) rope = keys_ = pages(kind_.rope, size.rope);
   latent_dim = size.latent;
   format = kind.format;
   layout = kind.layout;
-  if (!kind.is_tiled()) make_scales(random);
+  if (!kind.has_scales()) make_scales(random);
 }
 
 void TestCache::make_scales(Random& random) {
@@ -95,9 +95,9 @@ void TestCache::make_scales(Random& random) {
 
 TestCache::Field TestCache::field_of(int64_t column) const {
   if (column < size.latent) return {&rows_, column * size_of(kind_.latent), kind_.latent};
-  const int64_t start =
-      kind_.split ? 0
-                  : size.latent * size_of(kind_.latent) + (kind_.is_tiled() ? size.latent / 32 : 0);
+  const int64_t start = kind_.split ? 0
+                                    : size.latent * size_of(kind_.latent) +
+                                          (kind_.has_scales() ? size.latent / 32 : 0);
   return {kind_.split ? &keys_ : &rows_, start + (column - size.latent) * size_of(kind_.rope),
           kind_.rope};
 }
@@ -106,8 +106,8 @@ std::vector<TestCache::Field> TestCache::fields() const {
   std::vector<Field> all;
   all.reserve(size.width());
   for (int64_t column = 0; column < size.width(); ++column) all.push_back(field_of(column));
-  for (int64_t tile = 0; kind_.is_tiled() && tile < size.latent / 128; ++tile)
-    all.push_back(scale_field(tile));
+  for (int64_t group = 0; kind_.has_scales() && group < size.latent / 128; ++group)
+    all.push_back(scale_field(group));
   return all;
 }
 
@@ -137,13 +137,13 @@ void TestCache::set(const Field& field, int64_t slot, double value) const {
     byte_of(field, slot, b) = static_cast<std::byte>(code >> 8 * b);
 }
 
-double TestCache::tile_scale(int64_t slot, int64_t tile) const {
-  return get(scale_field(tile), slot);
+double TestCache::group_scale(int64_t slot, int64_t group) const {
+  return get(scale_field(group), slot);
 }
 
 double TestCache::factor(int64_t slot, int64_t column) const {
   const bool is_key = column >= size.latent;
-  if (kind_.is_tiled()) return is_key ? 1 : 1 / tile_scale(slot, column / 128);
+  if (kind_.has_scales()) return is_key ? 1 : 1 / group_scale(slot, column / 128);
   if (dequant_) return 1 / dequant_.get(0);
   const Array& table = scales_[is_key ? 1 : 0];
   return table ? table.get((column - (is_key ? size.latent : 0)) % table.elements()) : 1;
@@ -161,8 +161,8 @@ void TestCache::fill_bytes(uint8_t value) const {
 }
 
 void TestCache::set_row(int64_t slot, const std::vector<double>& values) const {
-  for (int64_t tile = 0; kind_.is_tiled() && tile < size.latent / 128; ++tile)
-    set(scale_field(tile), slot, 0.02 + std::abs(values[tile]) / 100);
+  for (int64_t group = 0; kind_.has_scales() && group < size.latent / 128; ++group)
+    set(scale_field(group), slot, 0.02 + std::abs(values[group]) / 100);
   for (int64_t column = 0; column < size.width(); ++column)
     set(field_of(column), slot, values[column] * factor(slot, column) + offset(column));
 }
@@ -189,16 +189,16 @@ std::vector<std::byte> TestCache::stored(int64_t slot) const {
 }
 
 testing::AssertionResult TestCache::holds(int64_t slot, const ExactRow& expected) const {
-  for (int64_t tile = 0; kind_.is_tiled() && tile < size.latent / 128; ++tile) {
+  for (int64_t group = 0; kind_.has_scales() && group < size.latent / 128; ++group) {
     double largest = 0;
     for (int64_t d = 0; d < 128; ++d)
-      largest = std::max(largest, std::abs(expected[tile * 128 + d].value));
+      largest = std::max(largest, std::abs(expected[group * 128 + d].value));
     const auto scale_for = [&](double most) {
       return kind_.latent == DType::int8
                  ? most / 127
                  : std::exp2(std::ceil(std::log2(std::max(most / 448, 1e-4))));
     };
-    const double scale = tile_scale(slot, tile);
+    const double scale = group_scale(slot, group);
     if (scale >= scale_for(largest * (1 - 1e-6)) && scale <= scale_for(largest * (1 + 1e-6)))
       continue;
     return testing::AssertionFailure()

@@ -15,7 +15,7 @@ struct CacheKind {
   bool split = false;
   PageLayout layout = PageLayout::nd;
 
-  bool is_tiled() const { return format > CacheFormat::int8; }
+  bool has_scales() const { return format > CacheFormat::int8; }
 };
 
 // Every layout, encoding and way of giving scales.
@@ -43,13 +43,13 @@ class TestCache : public LatentCache {
 
   // 0xff is NaN in every float type, and as a scale.
   void fill_bytes(uint8_t value) const;
-  // Rounded to what the format holds. Tiles get scales that are no powers of two.
+  // Rounded to what the format holds. Groups get scales that are no powers of two.
   void set_row(int64_t slot, const std::vector<double>& values) const;
   void set_random_row(int64_t slot, Random& random) const;
   std::vector<double> row(int64_t slot) const;
-  // The stored bytes in column order, then the tile scales.
+  // The stored bytes in column order, then the group scales.
   std::vector<std::byte> stored(int64_t slot) const;
-  double tile_scale(int64_t slot, int64_t tile) const;
+  double group_scale(int64_t slot, int64_t group) const;
 
   // The row is these values, rounded once under the scales that the format prescribes.
   testing::AssertionResult holds(int64_t slot, const ExactRow& expected) const;
@@ -67,7 +67,7 @@ class TestCache : public LatentCache {
   };
 
   Field field_of(int64_t column) const;
-  Field scale_field(int64_t tile) const { return {&rows_, size.latent + 4 * tile, DType::fp32}; }
+  Field scale_field(int64_t group) const { return {&rows_, size.latent + 4 * group, DType::fp32}; }
   std::vector<Field> fields() const;
   int64_t position_of(const Field& field, int64_t slot, int64_t byte) const;
   std::byte& byte_of(const Field& field, int64_t slot, int64_t byte) const;

@@ -127,6 +127,19 @@ def test_attention_is_the_same_from_us_and_from_the_host(name, passes):
     assert report.replaced == ({"attention": 1} if passes else {})
 
 
+@pytest.mark.parametrize(
+    ("queries", "key_heads", "reason"), [(1, 2, ""), (16, 8, ""), (1, 8, "below 16 queries")]
+)
+def test_decode_is_claimed_where_heads_share_their_keys(queries, key_heads, reason):
+    def attend(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    k, v = torch.randn(2, 1, key_heads, 40, 32).unbind()
+    report = check(attend, torch.randn(1, 8, queries, 32), k.clone(), v.clone())
+    assert report.replaced == ({} if reason else {"attention": 1})
+    assert reason in reasons(report, "attention")
+
+
 def test_attention_that_ours_would_change_is_left_alone():
     q, k = torch.randn(1, 2, 16, 8), torch.randn(1, 2, 20, 8)
     report = check(lambda q, k: sdpa(q, k, k, is_causal=True), q, k)

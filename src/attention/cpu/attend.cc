@@ -21,16 +21,17 @@ namespace {
 
 static_assert(kMaxBlockKeys <= gemm::kMaxTnDepth && gemm::kMaxPanel <= kMaxBatch);
 
-// The most rows in a task. Their queries and sums should stay in L2, so wide heads get fewer than
-// the tile says. MLA's tile is meant for its own wide rows.
+// The most rows in a task. `tile` is the tunable size "queries". The rows' queries and sums should
+// stay in L2, so wide heads get a half or a quarter of it; MLA's standard size allows for its width
+// already. There is room for a full panel at least, so that a task can hold several key heads.
 int most_rows_of(const Attention& attention, int64_t tile) {
   const Scoring& scoring = attention.scoring;
   const int64_t width = scoring.depth() + attention.values.width;
   const int64_t rows =
       !attention.has_own_values() || width <= 192 ? tile : tile / (width > 512 ? 4 : 2);
   const int64_t tokens = scoring.sequences.tokens;
-  const int64_t of_several_key_heads = std::min<int64_t>(gemm::kMaxPanel, tokens * scoring.heads);
-  return static_cast<int>(std::max(std::min(rows, tokens * scoring.group()), of_several_key_heads));
+  const int64_t one_panel = std::min<int64_t>(gemm::kMaxPanel, tokens * scoring.heads);
+  return static_cast<int>(std::max(std::min(rows, tokens * scoring.group()), one_panel));
 }
 
 // Rows that are a multiple of 1 KiB apart would compete for a few sets of L1.
@@ -60,6 +61,7 @@ struct AttendPlan {
         level, {rows_of_a_key_head, scoring.keys[0].type, scoring.queries[0].type == DType::bf16});
   }
 
+  // The most rows to a key head that still take the few-rows kernel.
   int few_rows() const { return kernel_for(INT64_MAX).least_n(scoring.keys[0].type) - 1; }
 
   const Attention& attention;
@@ -106,7 +108,8 @@ class AttendWorker {
     const gemm::Kernel& kernel = plan_.kernel_for(rows);
     if (std::exchange(kernel_, &kernel) != &kernel) prepare();
     is_one_panel_ = task.rows <= kernel.max_n;
-    // Pieces change the order of the sums, so they must not depend on how threads slice a block.
+    // Pieces change the order of the sums, so they must not depend on how threads slice the
+    // queries.
     may_cut_ = rows <= kernel.max_n;
     scorer_.pack_queries(task);
     for_each_row(task, plan_.scoring.group(), 0, task.rows, [&](int r, int64_t query, int64_t) {
@@ -115,10 +118,12 @@ class AttendWorker {
     return kernel;
   }
 
-  // With several key heads to a task, a whole block and the next would overflow L2.
+  // With several key heads to a task, a whole block and the next would overflow L2. A third of the
+  // standard 96 keys fits. The test is on all the key heads and not on the task's: those depend on
+  // the count of threads, and the size of a block changes bits.
   int block_keys() const {
-    return kernel_->any_lanes && plan_.scoring.key_heads > 1 ? plan_.block_keys / 3
-                                                             : plan_.block_keys;
+    return kernel_->takes_lane_ranges && plan_.scoring.key_heads > 1 ? plan_.block_keys / 3
+                                                                     : plan_.block_keys;
   }
 
   std::byte* spare_state() const { return spare_state_; }
@@ -237,9 +242,8 @@ class AttendWorker {
       OperandRows& keys = scorer_.keys(segment);
       const bool are_values = segment == 0 && !attention_.has_own_values();
       const bool needs_stride = are_values && kernel_->tn_input == gemm::TnInput::strided;
-      keys.load(
-          block, head,
-          is_one_panel_ ? keys.access_for_one_panel(may_cut_, needs_stride) : Access::decoded);
+      keys.load(block, head,
+                is_one_panel_ ? keys.best_access(may_cut_, needs_stride) : Access::decoded);
     }
   }
 
@@ -251,8 +255,8 @@ class AttendWorker {
       if (attention_.mask != nullptr && task.key_heads > 1) mask_.find_seen(i * rows, rows);
       if (i > 0 && mask_.seen() == nullptr && own_values_.move_to(task.key_head + i)) return;
       const bool needs_stride = kernel_->tn_input == gemm::TnInput::strided;
-      own_values_.load(block, task.key_head + i,
-                       own_values_.access_for_one_panel(may_cut_, needs_stride), mask_.seen());
+      own_values_.load(block, task.key_head + i, own_values_.best_access(may_cut_, needs_stride),
+                       mask_.seen());
     }
     value_product_.start_block(block.count, is_one_panel_);
   }

@@ -29,7 +29,7 @@ void OperandRows::load(const KeyBlock& block, int64_t head, Access access, const
   }
   list_ = decoder_.stored(count);
   access_ = access;
-  is_movable_ = kernel_->any_lanes && access == Access::in_place && wanted == nullptr &&
+  is_movable_ = kernel_->takes_lane_ranges && access == Access::in_place && wanted == nullptr &&
                 source_.layout.rows_are_contiguous();
   listed_head_ = head;
   offset_ = 0;

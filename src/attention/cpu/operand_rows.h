@@ -25,8 +25,9 @@ class OperandRows {
 
   void prepare(const gemm::Kernel& kernel, Isa isa, bool applies_group_scales = true);
 
-  // The best access for rows that one panel reads. `needs_stride` rules out their own places.
-  Access access_for_one_panel(bool may_cut, bool needs_stride = false) const {
+  // `may_cut` allows pieces, which pay only if one panel reads the rows. With `needs_stride` the
+  // kernel needs evenly spaced rows, and so cannot read them in place.
+  Access best_access(bool may_cut, bool needs_stride = false) const {
     if (is_readable_ && !needs_stride) return Access::in_place;
     return may_cut && kernel_->decodes_in_pieces ? Access::in_pieces : Access::decoded;
   }

@@ -19,21 +19,22 @@ constexpr int64_t kSplitStep = 16;
 // Fewer multiplications are done sooner than another thread could be woken for them.
 constexpr double kCostPerWorker = 2e6;
 
-// A power of two, as that is shared evenly by most counts of threads. A block that can be sliced
-// has another way to go round, and so takes longer splits.
+// A power of two, as that is shared evenly by most counts of threads. Many rows can also be
+// shared among threads by slicing, so they take half as many splits.
 int splits_for(int64_t keys, int64_t rows) {
   const bool longer = rows > int64_t{2} * gemm::kMaxPanel && keys > 8 * kSplitKeys;
   const int64_t most = std::clamp<int64_t>(keys / kSplitKeys / (longer ? 2 : 1), 1, kMaxSplits);
   return static_cast<int>(std::bit_floor(static_cast<uint64_t>(most)));
 }
 
-// Few rows take as long as a vector of them.
+// The softmax works on whole vectors of rows, so a few rows are costed as a full vector.
 double work_of(int64_t rows, double keys) {
   return static_cast<double>(round_up(rows, gemm::kMaxLanes)) * (keys + 1);
 }
 
 // Where a key's heads are neighbours in memory, a task should read them all. Where each head has a
-// range of its own, two fill more of the softmax's lanes than one, and more only add streams.
+// range of its own, two fill more of the softmax's lanes than one does. More than two would read
+// from so many places at once that the prefetchers fall behind.
 int most_key_heads_of(const RowSource& keys) {
   return std::abs(keys.layout.head_stride) < std::abs(keys.layout.row_stride) ? gemm::kMaxPanel : 2;
 }
@@ -44,12 +45,12 @@ int64_t Task::start_of(int split) const {
   return std::min(keys, split * round_up(ceil_div(keys, splits), kSplitStep));
 }
 
-Schedule::Schedule(const Scoring& scoring, int block, int least_slice, int64_t row_cost,
+Schedule::Schedule(const Scoring& scoring, int query_block, int least_slice, int64_t row_cost,
                    size_t state_bytes, int threads, Arena& arena)
     : scoring_(scoring),
-      block_(block),
+      query_block_(query_block),
       least_slice_(least_slice),
-      slice_(block),
+      slice_(query_block),
       most_key_heads_(most_key_heads_of(scoring.keys[0])),
       row_cost_(row_cost),
       state_bytes_(state_bytes),
@@ -71,7 +72,7 @@ int Schedule::key_heads_in_a_task(int64_t rows) const {
   return static_cast<int>(ceil_div(scoring_.key_heads, ceil_div(scoring_.key_heads, most)));
 }
 
-// Near enough: a causal block may have fewer splits than its sequence.
+// Near enough: a causal query block may have fewer splits than its sequence.
 int64_t Schedule::count_tickets() const {
   const Sequences& sequences = scoring_.sequences;
   int64_t tickets = 0;
@@ -124,7 +125,8 @@ bool Schedule::open_next_task() {
     task.key_head = 0;
   }
   ++task.number;
-  const int64_t block_end = std::min(task.queries * group, (task.first_row / block_ + 1) * block_);
+  const int64_t block_end =
+      std::min(task.queries * group, (task.first_row / query_block_ + 1) * query_block_);
   task.key_heads = static_cast<int>(std::min<int64_t>(key_heads_in_a_task(task.queries * group),
                                                       scoring_.key_heads - task.key_head));
   task.rows =

@@ -1,7 +1,7 @@
 // How attention is shared among threads, such that its bits do not depend on them.
 //
-// A sequence's queries come in blocks, whose keys are cut into splits by the sequence's sizes
-// alone. A task is a block, or a slice of one if there are too few to go round. Each split is
+// A sequence's queries come in query blocks, whose keys are cut into splits by the sequence's sizes
+// alone. A task is a query block, or a slice of one if threads outnumber them. Each split is
 // computed from nothing, and then folded into the task's total, in order. While there is plenty of
 // work a thread takes a whole task; the last ones are shared split by split.
 #pragma once
@@ -29,7 +29,7 @@ struct Task {
   int key_heads = 1;
   int64_t first_row = 0;
   int rows = 0;
-  int64_t keys = 0;  // that its block's last row sees
+  int64_t keys = 0;  // that its query block's last row sees
   int splits = 0;
 
   int64_t start_of(int split) const;
@@ -64,11 +64,11 @@ struct Ticket {
 
 class Schedule {
  public:
-  // A block has at most `block` rows, and may be halved down to `least_slice`. `row_cost` is the
-  // multiplications for one row and one key. Construction reads no tensor, and lays out the
-  // workspace for the most workers.
-  Schedule(const Scoring& scoring, int block, int least_slice, int64_t row_cost, size_t state_bytes,
-           int threads, Arena& arena);
+  // A query block has at most `query_block` rows, and may be halved down to `least_slice`.
+  // `row_cost` is the multiplications for one row and one key. Construction reads no tensor, and
+  // lays out the workspace for the most workers.
+  Schedule(const Scoring& scoring, int query_block, int least_slice, int64_t row_cost,
+           size_t state_bytes, int threads, Arena& arena);
 
   int most_workers() const { return most_workers_; }
 
@@ -90,7 +90,7 @@ class Schedule {
   bool open_next_task();
 
   const Scoring& scoring_;
-  int block_;
+  int query_block_;
   int least_slice_;
   int slice_;
   int few_rows_ = 0;

@@ -28,7 +28,7 @@ void ValueProduct::start_block(int keys, bool is_for_one_panel) {
 
 void ValueProduct::gemm_pv(gemm::Panel weights, gemm::Lanes lanes, int keys, const float* rescale,
                            gemm::Sums sums, PrefetchList& ahead) {
-  gemm::TnJob job{.packed = whole_,
+  gemm::TnJob job{.a_strided = whole_,
                   .b = weights,
                   .beta = rescale,
                   .c = sums,
@@ -39,7 +39,7 @@ void ValueProduct::gemm_pv(gemm::Panel weights, gemm::Lanes lanes, int keys, con
   if (kernel_->tn_input == gemm::TnInput::packed) {
     for (; job.first_m < columns_; job.first_m += kStripColumns) {
       job.m = std::min(kStripColumns, columns_ - job.first_m);
-      job.packed = kernel_->pack_a(values_.rows(job.first_m), keys, job.m, packed_);
+      job.a_strided = kernel_->pack_a(values_.rows(job.first_m), keys, job.m, packed_);
       kernel_->gemm_tn(job, ahead);
     }
     return;
@@ -47,7 +47,7 @@ void ValueProduct::gemm_pv(gemm::Panel weights, gemm::Lanes lanes, int keys, con
   values_.for_each_piece(keys, kValuePieceRows, kValuePieceColumns,
                          [&](const Piece& piece, const gemm::Rows& rows, gemm::Strided strided) {
                            job.a = rows;
-                           job.packed = strided;
+                           job.a_strided = strided;
                            job.b.data = weights.row(piece.first_row);
                            job.beta = piece.first_row == 0 ? rescale : kOnes.data();
                            job.first_m = piece.first_column;

@@ -17,7 +17,7 @@ constexpr int kFoldThreads = 128;
 struct Plan {
   Plan(const Scoring& scoring, Arena& arena)
       : on_tensor_cores(fits_tensor_cores(scoring)),
-        heads_of_block(on_tensor_cores && scoring.heads > kTileHeads ? 2 * kTileHeads : kTileHeads),
+        heads_of_block(on_tensor_cores && scoring.heads > kTeamHeads ? 2 * kTeamHeads : kTeamHeads),
         head_blocks(static_cast<int>(ceil_div(scoring.heads, heads_of_block))),
         pitch(static_cast<int>(round_up(scoring.keys[0].width, kOctet))),
         ends(KeysOfQueries::take_workspace(scoring.sequences, arena)) {

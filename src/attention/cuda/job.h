@@ -32,8 +32,9 @@ struct Task {
   int begin;
   int end;
 
-  __device__ bool ends_a_split(int tile) const {
-    return tile + kBlockKeys >= end || (tile + kBlockKeys) % split_length(query.visible) == 0;
+  __device__ bool ends_a_split(int first_key) const {
+    return first_key + kBlockKeys >= end ||
+           (first_key + kBlockKeys) % split_length(query.visible) == 0;
   }
 };
 

@@ -1,4 +1,4 @@
-// A tile of scores: 16 heads of one query, against 32 keys.
+// A block of scores: 16 heads of one query, against 32 keys.
 #pragma once
 
 #include "attention/attention.h"
@@ -6,7 +6,8 @@
 
 namespace latentops::cuda {
 
-inline constexpr int kTileHeads = 16;
+// The heads that a team of warps scores together: the rows of one tensor-core product.
+inline constexpr int kTeamHeads = 16;
 inline constexpr int kBlockKeys = kLanes;
 
 // The segments of a Scoring.
@@ -32,12 +33,12 @@ struct Operands {
 struct PlainBlock {
   static constexpr int kWarps = 4;
   static constexpr int kThreads = kWarps * kLanes;
-  static constexpr int kHeadsOfWarp = kTileHeads / kWarps;
+  static constexpr int kHeadsOfWarp = kTeamHeads / kWarps;
   static constexpr int kDepth = 128;  // at a time
 
   struct Shared {
     float keys[kBlockKeys][kDepth + 4];  // The padding spreads eight rows over all the banks.
-    float queries[kTileHeads][kDepth];
+    float queries[kTeamHeads][kDepth];
   };
 
   // Of the lane's key, and the warp's heads. A negative slot reads zeros.
@@ -57,7 +58,7 @@ struct PlainBlock {
         for (int column = kOctet * warp(); column < depth; column += kOctet * kWarps)
           store_floats(&shared.keys[lane()][column],
                        slot < 0 ? Octet{} : keys.read(place, first + column));
-        constexpr int kSharers = kThreads / kTileHeads;
+        constexpr int kSharers = kThreads / kTeamHeads;
         const int head = thread() / kSharers;
 #pragma unroll 1
         for (int column = thread() % kSharers * kOctet; column < depth; column += kSharers * kOctet)

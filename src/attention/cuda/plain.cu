@@ -21,7 +21,7 @@ struct alignas(16) PaddedSums {
 static_assert(sizeof(PaddedSums) / 16 % 2 == 1);
 
 struct Shared {
-  PlainBlock::Shared tile;
+  PlainBlock::Shared block;
   alignas(16) float weights[PlainBlock::kWarps][kBlockKeys][kHeads];
   int64_t slots[PlainBlock::kWarps][kBlockKeys];
   PaddedSums totals[PlainBlock::kThreads];  // Registers have room only for the current split.
@@ -32,11 +32,11 @@ __device__ int column_of(const Task& task, int octet) {
 }
 
 // A lane's softmax sums its own keys' weights, until the split ends.
-__device__ void softmax_update(const PlainBlock& tile, float scale, int64_t slot, Sums& split,
+__device__ void softmax_update(const PlainBlock& block, float scale, int64_t slot, Sums& split,
                                Shared& shared) {
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
-    const float score = slot < 0 ? -kInfinity : tile.products[h] * scale;
+    const float score = slot < 0 ? -kInfinity : block.products[h] * scale;
     const float factor = split.softmax[h].raise_to(max_of_lanes(score));
 #pragma unroll
     for (Octet& values : split.values[h]) values = values * factor;
@@ -90,8 +90,8 @@ __global__ void __launch_bounds__(PlainBlock::kThreads, 2)
   Sums& total = shared.totals[thread()].sums = split;
   for (int first = task.begin; first < task.end; first += kBlockKeys) {
     const int64_t slot = job.keys_of.slot_of(task.query, first + lane());
-    const PlainBlock tile(job.operands, task.token, task.first_head, slot, shared.tile);
-    softmax_update(tile, job.scale, slot, split, shared);
+    const PlainBlock block(job.operands, task.token, task.first_head, slot, shared.block);
+    softmax_update(block, job.scale, slot, split, shared);
     __syncwarp();
     gemm_pv(job.operands.keys[0], task, shared, split);
     if (task.ends_a_split(first)) fold(split, total);

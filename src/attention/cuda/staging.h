@@ -1,4 +1,4 @@
-// Brings tiles of keys into shared memory as rows of T, a tile ahead of the arithmetic.
+// Brings blocks of keys into shared memory as rows of T, a block ahead of the arithmetic.
 #pragma once
 
 #include <cstddef>
@@ -88,7 +88,7 @@ class Staging {
   // Free until the first call of arrive().
   __device__ Stage& spare() const { return stages_[1]; }
 
-  // Waits for the tile that starts at key `first`, and starts on the next. It has a barrier, so
+  // Waits for the block that starts at key `first`, and starts on the next. It has a barrier, so
   // after it no thread is reading the last.
   __device__ const Stage& arrive(int first) {
     const int64_t next_slot = slot_in(first + kBlockKeys);

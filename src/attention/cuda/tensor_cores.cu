@@ -27,7 +27,7 @@ struct alignas(16) ResultRow {
   Softmax softmax;
   float padding[6];
 };
-static_assert(sizeof(ResultRow) * 2 * kTileHeads <= 2 * sizeof(Stage));
+static_assert(sizeof(ResultRow) * 2 * kTeamHeads <= 2 * sizeof(Stage));
 
 __device__ int team() { return warp() / kWarpsOfTeam; }
 __device__ int member() { return warp() % kWarpsOfTeam; }
@@ -48,7 +48,7 @@ class Queries {
  public:
   __device__ Queries(const Operands& operands, const Task& task, Stage& stage)
       : depth_(padded(operands.keys[0].width) + padded(operands.keys[1].width)) {
-    constexpr int kSharers = kWarpsOfTeam * kLanes / kTileHeads;
+    constexpr int kSharers = kWarpsOfTeam * kLanes / kTeamHeads;
     const int row = thread() / kSharers;
     const int latent = padded(operands.keys[0].width);
 #pragma unroll 1
@@ -59,7 +59,7 @@ class Queries {
                                               column - segment * latent)));
     }
     __syncthreads();
-    const uint16_t* const own = stage[team() * kTileHeads + lane() % 16].values + (lane() & 16) / 2;
+    const uint16_t* const own = stage[team() * kTeamHeads + lane() % 16].values + (lane() & 16) / 2;
 #pragma unroll
     for (int step = 0; step < kDepthSteps; ++step)
       fragments_[step] =
@@ -170,7 +170,7 @@ __device__ void store(const AttentionJob& job, const Task& task, const Sums& tot
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < 4; i += 2) {
-    ResultRow& row = rows[team() * kTileHeads + lane() / 4 + 4 * i];
+    ResultRow& row = rows[team() * kTeamHeads + lane() / 4 + 4 * i];
 #pragma unroll
     for (int g = 0; g < 2 * kValueSteps; ++g) {
       *reinterpret_cast<float2*>(&row.values[column_of(g / 2) + g % 2 * 8 + lane() % 4 * 2]) = {
@@ -237,7 +237,7 @@ bool fits_tensor_cores(const Scoring& scoring) {
 
 void attend_on_tensor_cores(const AttentionJob& job, const Queue& queue) {
   // With one team, two blocks just fit in an A100's multiprocessor.
-  const int teams = job.heads_of_block / kTileHeads;
+  const int teams = job.heads_of_block / kTeamHeads;
   const Grid grid{job.blocks(), teams * kWarpsOfTeam * kLanes,
                   2 * sizeof(Stage) + teams * sizeof(Products)};
   const bool is_fp16 = job.out.type == DType::fp16;

@@ -26,7 +26,7 @@ int64_t row_bytes(const FusedWrite& write) {
 bool streaming_would_pay(const FusedWrite& write) {
   const int64_t slot_bytes =
       write.heads * (write.key_part.row_bytes() + write.latent_part.row_bytes());
-  // A tiled row is not whole cache lines long.
+  // A row with group scales is not whole cache lines long.
   return write.tokens() >= kStreamFromTokens && !write.latent_part.groups &&
          write.latent_part.layout.capacity() >= kStreamFromCacheBytes / slot_bytes;
 }

@@ -50,7 +50,7 @@ void quantise_groups(StoreJob& job, int first, int count) {
     for (int r = first; r < first + count; ++r) {
       if (job.to[r] == nullptr) continue;
       const float largest = largest_magnitude(job.x.row<float>(r) + group * width, width);
-      const float scale = tile_scale(kType, largest, job.least_scale);
+      const float scale = scale_for_group(kType, largest, job.least_scale);
       store(job.scales_to[r] + group * sizeof(float), scale);
       factors[r - first] = scale < 0x1p-127F ? 0 : 1 / scale;
     }

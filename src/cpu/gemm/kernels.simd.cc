@@ -78,8 +78,8 @@ constexpr std::array<gemm::Kernel, 1> kGemmKernels = {{
      .peak_probe = mmla_peak_probe},
 }};
 #else
-// The few-rows kernel has a lower rate than the vector kernel, but wastes no lanes. On Zen 3 that
-// is 85% with avx2, and 70% with portable.
+// The few-rows kernel wastes no lanes, but has a lower rate. On Zen 3 it reaches 85% of the vector
+// kernel's with avx2, and 70% with portable.
 constexpr int kVectorsWinFrom = kThisIsa == Isa::portable ? 4 : kThisIsa == Isa::neon ? 5 : 13;
 
 constexpr std::array<gemm::Kernel, 2> kGemmKernels = {{
@@ -89,8 +89,9 @@ constexpr std::array<gemm::Kernel, 2> kGemmKernels = {{
      .kr = 1,
      .max_n = kPanelWidth,
      .wins_from = kVectorsWinFrom,
-     // A single vector of n takes a load for each multiply-add, and a decoded copy of A.
-     .wins_from_on_halves = kLanes == 16 ? 17 : kVectorsWinFrom,
+     // With 16 lanes, up to 16 rows are one vector. This kernel then does a load for each
+     // multiply-add, and needs a decoded copy of A. The few-rows kernel needs neither.
+     .wins_from_16_bit = kLanes == 16 ? 17 : kVectorsWinFrom,
      // AVX-512 computes faster than Intel's L2 takes such a copy in and gives it back. On Zen 3,
      // whose L2 keeps up, decoding twice costs 12 to 17%.
      .decodes_in_pieces = kLanes == 16,
@@ -107,7 +108,7 @@ constexpr std::array<gemm::Kernel, 2> kGemmKernels = {{
      .nr = kLanes,
      .kr = kLanes,
      .max_n = gemm::kMaxPanel,
-     .any_lanes = true,
+     .takes_lane_ranges = true,
      .pack_b = pack_b_in_rows,
      .gemm_nt = few_rows_nt,
      .gemm_tn = few_rows_tn,

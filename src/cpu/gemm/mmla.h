@@ -92,8 +92,8 @@ struct MmlaProducts {
   [[gnu::noinline]] static void tn_rows(const gemm::TnJob& job, const float* b, int64_t first,
                                         int64_t end, PrefetchList& ahead) {
     for (int64_t row = first; row < end; row += kRows) {
-      const std::byte* const a = job.packed.data + row * kQuadBytes;
-      const int64_t stride = job.packed.stride;
+      const std::byte* const a = job.a_strided.data + row * kQuadBytes;
+      const int64_t stride = job.a_strided.stride;
       const float* const beta = job.beta;
       float* const c = job.c.data + (job.first_m + row) * kWidth;
       multiply<kRows>(

@@ -142,9 +142,11 @@ struct OuterProducts {
     }
   }
 
-  // k is cut so that 16 KiB of B stay in L1 while the rows of A pass.
+  // k is cut so that 16 KiB of B stay in L1 while the rows of A pass. The cuts decide the order of
+  // the sums, so `portable`, whose panels are wider on Arm, has the same ones for every width.
   static void nt(const gemm::NtJob& job, PrefetchList& ahead) {
-    constexpr int64_t kBlockWords = 16384 / gemm::kWordBytes / kWidth;
+    constexpr int64_t kBlockWords =
+        kThisIsa == Isa::portable ? 256 : 16384 / gemm::kWordBytes / kWidth;
     const int64_t all_words = words_in(job.k);
     const auto m = static_cast<int>(round_up(job.m, kShortest));
     const int tall = m / kTallest * kTallest;
@@ -159,7 +161,7 @@ struct OuterProducts {
   [[gnu::noinline]] static void tn_rows(const gemm::TnJob& job, int64_t first, int64_t end,
                                         PrefetchList& ahead) {
     for (int64_t row = first; row < end; row += kRows) {
-      const DownColumns a{job.packed.data + row * gemm::kWordBytes, job.packed.stride};
+      const DownColumns a{job.a_strided.data + row * gemm::kWordBytes, job.a_strided.stride};
       Product<Operand, kRows, kVectors> product(a, job.b.data, words_in(job.k), ahead);
       float* const c = job.c.data + (job.first_m + row) * kWidth;
 #pragma GCC unroll 4

@@ -14,8 +14,10 @@ using namespace cpu;
 // Fewer multiplications are done sooner than another thread could be woken for them.
 constexpr double kCostPerWorker = 2e6;
 
-// Tiles are multiplied in steps of this, which is the fp32 matrix kernel's `mr`.
+// Tiles are multiplied in steps of this, which is the fp32 matrix kernel's `mr`. It is fastest on
+// multiples of its tallest micro-kernel.
 constexpr int kTileStep = 4;
+constexpr int kBestTileStep = 12;
 
 // A pitch of an odd number of cache lines spreads rows over all of a cache's sets.
 int64_t spread(int64_t floats) { return (ceil_div(floats, gemm::kMaxLanes) | 1) * gemm::kMaxLanes; }
@@ -80,6 +82,7 @@ class Worker {
   void run(const PackedWeights& weights, int64_t number) {
     weights_ = &weights;
     kernel_ = &weights.kernel();
+    if (kTileStep % kernel_->mr != 0 || kernel_->enter != nullptr) no_kernel_for("the convolution");
     const auto share = [](int64_t items, int64_t part, int64_t parts) {
       return items * part / parts;
     };
@@ -89,7 +92,7 @@ class Worker {
     const int64_t end_panel = share(weights.panels(), channel_part + 1, plan_.by_channels);
     const int64_t end = share(plan_.tiles, tile_part + 1, plan_.by_tiles);
     for (first_ = share(plan_.tiles, tile_part, plan_.by_tiles); first_ < end; first_ += count_) {
-      count_ = std::min(end - first_, even_share(end - first_, plan_.block, 12));
+      count_ = std::min(end - first_, even_share(end - first_, plan_.block, kBestTileStep));
       transform_patches();
       for (int64_t panel = first_panel, panels = 0; panel < end_panel; panel += panels) {
         plan_.check_interrupt();

@@ -74,7 +74,7 @@ class Worker {
 
   void add(const Task& task, const KeyBlock& block, std::byte* state, PrefetchList& ahead) {
     OperandRows& keys = scorer_.keys(0);
-    keys.load(block, 0, keys.access_for_one_panel(plan_.heads <= kernel_->max_n));
+    keys.load(block, 0, keys.best_access(plan_.heads <= kernel_->max_n));
     for (int r = 0; plan_.scoring.keys[0].groups && r < block.count; ++r)
       std::memcpy(&scales_[r], keys.decoder().scales(r), sizeof(float));
     std::array<float, kMaxBlockKeys> totals{};

@@ -13,7 +13,8 @@ class RowEncoder {
  public:
   RowEncoder(const RowSource& target, int64_t heads, Arena& arena);
 
-  // Whether there is a kernel for such rows. Any target takes fp32, but a tiled one has no norm.
+  // Whether there is a kernel for such rows. Any target takes fp32, but one with group scales has
+  // no norm.
   static bool takes(const RowSource& target, DType from);
 
   // Picks the kernel for rows of type `from`, and makes fp32 tables of the scales and offsets.

@@ -121,7 +121,7 @@ class Source : public Rows {
       Octet values = column < width ? octet_at(column) : Octet{};
       if (has_group_scales()) {
         if (!is_one_group) largest = HalfWarp::largest(largest_bits(values));
-        const float scale = tile_scale(type, bits_as<float>(largest), least_scale_);
+        const float scale = scale_for_group(type, bits_as<float>(largest), least_scale_);
         if (column < width && column == group_of(column) * kScaleGroup)
           set_group_scale(at, group_of(column), scale);
         const float boost = scale < 0x1p-64F ? 0x1p64F : 1;  // or its reciprocal might overflow

@@ -65,9 +65,9 @@ class Trial {
     std::array<float, kMaxPanel> twos{};
     twos.fill(2);
     const Rows in_order{list_.data() + kSide, 0, kernel.operand};
-    const TnJob job{.packed = kernel.pack_a != nullptr
-                                  ? kernel.pack_a(in_order, kSide, kM, packed.data())
-                                  : Strided{bytes(), kStride},
+    const TnJob job{.a_strided = kernel.pack_a != nullptr
+                                     ? kernel.pack_a(in_order, kSide, kM, packed.data())
+                                     : Strided{bytes(), kStride},
                     .b = {b.data(), width},
                     .beta = twos.data(),
                     .c = {sums.data(), width, kSide},
@@ -88,7 +88,8 @@ class Trial {
   std::array<const std::byte*, 2 * kSide + kMaxStep> list_{};
 };
 
-// This kernel has run only on a software model of the unit.
+// Whether both products give exactly the fp32 kernel's results on a small case, at both widths of
+// panel. The check can go once the kernel has passed its tests on hardware.
 bool agrees_with_vectors(const Level& level) {
   const Trial<Bf16> in_bf16;
   const Trial<float> in_fp32;

@@ -2,9 +2,8 @@
 // of 16 pairs of k by 16 columns. So only the right operand has to be packed:
 //
 //   gemm_nt   A is the left operand, and is read where it lies. B is packed as for the bf16 dot.
-//   gemm_tn   computes C^T = B^T A. Then A is the right operand, which takes only an interleaving
-//   of
-//             its rows. The much smaller B is transposed instead.
+//   gemm_tn   computes C^T = B^T A. Then A is the right operand, whose rows need only be
+//             interleaved. The much smaller B is transposed instead.
 #pragma once
 
 #include <algorithm>
@@ -79,8 +78,8 @@ struct TileBlock {
         tile_dot<2, 5, 6>();
         if constexpr (kIsWide) tile_dot<3, 5, 7>();
       }
-      // A block with one panel of 16 takes 2 KiB from memory for every two steps, one of each
-      // product.
+      // With one panel of 16 the product is bound by memory, so each step prefetches the 1 KiB that
+      // it will use up. A 2 x 2 block needs a quarter of that.
       for (int piece = 0; piece < (kIsTall && kIsWide ? 1 : 4); ++piece) ahead.ask_for_a_piece();
     }
   }
@@ -153,7 +152,7 @@ struct AmxProducts {
                                         int64_t at, PrefetchList& ahead) {
     const TileBlock<kTiles, kAcross> block{job.c.data + job.first_m + at, job.c.pitch};
     block.load();
-    block.multiply(left, {job.packed.data + at * gemm::kWordBytes, job.packed.stride},
+    block.multiply(left, {job.a_strided.data + at * gemm::kWordBytes, job.a_strided.stride},
                    ceil_div(job.k, kTileDepth), ahead);
     block.store();
   }
@@ -192,8 +191,8 @@ inline int64_t amx_peak_probe(int64_t steps) {
   tile_load<6>(operand, kTileRowBytes);
   tile_load<7>(operand, kTileRowBytes);
   TileBlock<2, 2>::zero();
-  const int64_t rounds =
-      ceil_div(steps, 8);  // A round takes several times as long as others' steps.
+  // A round takes about as long as eight steps of a vector kernel's probe.
+  const int64_t rounds = ceil_div(steps, 8);
   for (int64_t round = 0; round < rounds; ++round) {
     tile_dot<0, 4, 6>();
     tile_dot<1, 4, 7>();

@@ -26,7 +26,7 @@ struct Share {
 };
 
 struct PlainShared {
-  PlainBlock::Shared tile;
+  PlainBlock::Shared block;
   float sums[kWarps][kBlockKeys];
 };
 
@@ -37,13 +37,13 @@ __global__ void __launch_bounds__(kThreads, 3) score_in_fp32(const __grid_consta
     const int position = first + lane();
     const int64_t slot = wave.keys_of.slot_of(share.query, position);
     float score = 0;
-    for (int first_head = 0; first_head < wave.operands.heads; first_head += kTileHeads) {
-      const PlainBlock tile(wave.operands, share.token, first_head, slot, shared.tile);
+    for (int first_head = 0; first_head < wave.operands.heads; first_head += kTeamHeads) {
+      const PlainBlock block(wave.operands, share.token, first_head, slot, shared.block);
 #pragma unroll
       for (int h = 0; h < PlainBlock::kHeadsOfWarp; ++h) {
         const int head = first_head + PlainBlock::kHeadsOfWarp * warp() + h;
         if (head < wave.operands.heads)
-          score = fmaf(wave.weight(share.token, head), rectified(tile.products[h]), score);
+          score = fmaf(wave.weight(share.token, head), rectified(block.products[h]), score);
       }
     }
     shared.sums[warp()][lane()] = score;
@@ -61,26 +61,26 @@ constexpr int kMostHeads = 128;
 constexpr int kOctets = kMostDepth / kOctet / 4;  // of a lane: four lanes share a row
 constexpr int kKeyGroups = kBlockKeys / 8;
 
-struct alignas(16) HeadTile {
+struct alignas(16) TeamQueries {
   uint4 queries[kOctets][2][kLanes];  // of rows lane / 4 and lane / 4 + 8
-  float weights[kTileHeads];
+  float weights[kTeamHeads];
 };
 
 __device__ int column_of(int octet) { return kOctet * (4 * octet + lane() % 4); }
 
 template <class T>
-__device__ void load_queries(const Wave& wave, int64_t token, HeadTile* tiles) {
+__device__ void load_queries(const Wave& wave, int64_t token, TeamQueries* teams) {
   const int heads = wave.operands.heads;
 #pragma unroll 1
-  for (int eight = warp(); eight < 2 * ceil_div(heads, kTileHeads); eight += kWarps) {
+  for (int eight = warp(); eight < 2 * ceil_div(heads, kTeamHeads); eight += kWarps) {
     const int head = 8 * eight + lane() / 4;
-    HeadTile& tile = tiles[eight / 2];
+    TeamQueries& team = teams[eight / 2];
 #pragma unroll 1
     for (int o = 0; o < kOctets; ++o)
-      store_aligned<2>(&tile.queries[o][eight % 2][lane()],
+      store_aligned<2>(&team.queries[o][eight % 2][lane()],
                        pack<T>(wave.operands.query(0, token, head, column_of(o))));
     if (lane() % 4 == 0)
-      tile.weights[head % kTileHeads] = head < heads ? wave.weight(token, head) : 0;
+      team.weights[head % kTeamHeads] = head < heads ? wave.weight(token, head) : 0;
   }
 }
 
@@ -115,13 +115,13 @@ class Keys {
     }
   }
 
-  __device__ void add_heads(const HeadTile& tile, int heads, int depth) {
+  __device__ void add_heads(const TeamQueries& team, int heads, int depth) {
     float products[kKeyGroups][4] = {};
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
       if (4 * kOctet * o >= depth) break;
-      const uint4 upper = tile.queries[o][0][lane()];
-      const uint4 lower = tile.queries[o][1][lane()];
+      const uint4 upper = team.queries[o][0][lane()];
+      const uint4 lower = team.queries[o][1][lane()];
 #pragma unroll
       for (int g = 0; g < kKeyGroups; ++g) {
         const auto& key = octets_[g][o].words;
@@ -136,7 +136,7 @@ class Keys {
 #pragma unroll
       for (int g = 0; g < kKeyGroups; ++g) {
         float& score = scores_[g][i % 2];
-        score = fmaf(tile.weights[head], rectified(products[g][i] * scales_[g][i % 2]), score);
+        score = fmaf(team.weights[head], rectified(products[g][i] * scales_[g][i % 2]), score);
       }
     }
   }
@@ -163,10 +163,10 @@ class Keys {
 
 template <class T, class Stored>
 __global__ void __launch_bounds__(kThreads, 3) score_by_mma(const __grid_constant__ Wave wave) {
-  auto* const tiles = reinterpret_cast<HeadTile*>(shared_memory());
+  auto* const teams = reinterpret_cast<TeamQueries*>(shared_memory());
   const Share share(wave, kThreads);
   if (share.begin >= share.query.visible) return;
-  load_queries<T>(wave, share.token, tiles);
+  load_queries<T>(wave, share.token, teams);
   __syncthreads();
   const Source& part = wave.operands.keys[0];
   for (int first = share.begin + kBlockKeys * warp(); first < share.query.visible;
@@ -175,8 +175,8 @@ __global__ void __launch_bounds__(kThreads, 3) score_by_mma(const __grid_constan
     const int64_t slot = wave.keys_of.slot_of(share.query, position);
     Keys<T, Stored> keys(part, slot);
 #pragma unroll 1
-    for (int head = 0; head < wave.operands.heads; head += kTileHeads)
-      keys.add_heads(tiles[head / kTileHeads], wave.operands.heads - head, part.width);
+    for (int head = 0; head < wave.operands.heads; head += kTeamHeads)
+      keys.add_heads(teams[head / kTeamHeads], wave.operands.heads - head, part.width);
     const float score = keys.score();
     if (position < share.query.visible) wave.set_score(share.token, position, slot, score);
   }
@@ -201,7 +201,7 @@ void score_keys(const Wave& wave, const Queue& queue) {
   }
   launch(queue,
          type == DType::fp16 ? kernel_for<__half>(is_fp8) : kernel_for<__nv_bfloat16>(is_fp8),
-         {blocks, kThreads, ceil_div(wave.operands.heads, kTileHeads) * sizeof(HeadTile)}, wave);
+         {blocks, kThreads, ceil_div(wave.operands.heads, kTeamHeads) * sizeof(TeamQueries)}, wave);
 }
 
 }  // namespace latentops::cuda
