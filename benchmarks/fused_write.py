@@ -172,7 +172,7 @@ def main() -> None:
         for each in writes
         if each.shuffled and each.threads == threads
     }
-    caption = f"Nanoseconds a token: bf16, shuffled slots, threads: {threads}, {machine.cpu_name()}"
+    caption = f"Nanoseconds a token: bf16, shuffled slots, threads: {threads}, {options.cpu}"
     charts.draw_writes(seconds, caption, options.chart)
     console.print(f"Wrote {options.chart}")
 

@@ -50,5 +50,5 @@ def cpu_name() -> str:
     return _CORES.get((family, model), f"{facts['model name']} (family {family}, model {model})")
 
 
-def describe() -> dict[str, str]:
-    return {"cpu": cpu_name(), "isa": lo.info()["isa"], "torch": str(torch.__version__)}
+def describe(cpu: str) -> dict[str, str]:
+    return {"cpu": cpu, "isa": lo.info()["isa"], "torch": str(torch.__version__)}

@@ -162,7 +162,7 @@ def results_table(results: list[Result]) -> Table:
     return table
 
 
-def draw_chart(results: list[Result], model: Any, path: Path) -> None:
+def draw_chart(results: list[Result], model: Any, cpu: str, path: Path) -> None:
     rates = {
         title: {
             r.context: {name: tokens / r.turns.median(name) for name in r.turns.times}
@@ -173,7 +173,7 @@ def draw_chart(results: list[Result], model: Any, path: Path) -> None:
     }
     caption = (
         f"Youtu-LLM-2B's sizes, {len(model.model.layers)} layers of random {results[-1].dtype}"
-        f" weights, threads: {results[-1].threads}, {machine.cpu_name()}"
+        f" weights, threads: {results[-1].threads}, {cpu}"
     )
     charts.draw_models(rates, bytes_a_token(model), caption, path)
     console.print(f"Wrote {path}")
@@ -204,7 +204,7 @@ def main() -> None:
     if options.only in ("all", "whole"):
         model = cases.random_model("Youtu", cases.fastest_type(), num_hidden_layers=options.layers)
         gather(whole_model(model, options.rounds))
-        draw_chart(results, model, options.chart)
+        draw_chart(results, model, options.cpu, options.chart)
     console.print(results_table(results))
     report.finish(list(figures(results)), parser, options, free=["chart"])
 

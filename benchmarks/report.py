@@ -49,6 +49,9 @@ def parser_for(description: str | None, rounds: int) -> argparse.ArgumentParser:
     parser.add_argument(
         "--json", type=Path, help="save the figures there, and leave the docs alone"
     )
+    parser.add_argument(
+        "--cpu", default=machine.cpu_name(), help="its name, if a virtual machine hides the model"
+    )
     return parser
 
 
@@ -87,13 +90,13 @@ def finish(
 
     A run is standard if the library has its own settings, and only `free` options were changed.
     """
-    facts = machine.describe()
+    facts = machine.describe(options.cpu)
     console.print(", ".join(f"{name}: {value}" for name, value in facts.items()))
     console.print(figures_table(figures))
     changed = [
         name
         for name, value in vars(options).items()
-        if value != parser.get_default(name) and name not in free
+        if value != parser.get_default(name) and name not in (*free, "cpu")
     ]
     if options.json is not None:
         save(figures, facts, options.json)

@@ -131,8 +131,9 @@ struct Kernel {
   // as much, in the order of k: a product may start at any multiple of kMaxStep.
   void (*pack_b)(Strided rows, int width, int64_t k, float* to) = nullptr;
   // Packs [k, m] of `operand`, whose list goes on with kMaxStep rows of zeros, into
-  // packed_a_bytes(k, m).
-  Strided (*pack_a)(const Rows& rows, int k, int64_t m, std::byte* to) = nullptr;
+  // packed_a_bytes(k, m). It prefetches as the products do.
+  Strided (*pack_a)(const Rows& rows, int k, int64_t m, std::byte* to,
+                    PrefetchList& ahead) = nullptr;
 
   // They ask for the memory that is listed in `ahead` as they compute.
   void (*gemm_nt)(const NtJob& job, PrefetchList& ahead) = nullptr;

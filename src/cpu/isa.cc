@@ -26,7 +26,7 @@ bool is_available(const Level& level) {
   constexpr std::array kBuilt = {LATENTOPS_BUILT_ISAS};
   return std::ranges::find(kBuilt, level.isa) != kBuilt.end() &&
          includes(cpu_features(), level.features) &&
-         (!includes(level.features, kAmxBf16) || gemm::enable_amx(level));
+         (!includes(level.features, kAmxBf16) || gemm::enable_amx());
 }
 
 int best_within(Features allowed) {

@@ -131,7 +131,7 @@ void execute(const Instruction& op) {
     tiles = {};
   } else if (op.operation == 0x349) {  // tilezero
     configured(op.reg).words = {};
-  } else if (op.operation == 0x34b) {  // tileloadd
+  } else if (op.operation == 0x34b || op.operation == 0x14b) {  // tileloadd, tileloaddt1
     Tile& tile = configured(op.reg);
     for (int r = 0; r < tile.rows; ++r)
       std::memcpy(&tile.words[r], op.address + r * op.stride, tile.row_bytes);

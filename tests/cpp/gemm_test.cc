@@ -150,15 +150,15 @@ void add_a_product(const gemm::Kernel& kernel, const Operand& a, const Columns& 
                   .m = a.width,
                   .n = n.lanes,
                   .k = k};
+  cpu::PrefetchList nothing;
   if (kernel.tn_input == gemm::TnInput::packed) {
-    job.a_strided = kernel.pack_a(a.rows(), k, a.width, packed.address(0));
+    job.a_strided = kernel.pack_a(a.rows(), k, a.width, packed.address(0), nothing);
   } else if (kernel.tn_input == gemm::TnInput::strided) {
     const int64_t pitch = strided.shape[1];
     strided.fill(
         [&](int64_t i) { return i % pitch < a.width ? a.values[i / pitch][i % pitch] : 0; });
     job.a_strided = {strided.address(0), pitch * gemm::kWordBytes};
   }
-  cpu::PrefetchList nothing;
   kernel.gemm_tn(job, nothing);
 }
 

@@ -169,7 +169,7 @@ class AttendWorker {
       std::array<float, gemm::kMaxPanel> rescale;
       softmax_update(panel, block, keys, own.stats, rescale.data());
       for (int i = 0; i < task.key_heads; ++i) {
-        if (!is_loaded) load_values(task, block, i);
+        if (!is_loaded) load_values(task, block, i, ahead);
         value_product_.gemm_pv(scorer_.scores(panel), {i * rows_of_each, rows_of_each}, keys,
                                rescale.data(), own.sums, ahead);
       }
@@ -249,7 +249,7 @@ class AttendWorker {
 
   // Those of the task's key head i. The value of a key that none of its rows sees may be NaN, which
   // a weight of 0 would not hide, so it is replaced.
-  void load_values(const Task& task, const KeyBlock& block, int i) {
+  void load_values(const Task& task, const KeyBlock& block, int i, PrefetchList& ahead) {
     if (attention_.has_own_values()) {
       const int rows = task.rows / task.key_heads;
       if (attention_.mask != nullptr && task.key_heads > 1) mask_.find_seen(i * rows, rows);
@@ -258,7 +258,7 @@ class AttendWorker {
       own_values_.load(block, task.key_head + i, own_values_.best_access(may_cut_, needs_stride),
                        mask_.seen());
     }
-    value_product_.start_block(block.count, is_one_panel_);
+    value_product_.start_block(block.count, is_one_panel_, ahead);
   }
 
   void softmax_update(const PanelRows& panel, const KeyBlock& block, int keys, SoftmaxStats stats,

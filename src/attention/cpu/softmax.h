@@ -12,7 +12,8 @@ namespace latentops::cpu {
 inline constexpr int kKeyStep = 4;
 
 // Over the keys so far, with `unit` as in ScoreScale: the largest score, and the sum of
-// exp(unit * (score - largest)). Each has a lane for each query.
+// exp(unit * (score - largest)). Each has a lane for each query. With bf16 weights, `largest` may
+// lag a little behind the true one.
 struct SoftmaxStats {
   float* largest = nullptr;
   float* sum = nullptr;

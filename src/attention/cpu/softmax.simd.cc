@@ -8,11 +8,16 @@ namespace {
 
 static_assert(kChains == kKeyStep);
 
-// exp(unit * x) for x <= 0, within 2e-7. It is exactly 1 at 0, and 0 below 1e-30, which keeps
-// subnormal numbers out of the products.
-class ExpOfNegative {
+// Rescaling the sums takes AMX a pass of its own, unless the factor is 1. So with bf16 weights, the
+// largest score is raised only when a new one exceeds it by this much, as in FlashAttention-4.
+// Weights then reach e^2 and not 1, and the quotient of the sums is the same.
+constexpr float kMostLag = 2;
+
+// exp(unit * x) for unit * x <= kMostLag, within 2e-7. It is exactly 1 at 0, and 0 below 1e-30,
+// which keeps subnormal numbers out of the products.
+class WeightExp {
  public:
-  LATENTOPS_INLINE explicit ExpOfNegative(float unit)
+  LATENTOPS_INLINE explicit WeightExp(float unit)
       : to_base_2_(splat(unit * std::numbers::log2e_v<float>)),
         least_(-kLeastExponent / to_base_2_) {}
 
@@ -72,7 +77,7 @@ template <class Weight>
 void softmax_update(const SoftmaxJob& job) {
   const int64_t width = job.scores.width;
   const int64_t end = job.keys * width;
-  const ExpOfNegative exp(job.scale.unit);
+  const WeightExp exp(job.scale.unit);
   for (int lane = 0; lane < width; lane += kLanes) {
     scale_and_mask(job, lane);
     float* const scores = job.scores.data + lane;
@@ -83,7 +88,9 @@ void softmax_update(const SoftmaxJob& job) {
       for (int r = 0; r < kKeyStep; ++r)
         most.v[r] = larger(load(scores + at + r * width), most.v[r]);
     }
-    const Vec largest = larger(larger(most.v[0], most.v[1]), larger(most.v[2], most.v[3]));
+    Vec largest = larger(larger(most.v[0], most.v[1]), larger(most.v[2], most.v[3]));
+    if constexpr (std::is_same_v<Weight, Bf16>)
+      largest = (largest - before) * job.scale.unit < kMostLag ? before : largest;
     const Vec pivot = pivot_of(largest);
 
     Vec sum{};
@@ -101,7 +108,8 @@ void softmax_update(const SoftmaxJob& job) {
         for (int r = 0; r < kKeyStep; ++r) store(scores + at + r * width, weights.v[r]);
       }
     }
-    const Vec rescale = exp(before - pivot);
+    // Before the first key the sums are 0, and need no rescaling.
+    const Vec rescale = before == -kInfinity ? splat(1) : exp(before - pivot);
     store(job.rescale + lane, rescale);
     store(job.stats.largest + lane, largest);
     store(job.stats.sum + lane, fma(load(job.stats.sum + lane), rescale, sum));
@@ -119,7 +127,7 @@ void update_for(const SoftmaxJob& job, [[maybe_unused]] DType weights) {
 
 void fold_stats(SoftmaxStats total, SoftmaxStats split, int width, float unit, float* keep,
                 float* take) {
-  const ExpOfNegative exp(unit);
+  const WeightExp exp(unit);
   for (int lane = 0; lane < width; lane += kLanes) {
     const Vec ours = load(total.largest + lane);
     const Vec theirs = load(split.largest + lane);

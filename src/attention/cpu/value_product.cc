@@ -21,9 +21,10 @@ constexpr auto kOnes = [] {
 
 }  // namespace
 
-void ValueProduct::start_block(int keys, bool is_for_one_panel) {
+void ValueProduct::start_block(int keys, bool is_for_one_panel, PrefetchList& ahead) {
   const bool packs_all = kernel_->tn_input == gemm::TnInput::packed && !is_for_one_panel;
-  whole_ = packs_all ? kernel_->pack_a(values_.rows(), keys, columns_, packed_) : gemm::Strided{};
+  whole_ =
+      packs_all ? kernel_->pack_a(values_.rows(), keys, columns_, packed_, ahead) : gemm::Strided{};
 }
 
 void ValueProduct::gemm_pv(gemm::Panel weights, gemm::Lanes lanes, int keys, const float* rescale,
@@ -39,7 +40,7 @@ void ValueProduct::gemm_pv(gemm::Panel weights, gemm::Lanes lanes, int keys, con
   if (kernel_->tn_input == gemm::TnInput::packed) {
     for (; job.first_m < columns_; job.first_m += kStripColumns) {
       job.m = std::min(kStripColumns, columns_ - job.first_m);
-      job.a_strided = kernel_->pack_a(values_.rows(job.first_m), keys, job.m, packed_);
+      job.a_strided = kernel_->pack_a(values_.rows(job.first_m), keys, job.m, packed_, ahead);
       kernel_->gemm_tn(job, ahead);
     }
     return;

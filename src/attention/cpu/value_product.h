@@ -17,7 +17,7 @@ class ValueProduct {
   void prepare(const gemm::Kernel& kernel) { kernel_ = &kernel; }
 
   // Once `values` has loaded a block of this many keys.
-  void start_block(int keys, bool is_for_one_panel);
+  void start_block(int keys, bool is_for_one_panel, PrefetchList& ahead);
 
   // In these lanes, sums = sums * rescale + values^T weights, over the first `keys` of the block.
   void gemm_pv(gemm::Panel weights, gemm::Lanes lanes, int keys, const float* rescale,

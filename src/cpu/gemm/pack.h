@@ -26,6 +26,12 @@ LATENTOPS_INLINE Zipped zip(Vector a, Vector b, std::integer_sequence<int, kEach
           Packed(shuffle<((kCount + kEach) / 2 + kEach % 2 * kCount)...>(a, b))};
 }
 
+// One vector at a time: GCC would copy the whole struct by way of the stack.
+LATENTOPS_INLINE void store_zipped(std::byte* to, Zipped both) {
+  store(to, both.low);
+  store(to + kVectorBytes, both.high);
+}
+
 // The elements of a and b in turn: a[0], b[0], a[1], b[1], and so on.
 template <class Vector>
 LATENTOPS_INLINE Zipped zip(Vector a, Vector b) {
@@ -43,16 +49,18 @@ struct Interleave {
     const Zipped first =
         zip(Shorts(load_bits(rows[0], at, end)), Shorts(load_bits(rows[1], at, end)));
     if constexpr (kRows == 2) {
-      store(to, first);
+      store_zipped(to, first);
     } else {
       const Zipped second =
           zip(Shorts(load_bits(rows[2], at, end)), Shorts(load_bits(rows[3], at, end)));
-      store(to, zip(Words(first.low), Words(second.low)));
-      store(to + sizeof first, zip(Words(first.high), Words(second.high)));
+      store_zipped(to, zip(Words(first.low), Words(second.low)));
+      store_zipped(to + sizeof first, zip(Words(first.high), Words(second.high)));
     }
   }
 
-  static gemm::Strided pack(const gemm::Rows& a, int k, int64_t m, std::byte* packed) {
+  static gemm::Strided pack(const gemm::Rows& a, int k, int64_t m, std::byte* packed,
+                            PrefetchList& shared) {
+    PrefetchList ahead = shared;  // a copy stays in registers
     const int64_t stride = gemm::packed_a_stride(m, kRows);
     std::byte* to = packed;
     for (int first = 0; first < round_up(k, kDepthStep); first += kRows, to += stride) {
@@ -60,9 +68,11 @@ struct Interleave {
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; ++r) rows[r] = reinterpret_cast<const Bf16*>(a.row(first + r));
       int64_t at = 0;
+      ahead.ask_for_a_piece();
       for (; at + 2 * kLanes <= m; at += 2 * kLanes) step(rows, at, Whole{}, to);
       if (at < m) step(rows, at, m, to);
     }
+    shared = ahead;
     return {packed, stride};
   }
 };

@@ -27,6 +27,8 @@ inline void configure_tiles() {
 // The operating system then need not save 8 KiB of tiles at each switch of threads.
 inline void release_tiles() { tile_release(); }
 
+enum class Side : uint8_t { left, right };
+
 // The micro-kernel: kDown by kAcross tiles of sums, each 1 or 2. Sums (i, j) are tile 2 * i + j,
 // the left operands are tiles 4 and 5, and the right ones 6 and 7.
 template <int kDown, int kAcross>
@@ -62,25 +64,30 @@ struct TileBlock {
 
   // Adds `steps` of 32 k. Each tile is loaded just before its first use, so that the unit starts
   // while the later loads are still in flight.
+  template <Side kSideOfA>
   LATENTOPS_INLINE static void multiply(const gemm::Strided (&left)[kDown], gemm::Strided right,
                                         int64_t steps, PrefetchList& ahead) {
+    // A panel of 32 is usually one of several, whose A is in L2 and would push B out of L1.
+    constexpr bool kStreamsLeft = kSideOfA == Side::left && kIsWide;
+    constexpr bool kStreamsRight = kSideOfA == Side::right && kIsTall;
+    // With a panel of 16 the product is bound by memory, and prefetches about what it uses up.
+    constexpr int kPieces = kIsTall && kIsWide ? 1 : kSideOfA == Side::left ? 2 : 3;
     for (int64_t step = 0; step < steps; ++step) {
       const std::byte* const columns = right.data + step * kTileRows * right.stride;
-      tile_load<4>(left[0].data + step * kTileRowBytes, left[0].stride);
-      tile_load<6>(columns, right.stride);
+      tile_load<4, kStreamsLeft>(left[0].data + step * kTileRowBytes, left[0].stride);
+      tile_load<6, kStreamsRight>(columns, right.stride);
       tile_dot<0, 4, 6>();
+      ahead.ask_for_a_piece();
       if constexpr (kIsWide) {
-        tile_load<7>(columns + kTileRowBytes, right.stride);
+        tile_load<7, kStreamsRight>(columns + kTileRowBytes, right.stride);
         tile_dot<1, 4, 7>();
       }
       if constexpr (kIsTall) {
-        tile_load<5>(left[1].data + step * kTileRowBytes, left[1].stride);
+        tile_load<5, kStreamsLeft>(left[1].data + step * kTileRowBytes, left[1].stride);
         tile_dot<2, 5, 6>();
         if constexpr (kIsWide) tile_dot<3, 5, 7>();
       }
-      // With one panel of 16 the product is bound by memory, so each step prefetches the 1 KiB that
-      // it will use up. A 2 x 2 block needs a quarter of that.
-      for (int piece = 0; piece < (kIsTall && kIsWide ? 1 : 4); ++piece) ahead.ask_for_a_piece();
+      for (int piece = 1; piece < kPieces; ++piece) ahead.ask_for_a_piece();
     }
   }
 };
@@ -123,7 +130,7 @@ void amx_nt_block(const gemm::NtJob& job, int first, PrefetchList& ahead) {
     for (int i = 0; i < kDown; ++i) left[i] = rows[i].of(job.a, first + i * kTileRows, at, depth);
     const gemm::Strided right{reinterpret_cast<const std::byte*>(job.b + at / 2 * job.c.width),
                               job.c.width * gemm::kWordBytes};
-    block.multiply(left, right, depth / kTileDepth, ahead);
+    block.template multiply<Side::left>(left, right, depth / kTileDepth, ahead);
   }
   block.store();
 }
@@ -152,8 +159,9 @@ struct AmxProducts {
                                         int64_t at, PrefetchList& ahead) {
     const TileBlock<kTiles, kAcross> block{job.c.data + job.first_m + at, job.c.pitch};
     block.load();
-    block.multiply(left, {job.a_strided.data + at * gemm::kWordBytes, job.a_strided.stride},
-                   ceil_div(job.k, kTileDepth), ahead);
+    block.template multiply<Side::right>(
+        left, {job.a_strided.data + at * gemm::kWordBytes, job.a_strided.stride},
+        ceil_div(job.k, kTileDepth), ahead);
     block.store();
   }
 

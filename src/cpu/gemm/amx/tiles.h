@@ -34,9 +34,16 @@ template <int kTile>
   asm volatile("tilezero %%tmm%c0" : : "i"(kTile) : "memory");
 }
 
-template <int kTile>
+// kStreams says that the data is not needed again soon, so that it pushes less out of L1.
+template <int kTile, bool kStreams = false>
 [[gnu::always_inline]] inline void tile_load(const void* from, int64_t stride) {
-  asm volatile("tileloadd (%1,%2,1), %%tmm%c0" : : "i"(kTile), "r"(from), "r"(stride) : "memory");
+  if constexpr (kStreams)
+    asm volatile("tileloaddt1 (%1,%2,1), %%tmm%c0"
+                 :
+                 : "i"(kTile), "r"(from), "r"(stride)
+                 : "memory");
+  else
+    asm volatile("tileloadd (%1,%2,1), %%tmm%c0" : : "i"(kTile), "r"(from), "r"(stride) : "memory");
 }
 
 template <int kTile>
