@@ -40,8 +40,8 @@ struct AddJob {
   Rows x{};
   Rows residual{};
   WrittenRows sum{};
-  float* unrounded =
-      nullptr;  // dense rows, each of which may spill into the next before that is written
+  // Dense rows, each of which may spill into the next before that is written.
+  float* unrounded = nullptr;
   int first = 0;
   int count = 0;
   int64_t width = 0;
