@@ -17,9 +17,9 @@ class Gemm : public OnBackend {
   // All that this level may choose.
   static void for_each_kernel(const std::function<void(const gemm::Kernel&)>& body) {
     std::set<std::string_view> seen;
-    for (const int64_t n : {1, 1000}) {
+    for (const int64_t n : {1, 16, 1000}) {
       for (const bool may_round : {false, true}) {
-        const gemm::Kernel& kernel = gemm::choose(cpu::active_level(), {n, DType::bf16, may_round});
+        const gemm::Kernel& kernel = gemm::choose(cpu::active_level(), {n, DType::fp32, may_round});
         if (!seen.insert(kernel.name).second) continue;
         SCOPED_TRACE(kernel.name);
         gemm::ThreadSetup setup;
@@ -204,6 +204,16 @@ TEST_P(Gemm, ALevelTakesItsOwnBf16Kernel) {
                                                 : "vector");
   EXPECT_EQ(gemm::choose(cpu::active_level(), {3, DType::bf16, true}).name, "few rows");
   for_each_kernel([](const gemm::Kernel& kernel) { EXPECT_GT(kernel.peak_probe(10), 0); });
+}
+
+TEST_P(Gemm, SixteenRowsTakeANarrowKernelWhereTheyFillOneVector) {
+  const auto name_for = [](int64_t n, bool may_round) {
+    return gemm::choose(cpu::active_level(), {n, DType::fp32, may_round}).name;
+  };
+  const bool has_16_lanes = GetParam().starts_with("avx512") || GetParam() == "amx";
+  EXPECT_EQ(name_for(16, false).starts_with("narrow"), has_16_lanes);
+  EXPECT_EQ(name_for(16, true).starts_with("narrow"), has_16_lanes && GetParam() != "amx");
+  EXPECT_EQ(name_for(17, false), "vector");
 }
 
 }  // namespace

@@ -62,11 +62,16 @@ struct AttendPlan {
   }
 
   // The most rows to a key head that still take the few-rows kernel.
-  int few_rows() const { return kernel_for(INT64_MAX).least_n(scoring.keys[0].type) - 1; }
+  int few_rows() const {
+    int rows = gemm::kMaxLanes;
+    while (rows > 0 && !kernel_for(rows).takes_lane_ranges) --rows;
+    return rows;
+  }
 
   const Attention& attention;
   const Scoring& scoring;
   const Level& level = active_level();
+  bool are_in_runs = scoring.sequences.order != KeyOrder::listed;
   ScoreScale scale;
   int64_t columns;
   int64_t pitch;  // of a row of results
@@ -236,14 +241,14 @@ class AttendWorker {
     return static_cast<int>(std::clamp<int64_t>(visible_[row] - block.first, 0, block.count));
   }
 
-  // Rows that several panels read are worth a copy, in which no two compete for a set of L1.
+  // Rows that several panels read are worth a copy, unless they lie as well as they would in it.
   void load_keys(const KeyBlock& block, int64_t head) {
     for (const size_t segment : {0, 1}) {
       OperandRows& keys = scorer_.keys(segment);
       const bool are_values = segment == 0 && !attention_.has_own_values();
       const bool needs_stride = are_values && kernel_->tn_input == gemm::TnInput::strided;
-      keys.load(block, head,
-                is_one_panel_ ? keys.best_access(may_cut_, needs_stride) : Access::decoded);
+      const bool may_stay = is_one_panel_ || (plan_.are_in_runs && keys.lie_well());
+      keys.load(block, head, may_stay ? keys.best_access(may_cut_, needs_stride) : Access::decoded);
     }
   }
 

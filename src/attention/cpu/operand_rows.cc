@@ -1,9 +1,20 @@
 #include "attention/cpu/operand_rows.h"
 
 namespace latentops::cpu {
+namespace {
+
+bool is_well_spaced(const CacheLayout& layout) {
+  const int64_t starts = reinterpret_cast<intptr_t>(layout.data) | layout.page_stride |
+                         layout.row_stride | layout.head_stride;
+  return layout.rows_are_contiguous() && layout.page_size >= gemm::kMaxLanes &&
+         starts % kLineBytes == 0 && layout.row_stride % (8 * kLineBytes) != 0;
+}
+
+}  // namespace
 
 OperandRows::OperandRows(const RowSource& source, int block_keys, Arena& arena)
     : source_(source),
+      lie_well_(is_well_spaced(source.layout)),
       decoder_(source, block_keys + gemm::kMaxStep, arena),
       decoded_list_(arena.take<const std::byte*>(block_keys + gemm::kMaxStep)),
       decoded_(arena.take(block_keys * decoded_pitch(source.width) * gemm::kWordBytes)),

@@ -32,6 +32,10 @@ class OperandRows {
     return may_cut && kernel_->decodes_in_pieces ? Access::in_pieces : Access::decoded;
   }
 
+  // Whether a page's rows are as quick to read again as a decoded copy: aligned, evenly spaced for
+  // a whole tile, and at a stride that does not crowd them into a few sets of L1.
+  bool lie_well() const { return lie_well_; }
+
   // Rows whose flag in `wanted` is 0 become zeros.
   void load(const KeyBlock& block, int64_t head, Access access, const uint8_t* wanted = nullptr);
 
@@ -72,6 +76,7 @@ class OperandRows {
   void pad_list(int count);
 
   const RowSource& source_;
+  bool lie_well_;
   RowDecoder decoder_;
   const std::byte** decoded_list_;
   std::byte* decoded_;

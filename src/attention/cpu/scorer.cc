@@ -5,8 +5,8 @@
 namespace latentops::cpu {
 namespace {
 
-// A piece of keys is 12 KiB in fp32. It shares L1 with 16 KiB of queries, if those are 16.
-constexpr int kKeyPieceRows = 12;
+// A piece of keys is 8 KiB in fp32. It shares L1 with 16 KiB of queries, if those are 16.
+constexpr int kKeyPieceRows = 8;
 constexpr int64_t kKeyPieceColumns = 256;
 
 float* take_packed(const RowSource& queries, int most_rows, Arena& arena) {

@@ -7,6 +7,9 @@
 #include "cpu/gemm/sums.h"
 #include "cpu/gemm/vector.h"
 
+#if LATENTOPS_VECTOR_BYTES == 64
+#include "cpu/gemm/narrow.h"
+#endif
 #if defined(LATENTOPS_ISA_AVX512_BF16)
 #include "cpu/gemm/amx/products.h"
 #elif defined(LATENTOPS_ISA_NEON_BF16)
@@ -19,10 +22,10 @@ namespace {
 constexpr int kPanelWidth = kPanelVectors * kLanes;
 static_assert(kLanes <= gemm::kMaxLanes && gemm::kMaxPanel % kPanelWidth == 0);
 
-// The thresholds between kernels have been timed for avx2 and portable. The others follow from
-// those and from counts of instructions.
+// The thresholds between kernels have been timed for avx2, portable and the bf16 dot. The others
+// follow from those and from counts of instructions.
 #if defined(LATENTOPS_ISA_AVX512_BF16)
-constexpr std::array<gemm::Kernel, 2> kGemmKernels = {{
+constexpr std::array<gemm::Kernel, 3> kGemmKernels = {{
     {.name = "amx",
      .needs = kAmxBf16,
      .operand = DType::bf16,
@@ -48,12 +51,28 @@ constexpr std::array<gemm::Kernel, 2> kGemmKernels = {{
      .nr = kLanes,
      .kr = 2,
      .max_n = kPanelWidth,
-     .wins_from = 9,
+     .wins_from = kLanes + 1,
      .tn_input = gemm::TnInput::packed,
      .pack_b = pack_b_in_lanes<Bf16>,
      .pack_a = Interleave<2, 2>::pack,
      .gemm_nt = nt_by_width<OuterProducts, Bf16>,
      .gemm_tn = tn_by_width<OuterProducts, Bf16>,
+     .combine = SumsInLanes::combine,
+     .unpack = SumsInLanes::unpack,
+     .peak_probe = peak_probe<Bf16>},
+    {.name = "narrow bf16 dot",
+     .needs = kAvx512Bf16,
+     .operand = DType::bf16,
+     .mr = kShortest,
+     .nr = kLanes,
+     .kr = NarrowProducts<Bf16>::kPairValues,
+     .max_n = kLanes,
+     .wins_from = 9,
+     .tn_input = gemm::TnInput::packed,
+     .pack_b = NarrowProducts<Bf16>::pack_b,
+     .pack_a = Interleave<2, 2>::pack,
+     .gemm_nt = NarrowProducts<Bf16>::nt,
+     .gemm_tn = NarrowProducts<Bf16>::tn,
      .combine = SumsInLanes::combine,
      .unpack = SumsInLanes::unpack,
      .peak_probe = peak_probe<Bf16>},
@@ -82,19 +101,35 @@ constexpr std::array<gemm::Kernel, 1> kGemmKernels = {{
 // kernel's with avx2, and 70% with portable.
 constexpr int kVectorsWinFrom = kThisIsa == Isa::portable ? 4 : kThisIsa == Isa::neon ? 5 : 13;
 
-constexpr std::array<gemm::Kernel, 2> kGemmKernels = {{
+#if LATENTOPS_VECTOR_BYTES == 64
+constexpr gemm::Kernel narrow_fp32(std::string_view name, Features needs, bool decodes_in_pieces) {
+  return {.name = name,
+          .needs = needs,
+          .mr = kShortest,
+          .nr = kLanes,
+          .kr = NarrowProducts<float>::kPairValues,
+          .max_n = kLanes,
+          .wins_from = kVectorsWinFrom,
+          // Never: the few-rows kernel widens such an A in registers, where this needs a copy.
+          .wins_from_16_bit = kLanes + 1,
+          .decodes_in_pieces = decodes_in_pieces,
+          .tn_input = gemm::TnInput::strided,
+          .pack_b = NarrowProducts<float>::pack_b,
+          .gemm_nt = NarrowProducts<float>::nt,
+          .gemm_tn = NarrowProducts<float>::tn,
+          .combine = SumsInLanes::combine,
+          .unpack = SumsInLanes::unpack,
+          .peak_probe = peak_probe<float>};
+}
+#endif
+
+constexpr std::array<gemm::Kernel, kLanes == 16 ? 4 : 2> kGemmKernels = {{
     {.name = "vector",
      .mr = kShortest,
      .nr = kLanes,
      .kr = 1,
      .max_n = kPanelWidth,
-     .wins_from = kVectorsWinFrom,
-     // With 16 lanes, up to 16 rows are one vector. This kernel then does a load for each
-     // multiply-add, and needs a decoded copy of A. The few-rows kernel needs neither.
-     .wins_from_16_bit = kLanes == 16 ? 17 : kVectorsWinFrom,
-     // AVX-512 computes faster than Intel's L2 takes such a copy in and gives it back. On Zen 3,
-     // whose L2 keeps up, decoding twice costs 12 to 17%.
-     .decodes_in_pieces = kLanes == 16,
+     .wins_from = kLanes == 16 ? kLanes + 1 : kVectorsWinFrom,
      .tn_input = gemm::TnInput::strided,
      .pack_b = pack_b_in_lanes<float>,
      .gemm_nt = nt_by_width<OuterProducts, float>,
@@ -102,6 +137,12 @@ constexpr std::array<gemm::Kernel, 2> kGemmKernels = {{
      .combine = SumsInLanes::combine,
      .unpack = SumsInLanes::unpack,
      .peak_probe = peak_probe<float>},
+#if LATENTOPS_VECTOR_BYTES == 64
+    // Pieces spare Intel's slower L2 a copy of 198 KiB, but are decoded once for each product. That
+    // costs Zen 5 a fifth of its speed, so the CPUs that are new enough for bf16 go without.
+    narrow_fp32("narrow", kAvx512Bf16, false),
+    narrow_fp32("narrow, in pieces", 0, true),
+#endif
     {.name = "few rows",
      .widens = true,
      .mr = 4,

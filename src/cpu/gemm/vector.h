@@ -34,14 +34,20 @@ inline constexpr int kRowsFor = kAccumulators >= 12 * kVectors  ? 12
 // The micro-kernel prefetches one piece of its list after this many steps along k.
 inline constexpr int kBlockSteps = 8;
 
+// Each lane of `left` and `right` is a word of operands.
+template <class Operand>
+LATENTOPS_INLINE Vec multiply_add(Vec left, Vec right, Vec sum) {
+#if defined(LATENTOPS_ISA_AVX512_BF16)
+  if constexpr (std::is_same_v<Operand, Bf16>) return dot_pairs(Words(right), Words(left), sum);
+#endif
+  return fma(left, right, sum);
+}
+
 template <class Operand>
 LATENTOPS_INLINE Vec multiply_add(const std::byte* word, Vec right, Vec sum) {
-#if defined(LATENTOPS_ISA_AVX512_BF16)
-  if constexpr (std::is_same_v<Operand, Bf16>) {
-    return dot_with_pair(Words(right), word, sum);
-  }
-#endif
-  return fma(splat(load_as<float>(word)), right, sum);
+  const Vec left = std::is_same_v<Operand, float> ? splat(load_as<float>(word))
+                                                  : Vec(Words{} + load_as<uint32_t>(word));
+  return multiply_add<Operand>(left, right, sum);
 }
 
 // The micro-kernel: sum[r] = the sum over k of the word at left.at(r, k) times row k of `right`.

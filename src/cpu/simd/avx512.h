@@ -21,6 +21,29 @@ LATENTOPS_INLINE Four fold(Vec v) {
   return _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
 }
 
+// Two neighbouring words, in every two lanes.
+LATENTOPS_INLINE Vec splat_two_words(const void* from) {
+  using Longs [[gnu::vector_size(kVectorBytes)]] = uint64_t;
+  return Vec(Longs{} + load_as<uint64_t>(from));
+}
+
+// A vector's even words, each twice, and its odd ones. From memory these instructions are mere
+// loads. A compiler would load once and shuffle twice, on a port that Intel's multiply-adds need.
+LATENTOPS_INLINE Two load_each_twice(const float* from) {
+#if defined(LATENTOPS_EMULATE_AVX512)
+  const auto v = load_as<Vec>(from);
+  return {shuffle<0, 0, 2, 2, 4, 4, 6, 6, 8, 8, 10, 10, 12, 12, 14, 14>(v, v),
+          shuffle<1, 1, 3, 3, 5, 5, 7, 7, 9, 9, 11, 11, 13, 13, 15, 15>(v, v)};
+#else
+  const auto& bytes = *reinterpret_cast<const std::byte(*)[kVectorBytes]>(from);
+  Vec even;
+  Vec odd;
+  asm("vmovsldup %1, %0" : "=v"(even) : "m"(bytes));
+  asm("vmovshdup %1, %0" : "=v"(odd) : "m"(bytes));
+  return {even, odd};
+#endif
+}
+
 LATENTOPS_INLINE __m256i load_half_vector(const void* from) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(from));
 }
@@ -63,10 +86,6 @@ LATENTOPS_INLINE Vec dot_pairs(Words a, Words b, Vec sum) {
   __asm__("" : "+v"(b));  // Clang 16 and 17 crash if they see that these lanes are a broadcast.
 #endif
   return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
-}
-
-LATENTOPS_INLINE Vec dot_with_pair(Words pairs, const void* pair, Vec sum) {
-  return dot_pairs(pairs, Words{} + load_as<uint32_t>(pair), sum);
 }
 #else
 // Half 0 (low) or 1 (high) of each lane of a, then of b.
