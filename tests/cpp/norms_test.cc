@@ -126,6 +126,19 @@ TEST_P(Norms, StayAccurateAroundALargeMean) {
   });
 }
 
+// Epsilon outweighs both the spread and the mean's square, so the results are about 1e-4.
+TEST_P(Norms, StayAccurateOnNearlyConstantRowsOfSmallValues) {
+  for_each_seed(10, [](Random& random) {
+    NormCase each(random, DType::fp32, {1, 5, 768}, random.pick({0, 3}));
+    each.function = unchanged;
+    each.weight = each.bias = {};
+    each.x.fill([&](int64_t) { return 0.004 + random.real(-1e-6, 1e-6); });
+    const Array out = each.run_into(Array(DType::fp32, each.x.shape), context());
+    const ExactRow exact = each.expected({values_of(each.x), {}, {}});
+    for (int64_t i = 0; i < each.x.elements(); ++i) ASSERT_NEAR(out.get(i), exact[i].value, 1e-9);
+  });
+}
+
 TEST_P(Norms, TakeValuesWhoseSquaresOverflowOrVanish) {
   for_each_seed(24, [](Random& random) {
     NormCase each(random, random.pick({DType::fp32, DType::bf16}), {2, 5, 48}, random.pick({0, 3}));

@@ -34,7 +34,7 @@ MEANT = {
     "attend_by_mmaI6__half": WIDE | STAGED | {FP16},
     "attend_by_mmaI13__nv_bfloat16": WIDE | STAGED | {BF16},
     "attend_in_fp32": WIDE | {"LDS.128", "STS.128"},
-    "fold_parts": WIDE,
+    "fold_splits": WIDE,
     "score_by_mmaI6__half": {"LDG.E.128", "LDS.128", FP16},
     "score_by_mmaI13__nv_bfloat16": {"LDG.E.128", "LDS.128", BF16},
     "score_in_fp32": {"LDG.E.128", "LDS.128"},

@@ -140,6 +140,24 @@ def test_decode_is_claimed_where_heads_share_their_keys(queries, key_heads, reas
     assert reason in reasons(report, "attention")
 
 
+@pytest.mark.parametrize("repeat", [repeated, lambda x: x[:, :2].repeat_interleave(2, 1)])
+@pytest.mark.parametrize("writes_again", [False, True])
+def test_a_written_cache_is_read_unrepeated_unless_it_is_written_again(repeat, writes_again):
+    def step(q, keys, values, token, position):
+        keys.index_copy_(2, position, token)
+        values[:, :, position] = -token
+        k, v = repeat(keys), repeat(values)
+        if writes_again:
+            values.mul_(2)
+        return functional.scaled_dot_product_attention(q, k, v)
+
+    q, token = torch.randn(1, 4, 1, 64), torch.randn(1, 2, 1, 64)
+    keys, values = torch.randn(1, 2, 512, 64), torch.randn(1, 2, 512, 64)
+    report = check(step, q, keys, values, token, torch.tensor([5]))
+    # In fp32, one query is ours only if its heads are seen to share their keys.
+    assert ("attention" in report.replaced) != writes_again
+
+
 def test_attention_that_ours_would_change_is_left_alone():
     q, k = torch.randn(1, 2, 16, 8), torch.randn(1, 2, 20, 8)
     report = check(lambda q, k: sdpa(q, k, k, is_causal=True), q, k)

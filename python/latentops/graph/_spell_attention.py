@@ -9,7 +9,7 @@ from torch.fx import Node
 from latentops.graph import _host
 from latentops.graph._editor import DeclinedError, Editor
 from latentops.graph._match import Either, Step, anything, check_replaceable, matches, maybe_cast
-from latentops.graph._nodes import arguments, aten, fake, shape
+from latentops.graph._nodes import arguments, aten, fake, shape, written
 from latentops.graph._tidy import is_rigid
 
 _SWAP = [0, 2, 1, 3]
@@ -35,11 +35,21 @@ _REPEATED = Step(
 _INTERLEAVED = Step(aten.repeat_interleave.self_int, "x", anything, Either(1, -3))
 
 
-def _without_repeats(keys: Node) -> Node:
-    """Undo the repeat of each head of keys for its group of queries."""
+def _has_a_write_between(first: Node, last: Node) -> bool:
+    while last is not first and not written(last):
+        last = last.prev
+    return last is not first
+
+
+def _without_repeats(keys: Node, reader: Node) -> Node:
+    """Undo the repeat of each head of keys for its group of queries.
+
+    A repeat is a copy, so a cache that is written can stand in for it only until the next write.
+    """
     for found in matches(Either(_REPEATED, _INTERLEAVED), keys):
         x: Node = found["x"]
-        if fake(x).ndim != 4 or is_rigid(x) or is_rigid(keys):
+        may_change = is_rigid(x) or is_rigid(keys)
+        if fake(x).ndim != 4 or (may_change and _has_a_write_between(keys, reader)):
             continue
         batch, heads, length, width = shape(x)
         if "split" not in found:
@@ -53,14 +63,14 @@ def _without_repeats(keys: Node) -> Node:
     return keys
 
 
-def _offer(editor: Editor, q: Node, k: Node, v: Node, **options: Any) -> Node:
+def _offer(editor: Editor, node: Node, q: Node, k: Node, v: Node, **options: Any) -> Node:
     if all(fake(each).ndim == 3 for each in (q, k, v)):  # Each entry of the batch is a head.
         heads = (editor.reshape(each, [1, *shape(each)]) for each in (q, k, v))
-        out = _offer(editor, *heads, **options)
+        out = _offer(editor, node, *heads, **options)
         return editor.reshape(out, shape(out)[1:])
     if any(fake(each).ndim != 4 for each in (q, k, v)):
         raise DeclinedError("attention", "its inputs are not [batch, heads, tokens, width]")
-    fewer_k, fewer_v = _without_repeats(k), _without_repeats(v)
+    fewer_k, fewer_v = _without_repeats(k, node), _without_repeats(v, node)
     if shape(fewer_k)[1] == shape(fewer_v)[1]:
         k, v = fewer_k, fewer_v
     q, k, v = (editor.permute(each, _SWAP) for each in (q, k, v))
@@ -77,7 +87,7 @@ def attention(editor: Editor, node: Node) -> Node | None:
     if given["is_causal"] and (shape(q)[-2] != shape(k)[-2] or given["attn_mask"] is not None):
         raise DeclinedError("attention", "it is causal, with a mask or with unequal lengths")
     options = {"scale": given["scale"], "causal": given["is_causal"], "mask": given["attn_mask"]}
-    return _offer(editor, q, k, v, **options)
+    return _offer(editor, node, q, k, v, **options)
 
 
 def written_out(editor: Editor, node: Node) -> Node | None:
@@ -103,7 +113,9 @@ def written_out(editor: Editor, node: Node) -> Node | None:
         swap = [*range(rank - 2), rank - 1, rank - 2]
         transposed = next(matches(Step(aten.permute, "k", swap), keys), None)
         k = transposed["k"] if transposed else editor.permute(keys, swap)
-        return _offer(editor, q, k, found["v"], scale=factor / divisor, causal=False, mask=mask)
+        return _offer(
+            editor, node, q, k, found["v"], scale=factor / divisor, causal=False, mask=mask
+        )
     return None
 
 

@@ -64,9 +64,9 @@ struct Statistics {
     variance = spread + static_cast<float>(job.epsilon);
   }
 
-  // Whether no square has left fp32's range.
-  LATENTOPS_INLINE FourInts is_in_range() const {
-    return (variance >= 0x1p-100F) & (variance <= 0x1p120F);
+  // Whether the mean's square has not cancelled the spread, and no square has left fp32's range.
+  LATENTOPS_INLINE FourInts is_sound() const {
+    return (mean * mean <= 2 * spread) & (variance >= 0x1p-100F) & (variance <= 0x1p120F);
   }
 
   Four mean;
@@ -96,7 +96,7 @@ template <class T>
   }
   for (int r = job.count; r < kRowGroup; ++r) of[r] = of[0];
   Statistics found(of, job);
-  FourInts is_sound = (found.mean * found.mean <= 2 * found.variance) & found.is_in_range();
+  FourInts is_sound = found.is_sound();
   if (any(~is_sound)) {
     for (int r = 0; r < job.count; ++r) {
       if (is_sound[r] != 0) continue;
@@ -105,7 +105,7 @@ template <class T>
       scales.values[r] = buffer;
     }
     found = Statistics(of, job);
-    is_sound |= (found.mean * found.mean <= 2 * found.spread) & found.is_in_range();
+    is_sound = found.is_sound();
   }
   scales.factor = 1 / square_root(found.variance);
   scales.offset = -found.mean * scales.factor;
