@@ -167,7 +167,7 @@ struct Kernel {
 constexpr int64_t packed_a_stride(int64_t m, int64_t rows_in_one) {
   return ((m + kMaxStep - 1) / kMaxStep * kMaxStep * 2 * rows_in_one / kLineBytes | 1) * kLineBytes;
 }
-constexpr int64_t packed_a_bytes(int k, int64_t m) {
+constexpr int64_t packed_a_bytes(int64_t k, int64_t m) {
   return (k + kMaxStep - 1) / kMaxStep * (kMaxStep / 2) * packed_a_stride(m, 2);
 }
 

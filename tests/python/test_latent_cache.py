@@ -160,7 +160,7 @@ REFUSED = [
     (lambda: Cache(pages(8, np.int8), pages(2)), ValueError, "latent_scale: expected a scale"),
     (lambda: Cache(pages(8, np.int8), None), ValueError, "latent_scale: expected a scale"),
     (lambda: Cache.from_rows(pages(64)), ValueError, "latent_dim: expected at most"),
-    (lambda: Cache.from_rows(pages(656, np.uint8)), ValueError, "format: expected fp8_ds_mla"),
+    (lambda: Cache.from_rows(pages(656, np.uint8)), ValueError, "format: expected one of fp8"),
     (lambda: Cache.from_rows(pages(576), format="bf16"), TypeError, "rows: expected bf16"),
     (lambda: Cache.from_rows(pages(576, FP8)), ValueError, "dequant_scale: expected a scale"),
     (

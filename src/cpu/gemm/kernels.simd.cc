@@ -16,7 +16,7 @@
 #include "cpu/gemm/mmla.h"
 #endif
 
-LATENTOPS_ISA_BEGIN
+namespace latentops::cpu::LATENTOPS_ISA_NAME {
 namespace {
 
 constexpr int kPanelWidth = kPanelVectors * kLanes;
@@ -160,7 +160,7 @@ constexpr std::array<gemm::Kernel, kLanes == 16 ? 4 : 2> kGemmKernels = {{
 #endif
 
 }  // namespace
-LATENTOPS_ISA_END
+}  // namespace latentops::cpu::LATENTOPS_ISA_NAME
 
 namespace latentops::cpu {
 

@@ -88,7 +88,7 @@ struct NarrowProducts {
                                         PrefetchList& ahead) {
     const int64_t words = ceil_div(job.k, kPairValues / 2);
     const int64_t stride = job.a_strided.stride;
-    for (int64_t row = first; row < end; row += 2 * kCount) {
+    for (int64_t row = first; row < end; row += int64_t{2} * kCount) {
       PairSums sums[kCount];
       const std::byte* a = job.a_strided.data + row * gemm::kWordBytes;
       const float* b = job.b.data;
@@ -111,7 +111,7 @@ struct NarrowProducts {
 
   static void tn(const gemm::TnJob& job, PrefetchList& ahead) {
     const int64_t m = round_up(job.m, kShortest);
-    const int64_t tall = m / (2 * kPairs) * (2 * kPairs);
+    const int64_t tall = m - m % (int64_t{2} * kPairs);
     tn_rows<kPairs>(job, 0, tall, ahead);
     if (tall < m) tn_rows<kShortest / 2>(job, tall, m, ahead);
   }

@@ -191,7 +191,7 @@ struct Store {
     const float* const scale = job.scale;
     const float* const offset = job.offset;
     for (int64_t at = 0; at < end; at += 2 * kStep) {
-      ahead.template ask_for<kRowGroup * 2 * kStep>();
+      ahead.template ask_for<2 * kStep * kRowGroup>();
       const Encode<Whole> low(gamma, scale, offset, at, {});
       const Encode<Whole> high(gamma, scale, offset, at + kStep, {});
 #pragma GCC unroll 4

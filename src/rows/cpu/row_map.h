@@ -49,7 +49,7 @@ class RowMap {
   template <class Body>
   void run(const Context& context, const Arena& arena, Body body) const {
     if (rows_ == 0) return;
-    const RowKernels& kernels = kernels_for<RowKernels>();
+    const auto& kernels = kernels_for<RowKernels>();
     const size_t share = worker_bytes();
     parallel_for(context, workers_, rows_, [&](int worker, int64_t begin, int64_t end) {
       Arena own = arena;
