@@ -177,7 +177,7 @@ struct Kernels {
 };
 
 // The fastest kernel that the level allows.
-const Kernel& choose(const Level& level, const Problem& problem);
+const Kernel& choose(const Level& level, Problem problem);
 
 // Keeps a thread set up for one kernel at a time.
 class ThreadSetup {

@@ -3,7 +3,7 @@
 
 namespace latentops::cpu::gemm {
 
-const Kernel& choose(const Level& level, const Problem& problem) {
+const Kernel& choose(const Level& level, Problem problem) {
   for (const Isa isa : {level.isa, base_of(level.isa)}) {
     for (const Kernel& kernel : kernels_for<Kernels>(isa).all) {
       if (includes(level.features, kernel.needs) && problem.n >= kernel.least_n(problem.a) &&
