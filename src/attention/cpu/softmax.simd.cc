@@ -69,7 +69,7 @@ void scale_and_mask(const SoftmaxJob& job, int lane) {
 }
 
 // Rounds ties away from zero. That may spoil a NaN, but the sum keeps it.
-LATENTOPS_INLINE Words as_bf16_pairs(Vec even, Vec odd) {
+[[maybe_unused]] LATENTOPS_INLINE Words as_bf16_pairs(Vec even, Vec odd) {
   return (Words(even) + 0x8000) >> 16 | ((Words(odd) + 0x8000) & 0xffff0000);
 }
 
