@@ -177,31 +177,34 @@ struct Store {
   using Encode = Encoder<From, To, kNormalises, End>;
   static constexpr int64_t kStep = Encode<Whole>::kStep;
 
-  // Where a vector is half a cache line, streamed rows go a line at a time. With half-written lines
-  // of four scattered rows in its write-combining buffers, a Zen 3 takes three times as long.
+  // Contiguous rows are streamed a whole cache line at a time. With half-written lines of four
+  // scattered rows in its write-combining buffers, a Zen 3 takes three times as long. Where a vector
+  // is a line, this loop only saves put_column's branches, which cost a Zen 5 a twentieth.
   // Returns how many values it has done.
   template <StoreMode kMode, class Also>
   LATENTOPS_INLINE static int64_t lines(const StoreJob& job, const From* x,
                                         const Vec (&factor)[kRowGroup],
                                         std::byte* const (&to)[kRowGroup], ReadAhead<From>& ahead,
                                         Also& also) {
+    constexpr bool kHasTwoHalves = kVectorBytes < kLineBytes;
+    constexpr int64_t kLine = kLineBytes / sizeof(To);
     const int64_t stride = job.x.stride;
-    const int64_t end = job.width & -(2 * kStep);
+    const int64_t end = job.width & -kLine;
     const float* const gamma = job.gamma;
     const float* const scale = job.scale;
     const float* const offset = job.offset;
-    for (int64_t at = 0; at < end; at += 2 * kStep) {
-      ahead.template ask_for<2 * kStep * kRowGroup>();
+    for (int64_t at = 0; at < end; at += kLine) {
+      ahead.template ask_for<kLine * kRowGroup>();
       const Encode<Whole> low(gamma, scale, offset, at, {});
-      const Encode<Whole> high(gamma, scale, offset, at + kStep, {});
+      const Encode<Whole> high(gamma, scale, offset, at + kLine - kStep, {});
 #pragma GCC unroll 4
       for (int r = 0; r < kRowGroup; ++r) {
         also(r, at);
-        also(r, at + kStep);
+        if constexpr (kHasTwoHalves) also(r, at + kStep);
         const Packed first = low(bytes_after(x, r * stride), factor[r]);
         const Packed second = high(bytes_after(x, r * stride), factor[r]);
         put<kMode>(to[r] + at * sizeof(To), first);
-        put<kMode>(to[r] + at * sizeof(To) + kVectorBytes, second);
+        if constexpr (kHasTwoHalves) put<kMode>(to[r] + at * sizeof(To) + kVectorBytes, second);
       }
     }
     return end;
@@ -229,7 +232,7 @@ struct Store {
       factor[r] = splat(factors[r]);
     }
     int64_t at = 0;
-    if constexpr (!kPlain && kRows > 1 && 2 * kVectorBytes == kLineBytes) {
+    if constexpr (!kPlain && kRows > 1 && 2 * kVectorBytes >= kLineBytes) {
       if (chunk_stride == kChunkBytes && mode == StoreMode::stream) {
         at = lines<StoreMode::stream>(job, x, factor, to, ahead, also);
       } else if (chunk_stride == kChunkBytes && mode == StoreMode::stream_16) {
