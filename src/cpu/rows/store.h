@@ -178,8 +178,8 @@ struct Store {
   static constexpr int64_t kStep = Encode<Whole>::kStep;
 
   // Contiguous rows are streamed a whole cache line at a time. With half-written lines of four
-  // scattered rows in its write-combining buffers, a Zen 3 takes three times as long. Where a vector
-  // is a line, this loop only saves put_column's branches, which cost a Zen 5 a twentieth.
+  // scattered rows in its write-combining buffers, a Zen 3 takes three times as long. Where one
+  // vector fills a line, this loop only avoids put_column's branches, which cost 5% on Zen 5.
   // Returns how many values it has done.
   template <StoreMode kMode, class Also>
   LATENTOPS_INLINE static int64_t lines(const StoreJob& job, const From* x,
