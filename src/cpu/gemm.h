@@ -40,13 +40,14 @@ struct Panel {
 };
 
 // The n of a panel that a product is for. Unless the kernel `takes_lane_ranges`, they start at 0,
-// and it computes the whole panel.
+// and it may compute the whole panel.
 struct Lanes {
   int first = 0;
   int count = 0;
 };
 
-// Rows of A that may lie anywhere. gemm_nt reads on to a multiple of `mr`, so the list must too.
+// Rows of A that may lie anywhere. gemm_nt reads on to a multiple of `mr`, and gemm_tn to a whole
+// word, so the list must too.
 struct Rows {
   const std::byte* const* list = nullptr;
   int64_t offset = 0;  // in bytes, from a listed address to the first value

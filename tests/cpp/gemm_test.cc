@@ -17,7 +17,7 @@ class Gemm : public OnBackend {
   // All that this level may choose.
   static void for_each_kernel(const std::function<void(const gemm::Kernel&)>& body) {
     std::set<std::string_view> seen;
-    for (const int64_t n : {1, 16, 1000}) {
+    for (const int64_t n : {1, 16, 32, 1000}) {
       for (const bool may_round : {false, true}) {
         const gemm::Kernel& kernel = gemm::choose(cpu::active_level(), {n, DType::fp32, may_round});
         if (!seen.insert(kernel.name).second) continue;
@@ -214,6 +214,16 @@ TEST_P(Gemm, SixteenRowsTakeANarrowKernelWhereTheyFillOneVector) {
   EXPECT_EQ(name_for(16, false).starts_with("narrow"), has_16_lanes);
   EXPECT_EQ(name_for(16, true).starts_with("narrow"), has_16_lanes && GetParam() != "amx");
   EXPECT_EQ(name_for(17, false), "vector");
+}
+
+TEST_P(Gemm, TheBf16DotPacksAOnlyForSeveralPanels) {
+  const auto packs = [](int64_t n) {
+    return gemm::choose(cpu::active_level(), {n, DType::bf16, true}).pack_a != nullptr;
+  };
+  const bool has_matrix_unit = GetParam() == "amx" || GetParam() == "neon_bf16";
+  EXPECT_EQ(packs(16), has_matrix_unit);
+  EXPECT_EQ(packs(32), has_matrix_unit);
+  EXPECT_EQ(packs(33), has_matrix_unit || GetParam() == "avx512_bf16");
 }
 
 }  // namespace

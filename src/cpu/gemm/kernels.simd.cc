@@ -12,6 +12,7 @@
 #endif
 #if defined(LATENTOPS_ISA_AVX512_BF16)
 #include "cpu/gemm/amx/products.h"
+#include "cpu/gemm/unpacked.h"
 #elif defined(LATENTOPS_ISA_NEON_BF16)
 #include "cpu/gemm/mmla.h"
 #endif
@@ -25,7 +26,7 @@ static_assert(kLanes <= gemm::kMaxLanes && gemm::kMaxPanel % kPanelWidth == 0);
 // The thresholds between kernels have been timed for avx2, portable and the bf16 dot. The others
 // follow from those and from counts of instructions.
 #if defined(LATENTOPS_ISA_AVX512_BF16)
-constexpr std::array<gemm::Kernel, 3> kGemmKernels = {{
+constexpr std::array<gemm::Kernel, 4> kGemmKernels = {{
     {.name = "amx",
      .needs = kAmxBf16,
      .operand = DType::bf16,
@@ -51,7 +52,7 @@ constexpr std::array<gemm::Kernel, 3> kGemmKernels = {{
      .nr = kLanes,
      .kr = 2,
      .max_n = kPanelWidth,
-     .wins_from = kLanes + 1,
+     .wins_from = kPanelWidth + 1,
      .tn_input = gemm::TnInput::packed,
      .pack_b = pack_b_in_lanes<Bf16>,
      .pack_a = Interleave<2, 2>::pack,
@@ -59,6 +60,20 @@ constexpr std::array<gemm::Kernel, 3> kGemmKernels = {{
      .gemm_tn = tn_by_width<OuterProducts, Bf16>,
      .combine = SumsInLanes::combine,
      .unpack = SumsInLanes::unpack,
+     .peak_probe = peak_probe<Bf16>},
+    {.name = "unpacked bf16 dot",
+     .needs = kAvx512Bf16,
+     .operand = DType::bf16,
+     .mr = kShortest,
+     .nr = kLanes,
+     .kr = 2,
+     .max_n = kPanelWidth,
+     .wins_from = kLanes + 1,
+     .pack_b = pack_b_in_lanes<Bf16>,
+     .gemm_nt = nt_by_width<OuterProducts, Bf16>,
+     .gemm_tn = UnpackedProduct::tn,
+     .combine = SumsInRows::combine,
+     .unpack = SumsInRows::unpack,
      .peak_probe = peak_probe<Bf16>},
     {.name = "narrow bf16 dot",
      .needs = kAvx512Bf16,
@@ -68,13 +83,11 @@ constexpr std::array<gemm::Kernel, 3> kGemmKernels = {{
      .kr = NarrowProducts<Bf16>::kPairValues,
      .max_n = kLanes,
      .wins_from = 9,
-     .tn_input = gemm::TnInput::packed,
      .pack_b = NarrowProducts<Bf16>::pack_b,
-     .pack_a = Interleave<2, 2>::pack,
      .gemm_nt = NarrowProducts<Bf16>::nt,
-     .gemm_tn = NarrowProducts<Bf16>::tn,
-     .combine = SumsInLanes::combine,
-     .unpack = SumsInLanes::unpack,
+     .gemm_tn = UnpackedProduct::tn,
+     .combine = SumsInRows::combine,
+     .unpack = SumsInRows::unpack,
      .peak_probe = peak_probe<Bf16>},
 }};
 #elif defined(LATENTOPS_ISA_NEON_BF16)

@@ -86,7 +86,8 @@ struct NarrowProducts {
   template <int kCount>
   [[gnu::noinline]] static void tn_rows(const gemm::TnJob& job, int64_t first, int64_t end,
                                         PrefetchList& ahead) {
-    const int64_t words = ceil_div(job.k, kPairValues / 2);
+    static_assert(std::is_same_v<Operand, float>, "bf16 takes UnpackedProduct");
+    const int64_t words = job.k;
     const int64_t stride = job.a_strided.stride;
     for (int64_t row = first; row < end; row += int64_t{2} * kCount) {
       PairSums sums[kCount];
