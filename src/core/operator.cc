@@ -89,8 +89,8 @@ CheckedCall check_call(const Operator& op, const void* args, const Context& cont
 }
 
 void launch(CheckedCall call) {
-  // For the few tokens of a decode step, malloc would take a tenth of the call.
-  std::array<std::byte, 8192> on_stack;
+  // For the tokens of a decode step, malloc would take up to a tenth of the call.
+  std::array<std::byte, 16384> on_stack;
   std::unique_ptr<std::byte[]> on_heap;
   const size_t bytes = call.workspace_size;
   if (call.context.workspace.data() == nullptr && call.device.type == DeviceType::cpu &&

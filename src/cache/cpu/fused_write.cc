@@ -227,8 +227,9 @@ class WriteWorker {
     plan_.latent.locate(rows, batch.slots, batch.head, stored);
 
     for_each_group(rows, [&](int first, int count) {
-      if (plan_.rotate != nullptr) plan_.rotate(rotation, first, count);
+      // The rotation computes while the latents' stores drain.
       plan_.latent.store(stored, first, count);
+      if (plan_.rotate != nullptr) plan_.rotate(rotation, first, count);
       if (key_width > 0) plan_.key.store(key, first, count);
     });
     if (!with_outputs) return;
