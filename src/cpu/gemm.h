@@ -47,7 +47,7 @@ struct Lanes {
 };
 
 // Rows of A that may lie anywhere. gemm_nt reads on to a multiple of `mr`, and gemm_tn to a whole
-// word, so the list must too.
+// word, so the list must too. The row that completes a word must be zeros, since 0 * NaN is NaN.
 struct Rows {
   const std::byte* const* list = nullptr;
   int64_t offset = 0;  // in bytes, from a listed address to the first value

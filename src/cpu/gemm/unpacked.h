@@ -1,7 +1,7 @@
 // gemm_tn with the bf16 dot, for a B of one panel. The dot multiplies two neighbours along k at
 // once, so two rows of A have to be interleaved. One panel would use a packed copy of A too little
 // to pay for it. So A is read where it lies and interleaved in registers, with m in the lanes, and
-// B's words are broadcast.
+// B's words are broadcast. C is kept as SumsInRows.
 #pragma once
 
 #include <utility>
@@ -13,10 +13,10 @@
 LATENTOPS_ISA_BEGIN
 
 struct UnpackedProduct {
-  // A tile of C is 8 rows of two vectors. Its 16 sums hide the latency of a dot.
+  // A tile of C is 8 n by two vectors of m. Its 16 sums hide the latency of a dot.
   static constexpr int kTileN = 8;
   static constexpr int kTileM = 2 * kLanes;
-  // Between prefetches. With 16 heads, both products together then ask for a whole block.
+  // Between prefetches. With MLA's 16 heads, the two products then ask for all of the next 96 keys.
   static constexpr int kStepsToAPiece = 6;
 
   // As zip, but within each quarter of the vector, which is the cheapest shuffle. `low` gets the
@@ -38,7 +38,8 @@ struct UnpackedProduct {
   LATENTOPS_INLINE static void tile(const gemm::TnJob& job, int first_n, int64_t at, End end,
                                     PrefetchList& ahead) {
     float* c = job.c.data + first_n * job.c.pitch + job.first_m + at;
-    // The last block of A has pushed C out of L1. It comes back while the tile is computed.
+    // Since the previous call, reading A has pushed C out of L1. It comes back while the tile is
+    // computed.
 #pragma GCC unroll 8
     for (int n = 0; n < kTileN; ++n) {
       __builtin_prefetch(c + n * job.c.pitch);
