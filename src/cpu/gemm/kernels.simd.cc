@@ -26,6 +26,48 @@ static_assert(kLanes <= gemm::kMaxLanes && gemm::kMaxPanel % kPanelWidth == 0);
 // The thresholds between kernels have been timed for avx2, portable and the bf16 dot. The others
 // follow from those and from counts of instructions.
 #if defined(LATENTOPS_ISA_AVX512_BF16)
+constexpr gemm::Kernel kBf16Dot = {.name = "bf16 dot",
+                                   .needs = kAvx512Bf16,
+                                   .operand = DType::bf16,
+                                   .mr = kShortest,
+                                   .nr = kLanes,
+                                   .kr = 2,
+                                   .max_n = kPanelWidth,
+                                   .wins_from = kPanelWidth + 1,
+                                   .tn_input = gemm::TnInput::packed,
+                                   .pack_b = pack_b_in_lanes<Bf16>,
+                                   .pack_a = Interleave<2, 2>::pack,
+                                   .gemm_nt = nt_by_width<OuterProducts, Bf16>,
+                                   .gemm_tn = tn_by_width<OuterProducts, Bf16>,
+                                   .combine = SumsInLanes::combine,
+                                   .unpack = SumsInLanes::unpack,
+                                   .peak_probe = peak_probe<Bf16>};
+
+// That kernel with another second product.
+constexpr gemm::Kernel unpacked_bf16_dot() {
+  gemm::Kernel kernel = kBf16Dot;
+  kernel.name = "unpacked bf16 dot";
+  kernel.wins_from = kernel.wins_from_16_bit = kLanes + 1;
+  kernel.tn_input = gemm::TnInput::rows;
+  kernel.pack_a = nullptr;
+  kernel.gemm_tn = UnpackedProduct::tn;
+  kernel.combine = SumsInRows::combine;
+  kernel.unpack = SumsInRows::unpack;
+  return kernel;
+}
+
+// And with another first product too.
+constexpr gemm::Kernel narrow_bf16_dot() {
+  gemm::Kernel kernel = unpacked_bf16_dot();
+  kernel.name = "narrow bf16 dot";
+  kernel.wins_from = kernel.wins_from_16_bit = 9;
+  kernel.kr = NarrowProducts<Bf16>::kPairValues;
+  kernel.max_n = kLanes;
+  kernel.pack_b = NarrowProducts<Bf16>::pack_b;
+  kernel.gemm_nt = NarrowProducts<Bf16>::nt;
+  return kernel;
+}
+
 constexpr std::array<gemm::Kernel, 4> kGemmKernels = {{
     {.name = "amx",
      .needs = kAmxBf16,
@@ -45,50 +87,9 @@ constexpr std::array<gemm::Kernel, 4> kGemmKernels = {{
      .enter = configure_tiles,
      .leave = release_tiles,
      .peak_probe = amx_peak_probe},
-    {.name = "bf16 dot",
-     .needs = kAvx512Bf16,
-     .operand = DType::bf16,
-     .mr = kShortest,
-     .nr = kLanes,
-     .kr = 2,
-     .max_n = kPanelWidth,
-     .wins_from = kPanelWidth + 1,
-     .tn_input = gemm::TnInput::packed,
-     .pack_b = pack_b_in_lanes<Bf16>,
-     .pack_a = Interleave<2, 2>::pack,
-     .gemm_nt = nt_by_width<OuterProducts, Bf16>,
-     .gemm_tn = tn_by_width<OuterProducts, Bf16>,
-     .combine = SumsInLanes::combine,
-     .unpack = SumsInLanes::unpack,
-     .peak_probe = peak_probe<Bf16>},
-    {.name = "unpacked bf16 dot",
-     .needs = kAvx512Bf16,
-     .operand = DType::bf16,
-     .mr = kShortest,
-     .nr = kLanes,
-     .kr = 2,
-     .max_n = kPanelWidth,
-     .wins_from = kLanes + 1,
-     .pack_b = pack_b_in_lanes<Bf16>,
-     .gemm_nt = nt_by_width<OuterProducts, Bf16>,
-     .gemm_tn = UnpackedProduct::tn,
-     .combine = SumsInRows::combine,
-     .unpack = SumsInRows::unpack,
-     .peak_probe = peak_probe<Bf16>},
-    {.name = "narrow bf16 dot",
-     .needs = kAvx512Bf16,
-     .operand = DType::bf16,
-     .mr = kShortest,
-     .nr = kLanes,
-     .kr = NarrowProducts<Bf16>::kPairValues,
-     .max_n = kLanes,
-     .wins_from = 9,
-     .pack_b = NarrowProducts<Bf16>::pack_b,
-     .gemm_nt = NarrowProducts<Bf16>::nt,
-     .gemm_tn = UnpackedProduct::tn,
-     .combine = SumsInRows::combine,
-     .unpack = SumsInRows::unpack,
-     .peak_probe = peak_probe<Bf16>},
+    kBf16Dot,
+    unpacked_bf16_dot(),
+    narrow_bf16_dot(),
 }};
 #elif defined(LATENTOPS_ISA_NEON_BF16)
 constexpr std::array<gemm::Kernel, 1> kGemmKernels = {{

@@ -61,9 +61,9 @@ struct UnpackedProduct {
                        std::make_integer_sequence<int, kTileM>{});
 #pragma GCC unroll 8
       for (int n = 0; n < kTileN; ++n) {
-        const Words word = Words{} + load_as<uint32_t>(b + n);
-        low[n] = dot_pairs(Words(pairs.low), word, low[n]);
-        high[n] = dot_pairs(Words(pairs.high), word, high[n]);
+        const auto* const word = reinterpret_cast<const std::byte*>(b + n);
+        low[n] = multiply_add<Bf16>(word, Vec(pairs.low), low[n]);
+        high[n] = multiply_add<Bf16>(word, Vec(pairs.high), high[n]);
       }
     }
 #pragma GCC unroll 8
