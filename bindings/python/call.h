@@ -19,10 +19,23 @@ enum class Entry {
   reference,
 };
 
-// Runs `op` with one Python value for each of its arguments, in the schema's order. An output
+// A call's values, in the schema's order: those of `given` from `first` on, and then any `defaults`
+// for the rest. torch leaves out the last values where they have their defaults.
+struct Values {
+  const nanobind::tuple& given;
+  size_t first = 0;
+  const nanobind::tuple* defaults = nullptr;  // one for every argument
+
+  size_t size() const { return defaults != nullptr ? defaults->size() : given.size() - first; }
+  nanobind::handle operator[](size_t i) const {
+    return defaults == nullptr || first + i < given.size() ? given[first + i] : (*defaults)[i];
+  }
+};
+
+// Runs `op` with one Python value for each of its arguments. An output
 // given as None is allocated. Returns the outputs: None, the only one, or a tuple. One that was not
 // asked for is None, or with `has_every_output` an empty torch tensor, as torch.ops needs.
-nanobind::object call_operator(const Operator& op, const nanobind::args& values, Entry entry,
+nanobind::object call_operator(const Operator& op, const Values& values, Entry entry,
                                bool has_every_output = false);
 
 }  // namespace latentops::python

@@ -10,21 +10,9 @@ namespace {
 
 namespace nb = nanobind;
 
-// The values from `first` on. torch leaves out the last ones where they have their defaults.
-nb::args with_defaults(const nb::args& given, size_t first, const nb::tuple& defaults) {
-  const size_t count = defaults.size();
-  auto all = nb::steal<nb::args>(PyTuple_New(static_cast<Py_ssize_t>(count)));
-  if (!all.is_valid()) throw nb::python_error();
-  for (size_t i = 0; i < count; ++i) {
-    const nb::handle value = first + i < given.size() ? given[first + i] : defaults[i];
-    PyTuple_SetItem(all.ptr(), static_cast<Py_ssize_t>(i), Py_NewRef(value.ptr()));
-  }
-  return all;
-}
-
 nb::object device_kernel(std::string_view name, const nb::tuple& defaults) {
   return nb::cpp_function([op = &find_operator(name), defaults](const nb::args& given) {
-    return call_operator(op->latest(), with_defaults(given, 0, defaults), Entry::kernel, true);
+    return call_operator(op->latest(), {given, 0, &defaults}, Entry::kernel, true);
   });
 }
 
@@ -36,7 +24,7 @@ nb::object autograd_kernel(std::string_view name, const nb::tuple& defaults, uin
                            plain_keys, general](const nb::args& given) {
     if ((nb::cast<uint64_t>(given[0].attr(raw)()) & ~plain_keys) == 0) {
       nb::object results =
-          call_operator(op->latest(), with_defaults(given, 1, defaults), Entry::autograd, true);
+          call_operator(op->latest(), {given, 1, &defaults}, Entry::autograd, true);
       if (!results.is(nb::not_implemented())) return results;
     }
     return parking_at_exit([&] { return general(*given); });

@@ -68,7 +68,7 @@ nb::object mark_stream(int device, uintptr_t stream) {
 template <Entry kEntry>
 nb::object bind_operator(std::string_view name) {
   return nb::cpp_function([op = &find_operator(name)](const nb::args& values) {
-    return call_operator(op->latest(), values, kEntry);
+    return call_operator(op->latest(), {values}, kEntry);
   });
 }
 
