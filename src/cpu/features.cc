@@ -8,6 +8,8 @@
 
 #include <array>
 
+#include "cpu/prefetch.h"
+
 namespace latentops::cpu {
 namespace {
 
@@ -43,7 +45,21 @@ Features detect_features() {
 Features detect_features() { return 0; }
 #endif
 
+bool is_zen_5_or_later() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  std::array<unsigned, 4> basic{};
+  __get_cpuid(1, basic.data(), &basic[1], &basic[2], &basic[3]);
+  const unsigned family = (basic[0] >> 8 & 0xf) + (basic[0] >> 20 & 0xff);
+  return __builtin_cpu_is("amd") && family >= 0x1a;
+#else
+  return false;
+#endif
+}
+
 }  // namespace
+
+const bool prefetches_to_l1 = is_zen_5_or_later();
 
 Features cpu_features() {
   static const Features found =

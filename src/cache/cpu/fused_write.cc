@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <utility>
 
 #include "cache/cpu/slots.h"
 #include "core/arena.h"
 #include "core/walk.h"
 #include "cpu/parallel.h"
+#include "cpu/prefetch.h"
 #include "rows/cpu/encoder.h"
 #include "rows/cpu/float_rows.h"
 
@@ -64,6 +66,8 @@ struct WritePlan {
               workers > 1, arena) {}
 
   void prepare() {
+    slots.fill();
+    if (write.tokens() < kStreamFromTokens) prefetch_targets();
     const DType type = write.normed.type;
     const bool stream = streaming_would_pay(write);
     kernels = &kernels_for<RowKernels>();
@@ -84,7 +88,18 @@ struct WritePlan {
     if (write.key_part.width > 0) key.prepare(*kernels, DType::fp32, false, stream);
     latent.prepare(*kernels, widens ? DType::fp32 : type, normalises && !widens, stream);
     if (write.gamma != nullptr) fill_table(*write.gamma, write.normed.width, gamma);
-    slots.fill();
+  }
+
+  // The rows that a short call writes are seldom in the CPU's caches. Those of the first head can
+  // arrive while it gets ready. GCC would drop a call of a function that only prefetches.
+  [[gnu::always_inline]] void prefetch_targets() const {
+    for (const int64_t slot : std::span(slots.from(0), write.tokens())) {
+      for (const RowSource* part : {&write.latent_part, &write.key_part}) {
+        if (slot < 0 || part->width == 0 || !part->layout.rows_are_contiguous()) continue;
+        const std::byte* const row = part->layout.row(slot, 0);
+        for (int64_t at = 0; at < part->row_bytes(); at += kLineBytes) prefetch_near(row + at);
+      }
+    }
   }
 
   const FusedWrite& write;

@@ -1,6 +1,9 @@
 // Accesses that the compiler's vector types cannot spell: partial, streaming and split ones.
 #pragma once
 
+#include <utility>
+
+#include "cpu/prefetch.h"
 #include "cpu/simd/store_mode.h"
 #include "cpu/simd/target.h"
 
@@ -112,15 +115,27 @@ LATENTOPS_INLINE const T* bytes_after(const T* from, int64_t bytes) {
   return reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(from) + bytes);
 }
 
+template <int... kLine>
+LATENTOPS_INLINE void prefetch_lines(uintptr_t first,
+                                     std::integer_sequence<int, kLine...> /*all*/) {
+  prefetch_near(first + kLine * kLineBytes...);
+}
+
 // Asks for the kCount values that start `offset` bytes after `from`. They need not exist.
-// They go only as far as L2: L1's few slots for misses are needed by the stores.
 template <int64_t kCount, class T>
 LATENTOPS_INLINE void prefetch(const T* from, int64_t offset) {
-  constexpr int64_t kBytes = kCount * sizeof(T);
-#pragma GCC unroll 16
-  for (int64_t byte = 0; byte < kBytes; byte += kLineBytes) {
-    __builtin_prefetch(bytes_after(from, offset + byte), /*rw=*/0, /*locality=*/2);
-  }
+  constexpr int kLines = (kCount * sizeof(T) + kLineBytes - 1) / kLineBytes;
+  prefetch_lines(reinterpret_cast<uintptr_t>(from) + offset,
+                 std::make_integer_sequence<int, kLines>{});
+}
+
+// Keeps a compiler from loading a vector again for each instruction that uses it.
+template <class Vector>
+LATENTOPS_INLINE Vector in_register(Vector v) {
+#if LATENTOPS_VECTOR_BYTES > 16 && !defined(LATENTOPS_EMULATE_AVX512)
+  asm("" : "+v"(v));
+#endif
+  return v;
 }
 
 LATENTOPS_ISA_END

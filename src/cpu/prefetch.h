@@ -1,0 +1,26 @@
+// Prefetches for kernels that are bound by memory.
+#pragma once
+
+#include <cstdint>
+
+namespace latentops::cpu {
+
+// A prefetch into L1 holds one of the core's buffers for misses until its line arrives. Most cores
+// have only 10 to 24, which the loads and stores need, so their prefetches stop at L2. Zen 5 has
+// enough, and draws a fifth more bandwidth if they go on to L1.
+[[gnu::visibility("hidden")]] extern const bool prefetches_to_l1;
+
+// The addresses need not exist.
+template <class... Address>
+[[gnu::always_inline]] inline void prefetch_to_l2(Address... at) {
+  (__builtin_prefetch(reinterpret_cast<const void*>(at), /*rw=*/0, /*locality=*/2), ...);
+}
+
+// As near to the core as pays on this CPU.
+template <class... Address>
+[[gnu::always_inline]] inline void prefetch_near(Address... at) {
+  if (!prefetches_to_l1) return prefetch_to_l2(at...);
+  (__builtin_prefetch(reinterpret_cast<const void*>(at), /*rw=*/0, /*locality=*/3), ...);
+}
+
+}  // namespace latentops::cpu
