@@ -2,18 +2,24 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "core/arena.h"
+#include "cpu/prefetch.h"
 #include "cpu/simd/store_mode.h"
 
 namespace latentops::cpu {
+
+// What limits a kernel. One that is bound by arithmetic needs L1 for its operands, so its
+// prefetches stop at L2 on any CPU.
+enum class Bound { by_arithmetic, by_memory };
 
 // The memory that the next block of work needs. A matrix kernel prefetches a piece of four cache
 // lines every few steps, so that it arrives evenly while the kernel computes. The hardware could
 // not guess the next page, and a burst of prefetches would stall the arithmetic.
 //
-// A piece has one line from each quarter of a range. A core of Sapphire Rapids draws half as much
-// bandwidth again from four streams of addresses as from one.
+// A piece has one line from each of four ranges, or from each quarter of one. A core of Sapphire
+// Rapids draws half as much bandwidth again from four streams of addresses as from one.
 class PrefetchList {
  public:
   static constexpr int64_t kPieceBytes = 4 * kLineBytes;
@@ -28,24 +34,37 @@ class PrefetchList {
     room_ = kMaxBytes;
   }
 
-  void add(const void* first, int64_t bytes) { add(first, bytes, 0); }
-
-  // Two ranges that arrive side by side, each in two streams.
-  void add_pair(const void* first, const void* second, int64_t bytes) {
-    add(first, bytes, reinterpret_cast<uintptr_t>(second) - reinterpret_cast<uintptr_t>(first));
-    room_ -= bytes;
+  // Lists a range, and with it up to three more of its size, which arrive side by side: those at
+  // each distance that is not 0, and at their sum.
+  void add(const void* first, int64_t bytes, uintptr_t far = 0, uintptr_t near = 0) {
+    if (far == 0) std::swap(far, near);
+    const int ranges = near != 0 ? 4 : far != 0 ? 2 : 1;
+    bytes = std::min(bytes, room_ / ranges);
+    if (bytes <= 0 || end_ == runs_ + kMaxRuns) return;
+    room_ -= bytes * ranges;
+    const auto begin = reinterpret_cast<uintptr_t>(first);
+    if (end_ == runs_ || last_.end != begin || last_.far != far || last_.near != near) {
+      last_ = {begin & -kLineBytes, begin, near, far};
+      ++end_;
+    }
+    last_.end += bytes;
+    const uintptr_t all_bytes = (last_.end - last_.at) * ranges;
+    const uintptr_t stream = (all_bytes + kPieceBytes - 1) / kPieceBytes * kLineBytes;
+    end_[-1] = {last_.at, last_.at + stream, near != 0 ? near : stream,
+                far != 0 ? far : 2 * stream};
   }
 
-  // Only as far as L2.
-  [[gnu::always_inline]] void ask_for_a_piece() {
+  [[gnu::always_inline]] void ask_for_a_piece(Bound bound = Bound::by_arithmetic) {
     if (run_.at >= run_.end) {
       if (next_ == end_) return;
       run_ = *next_++;
     }
-    prefetch(run_.at);
-    prefetch(run_.at + run_.near);
-    prefetch(run_.at + run_.far);
-    prefetch(run_.at + run_.far + run_.near);
+    const auto [at, end, near, far] = run_;
+    if (bound == Bound::by_memory) {
+      prefetch_near(at, at + near, at + far, at + far + near);
+    } else {
+      prefetch_to_l2(at, at + near, at + far, at + far + near);
+    }
     run_.at += kLineBytes;
   }
 
@@ -61,37 +80,11 @@ class PrefetchList {
     uintptr_t far;
   };
 
-  // `twin` is the distance to the second range of a pair, or 0.
-  struct Range {
-    uintptr_t begin;
-    uintptr_t end;
-    uintptr_t twin;
-  };
-
-  [[gnu::always_inline]] static void prefetch(uintptr_t at) {
-    __builtin_prefetch(reinterpret_cast<const void*>(at), /*rw=*/0, /*locality=*/2);
-  }
-
-  void add(const void* first, int64_t bytes, uintptr_t twin) {
-    bytes = std::min(bytes, room_);
-    if (bytes <= 0 || end_ == runs_ + kMaxRuns) return;
-    room_ -= bytes;
-    const auto begin = reinterpret_cast<uintptr_t>(first);
-    if (end_ == runs_ || last_.end != begin || last_.twin != twin) {
-      last_ = {begin & -kLineBytes, begin, twin};
-      ++end_;
-    }
-    last_.end += bytes;
-    const uintptr_t all_bytes = (last_.end - last_.begin) * (twin == 0 ? 1 : 2);
-    const uintptr_t stream = (all_bytes + kPieceBytes - 1) / kPieceBytes * kLineBytes;
-    end_[-1] = {last_.begin, last_.begin + stream, stream, twin == 0 ? 2 * stream : twin};
-  }
-
   Run run_{};  // the one in progress
   Run* runs_ = nullptr;
   Run* next_ = nullptr;
   Run* end_ = nullptr;
-  Range last_{};  // that of the last run, which a neighbouring range extends
+  Run last_{};  // the last range as it was listed, which a neighbouring one extends
   int64_t room_ = 0;
 };
 

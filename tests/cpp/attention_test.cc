@@ -137,32 +137,50 @@ TEST_P(Attention, GroupedQueryDecodeMatchesFloat64) {
   });
 }
 
+// For a call with two sequences.
+void expect_the_same_bits_everywhere(const Call& call, bool is_reference) {
+  const auto last_sequence = [&](const Tensor& k, const Tensor& v, int64_t first, int threads) {
+    const Dims& shape = call.q.shape;
+    const Array out(call.q.dtype, {2, shape[1], shape[2], v.shape[3]});
+    const Array lse(DType::fp32, {2, shape[1], shape[2]});
+    const auto batch = [&](const Tensor& all) { return all.slice(0, first, 2); };
+    CountingPool pool;
+    Context own = pool.context(threads);
+    own.reference = is_reference;
+    attention({batch(call.q), batch(k), batch(v), kNotGiven, call.causal, call.mask, true,
+               batch(out), batch(lse)},
+              own);
+    std::vector<uint32_t> codes;
+    for (const Array* result : {&out, &lse}) {
+      for (int64_t i = result->elements() / 2; i < result->elements(); ++i)
+        codes.push_back(result->code(i));
+    }
+    return codes;
+  };
+  const std::vector<uint32_t> alone = last_sequence(call.k, call.v, 1, 1);
+  EXPECT_EQ(last_sequence(call.k, call.v, 0, 2), alone);
+  EXPECT_EQ(last_sequence(call.k, call.v, 1, 16), alone);
+  EXPECT_EQ(last_sequence(heads_first(call.k), heads_first(call.v), 0, 3), alone);
+}
+
 TEST_P(Attention, GroupedQueryDecodeHasTheSameBitsInAnyBatchAndLayoutOnAnyThreads) {
   for_each_seed(5, [&](Random& random) {
-    const Call call = random_decode(random, 2, GetParam() == "reference" ? 201 : 800);
-    const auto last_sequence = [&](const Tensor& k, const Tensor& v, int64_t first, int threads) {
-      const Dims& shape = call.q.shape;
-      const Array out(call.q.dtype, {2, shape[1], shape[2], v.shape[3]});
-      const Array lse(DType::fp32, {2, shape[1], shape[2]});
-      const auto batch = [&](const Tensor& all) { return all.slice(0, first, 2); };
-      CountingPool pool;
-      Context own = pool.context(threads);
-      own.reference = context().reference;
-      attention({batch(call.q), batch(k), batch(v), kNotGiven, call.causal, call.mask, true,
-                 batch(out), batch(lse)},
-                own);
-      std::vector<uint32_t> codes;
-      for (const Array* result : {&out, &lse}) {
-        for (int64_t i = result->elements() / 2; i < result->elements(); ++i)
-          codes.push_back(result->code(i));
-      }
-      return codes;
-    };
-    const std::vector<uint32_t> alone = last_sequence(call.k, call.v, 1, 1);
-    EXPECT_EQ(last_sequence(call.k, call.v, 0, 2), alone);
-    EXPECT_EQ(last_sequence(call.k, call.v, 1, 16), alone);
-    EXPECT_EQ(last_sequence(heads_first(call.k), heads_first(call.v), 0, 3), alone);
+    expect_the_same_bits_everywhere(random_decode(random, 2, context().reference ? 201 : 800),
+                                    context().reference);
   });
+}
+
+// These take their keys in smaller blocks than any other call does.
+TEST_P(Attention, WideHalfPrecisionHeadsWithFewQueriesAreRightAndKeepTheirBits) {
+  Random random(0);
+  const int64_t keys = context().reference ? 51 : 803;
+  for (const auto& [type, group] : {std::pair{DType::bf16, 1}, {DType::fp16, 3}}) {
+    Call call{unit_array(type, {2, 1, int64_t{3} * group, 128}, random),
+              unit_array(type, {2, keys, 3, 128}, random),
+              unit_array(type, {2, keys, 3, 112}, random)};
+    expect_the_same_bits_everywhere(call, context().reference);
+    EXPECT_TRUE(call.is_right(random, context(2)));
+  }
 }
 
 TEST_P(Attention, AValueMayBeNanForOneKeyHeadWhoseMaskHidesIt) {

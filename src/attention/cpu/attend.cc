@@ -61,6 +61,18 @@ struct AttendPlan {
         level, {rows_of_a_key_head, scoring.keys[0].type, scoring.queries[0].type == DType::bf16});
   }
 
+  // With several key heads to a task, a whole block and the next would overflow L2. A third of the
+  // standard 96 keys fits. Eight keys would even fit L1, and are read a quarter faster. That repays
+  // a block's fixed cost if there are wide 16-bit keys, and few rows of sums to update.
+  //
+  // The test is on all the key heads and not on the task's: those depend on the count of threads,
+  // and the size of a block changes bits.
+  int block_keys_for(const gemm::Kernel& kernel, int64_t rows_of_a_key_head) const {
+    if (!kernel.takes_lane_ranges || scoring.key_heads == 1) return block_keys;
+    if (scoring.depth() < 128 || size_of(scoring.keys[0].type) != 2) return block_keys / 3;
+    return static_cast<int>(std::min<int64_t>(block_keys / 3, 8 * rows_of_a_key_head));
+  }
+
   // The most rows to a key head that still take the few-rows kernel.
   int few_rows() const {
     int rows = gemm::kMaxLanes;
@@ -116,6 +128,7 @@ class AttendWorker {
     // Pieces change the order of the sums, so they must not depend on how threads slice the
     // queries.
     may_cut_ = rows <= kernel.max_n;
+    block_keys_ = plan_.block_keys_for(kernel, rows);
     scorer_.pack_queries(task);
     for_each_row(task, plan_.scoring.group(), 0, task.rows, [&](int r, int64_t query, int64_t) {
       visible_[r] = plan_.scoring.sequences.visible(query, task.queries, task.length);
@@ -123,13 +136,7 @@ class AttendWorker {
     return kernel;
   }
 
-  // With several key heads to a task, a whole block and the next would overflow L2. A third of the
-  // standard 96 keys fits. The test is on all the key heads and not on the task's: those depend on
-  // the count of threads, and the size of a block changes bits.
-  int block_keys() const {
-    return kernel_->takes_lane_ranges && plan_.scoring.key_heads > 1 ? plan_.block_keys / 3
-                                                                     : plan_.block_keys;
-  }
+  int block_keys() const { return block_keys_; }
 
   std::byte* spare_state() const { return spare_state_; }
 
@@ -296,6 +303,7 @@ class AttendWorker {
   const gemm::Kernel* kernel_ = nullptr;
   const SoftmaxKernels* softmax_ = nullptr;
   StoreRows store_ = nullptr;
+  int block_keys_ = 0;
   bool is_one_panel_ = false;
   bool may_cut_ = false;  // whether rows may be decoded in pieces
 };

@@ -52,15 +52,20 @@ void Footprint::add(const CacheLayout& layout, int64_t bytes) {
 void Footprint::list(const KeyBlock& block, int64_t first_head, int heads,
                      PrefetchList& ahead) const {
   ahead.clear();
-  const auto add = [&](const std::byte* first, int64_t bytes) {
-    is_pair_ ? ahead.add_pair(first, spans_[1].layout.data + (first - spans_[0].layout.data), bytes)
-             : ahead.add(first, bytes);
-  };
+  const uintptr_t to_twin = is_pair_ ? reinterpret_cast<uintptr_t>(spans_[1].layout.data) -
+                                           reinterpret_cast<uintptr_t>(spans_[0].layout.data)
+                                     : 0;
   for (const auto& [layout, row_bytes] : std::span(spans_).first(is_pair_ ? 1 : count_)) {
     // Heads that are neighbours in memory count as one wide row.
     const int joined = layout.head_stride == row_bytes ? heads : 1;
     const int64_t bytes = row_bytes * joined;
-    for (int64_t head = first_head; head < first_head + heads; head += joined) {
+    // Two that are not arrive side by side, so that each stream goes on where the last block's
+    // ended.
+    const bool are_two_apart = heads == 2 && joined == 1;
+    const auto add = [&](const std::byte* first, int64_t count) {
+      ahead.add(first, count, to_twin, are_two_apart ? layout.head_stride : 0);
+    };
+    for (int64_t head = first_head; head < first_head + heads; head += are_two_apart ? 2 : joined) {
       for (const KeyBlock::Run& run : block.runs()) {
         const std::byte* const first = layout.row(run.page, run.row, head);
         if (!layout.rows_are_contiguous()) {

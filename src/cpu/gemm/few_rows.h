@@ -25,12 +25,20 @@ inline void pack_b_in_rows(gemm::Strided rows, int width, int64_t k, float* to) 
     std::memcpy(to + n * pitch, rows.data + n * rows.stride, pitch * sizeof(float));
 }
 
-// GCC would load a vector again for each multiply-add that uses it, and loads are the bottleneck.
-LATENTOPS_INLINE Vec in_register(Vec v) {
-#if LATENTOPS_VECTOR_BYTES > 16 && !defined(LATENTOPS_EMULATE_AVX512)
-  asm("" : "+v"(v));
-#endif
-  return v;
+// The vectors that one load brings. With AVX-512, a cache line of bf16 is widened into two.
+template <class T>
+inline constexpr int kInALoad = std::is_same_v<T, Bf16> && kVectorBytes == kLineBytes ? 2 : 1;
+
+template <class T>
+LATENTOPS_INLINE void load_into(Vec (&to)[1], const T* from) {
+  to[0] = load(from);
+}
+
+template <class T>
+LATENTOPS_INLINE void load_into(Vec (&to)[2], const T* from) {
+  const Two values = load_two(from, 0, Whole{});
+  to[0] = values.a;
+  to[1] = values.b;
 }
 
 // Both products for kN rows of B, from lane `first_n` on.
@@ -39,23 +47,30 @@ struct FewRows {
   // Rows of A in one pass of gemm_nt.
   static constexpr int kRows = kN < kMostAtOnce ? 4 : 2;
 
+  // Adds kVectors of k, from `at` on, to the dot product of each row of A with each row of B.
+  template <int kVectors>
   LATENTOPS_INLINE static void dot_step(const T* const (&a)[kRows], const float* const (&b)[kN],
                                         int64_t at, Vec (&sum)[kRows * kN]) {
-    Vec row[kRows];
+    Vec row[kRows][kVectors];
 #pragma GCC unroll 4
-    for (int r = 0; r < kRows; ++r) row[r] = in_register(load(a[r] + at));
+    for (int r = 0; r < kRows; ++r) load_into(row[r], a[r] + at);
+#pragma GCC unroll 2
+    for (int v = 0; v < kVectors; ++v) {
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) row[r][v] = in_register(row[r][v]);
 #pragma GCC unroll 8
-    for (int n = 0; n < kN; ++n) {
-      const Vec other = in_register(load(b[n] + at));
+      for (int n = 0; n < kN; ++n) {
+        const Vec other = in_register(load(b[n] + at + v * kLanes));
 #pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) sum[r * kN + n] = fma(row[r], other, sum[r * kN + n]);
+        for (int r = 0; r < kRows; ++r) sum[r * kN + n] = fma(row[r][v], other, sum[r * kN + n]);
+      }
     }
   }
 
   [[gnu::noinline]] static void nt(const gemm::NtJob& job, int first_n, PrefetchList& shared) {
     // Values of each row between prefetches.
     constexpr int kRun = PrefetchList::kPieceBytes / sizeof(T) / kRows;
-    static_assert(kRun % kLanes == 0);
+    static_assert(kRun % (kInALoad<T> * kLanes) == 0);
     PrefetchList ahead = shared;  // so that its cursor stays in a register
     const int64_t width = job.c.width;
     const int64_t k = job.k;
@@ -71,12 +86,13 @@ struct FewRows {
       Vec sum[kRows * kN] = {};
       int64_t at = 0;
       for (; at + kRun <= k; at += kRun) {
-        ahead.ask_for_a_piece();
+        ahead.ask_for_a_piece(Bound::by_memory);
 #pragma GCC unroll 8
-        for (int i = 0; i < kRun; i += kLanes) dot_step(a, b, at + i, sum);
+        for (int i = 0; i < kRun; i += kInALoad<T> * kLanes)
+          dot_step<kInALoad<T>>(a, b, at + i, sum);
       }
-      if (at < k) ahead.ask_for_a_piece();
-      for (; at < k; at += kLanes) dot_step(a, b, at, sum);
+      if (at < k) ahead.ask_for_a_piece(Bound::by_memory);
+      for (; at < k; at += kLanes) dot_step<1>(a, b, at, sum);
 
 #pragma GCC unroll 8
       for (int i = 0; i < kRows * kN; i += 4) {
@@ -100,32 +116,50 @@ struct FewRows {
   LATENTOPS_INLINE static void add_rows(const std::byte* const*& a, int64_t offset, const float*& b,
                                         int64_t width, Vec (&sum)[kN][kVectors]) {
     const auto* const row = reinterpret_cast<const T*>(*a++ + offset);
+    constexpr int kAtOnce = std::min(kVectors, kInALoad<T>);
 #pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      const Vec values = load(row + v * kLanes);
+    for (int v = 0; v < kVectors; v += kAtOnce) {
+      Vec values[kAtOnce];
+      load_into(values, row + v * kLanes);
 #pragma GCC unroll 8
-      for (int n = 0; n < kN; ++n) sum[n][v] = fma(splat(b[n]), values, sum[n][v]);
+      for (int n = 0; n < kN; ++n) {
+#pragma GCC unroll 2
+        for (int i = 0; i < kAtOnce; ++i)
+          sum[n][v + i] = fma(splat(b[n]), values[i], sum[n][v + i]);
+      }
     }
     b += width;
     if constexpr (kCount > 1) add_rows<kCount - 1>(a, offset, b, width, sum);
   }
 
-  // kVectors of m, from `at` on. It prefetches once in kRun rows, or never if that is 0.
-  template <int kVectors, int kRun>
+  // The widest strip of m in gemm_tn. At least eight independent sums hide the latency of a
+  // multiply-add.
+  static constexpr int kWidest = kN == 1 ? 8 : kN < kMostAtOnce ? 4 : 2;
+
+  // kVectors of m, from `at` on.
+  template <int kVectors>
   LATENTOPS_INLINE static void tn_strip(const gemm::TnJob& job, int first_n, int64_t at,
                                         PrefetchList& ahead) {
+    constexpr int64_t kBytes = kVectors * kLanes * sizeof(T);
+    // Rows between prefetches. Only the widest strips are worth unrolling by as many.
+    constexpr int kRun = std::max<int>(1, PrefetchList::kPieceBytes / kBytes);
     Vec sum[kN][kVectors] = {};
     const float* b = job.b.data + first_n;
     const int64_t width = job.b.width;
     const int64_t offset = job.a.offset + at * int64_t{sizeof(T)};
     const std::byte* const* a = job.a.list;
     const std::byte* const* const end = a + job.k;
-    while (kRun > 0 && end - a >= kRun) {
-      ahead.ask_for_a_piece();
-      if (kVectors * kLanes * sizeof(T) > PrefetchList::kPieceBytes) ahead.ask_for_a_piece();
-      add_rows<std::max(kRun, 1)>(a, offset, b, width, sum);
+    if constexpr (kVectors == kWidest) {
+      while (end - a >= kRun) {
+        ahead.ask_for_a_piece(Bound::by_memory);
+        if (kBytes > PrefetchList::kPieceBytes) ahead.ask_for_a_piece(Bound::by_memory);
+        add_rows<kRun>(a, offset, b, width, sum);
+      }
     }
-    while (a != end) add_rows<1>(a, offset, b, width, sum);
+    while (a != end) {
+      if (kVectors < kWidest && (end - a) % kRun == 0) ahead.ask_for_a_piece(Bound::by_memory);
+      add_rows<1>(a, offset, b, width, sum);
+    }
 #pragma GCC unroll 8
     for (int n = 0; n < kN; ++n) {
       float* const c = job.c.data + (first_n + n) * job.c.pitch + job.first_m + at;
@@ -136,17 +170,19 @@ struct FewRows {
     }
   }
 
+  // Covers m from `at` on with the widest strips that fit.
+  template <int kVectors>
+  LATENTOPS_INLINE static void tn_strips(const gemm::TnJob& job, int first_n, int64_t at,
+                                         PrefetchList& ahead) {
+    for (; at + (kVectors - 1) * kLanes < job.m; at += kVectors * kLanes)
+      tn_strip<kVectors>(job, first_n, at, ahead);
+    if constexpr (kVectors > 1) tn_strips<kVectors / 2>(job, first_n, at, ahead);
+  }
+
   [[gnu::noinline]] static void tn(const gemm::TnJob& given, int first_n, PrefetchList& shared) {
-    // At least eight independent sums hide the latency of a multiply-add.
-    constexpr int kVectors = kN == 1 ? 8 : kN < kMostAtOnce ? 4 : 2;
-    constexpr int kRun =
-        std::max<int>(1, PrefetchList::kPieceBytes / (kVectors * kLanes * sizeof(T)));
     const gemm::TnJob job = given;
     PrefetchList ahead = shared;
-    int64_t at = 0;
-    for (; at + kVectors * kLanes <= job.m; at += kVectors * kLanes)
-      tn_strip<kVectors, kRun>(job, first_n, at, ahead);
-    for (; at < job.m; at += kLanes) tn_strip<1, 0>(job, first_n, at, ahead);
+    tn_strips<kWidest>(job, first_n, 0, ahead);
     shared = ahead;
   }
 };

@@ -3,6 +3,7 @@
 
 #include <immintrin.h>
 
+#include "cpu/simd/memory.h"
 #include "cpu/simd/rounding.h"
 #include "cpu/simd/target.h"
 
@@ -61,7 +62,7 @@ LATENTOPS_INLINE Vec load(const Bf16* from) {
 }
 
 LATENTOPS_INLINE Two load_two(const Bf16* from, int64_t at, Whole /*end*/) {
-  const auto values = load_as<Packed>(from + at);
+  const Packed values = in_register(load_as<Packed>(from + at));
   return {widen_bf16(values, 0), widen_bf16(values, kLanes)};
 }
 
