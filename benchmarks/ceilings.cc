@@ -65,16 +65,17 @@ int64_t multiply_tiles(int64_t steps) {
 }
 #endif
 
-// Reads `bytes` as kStreams ranges side by side.
+// Reads `bytes` as kStreams ranges side by side, prefetching to that cache level unless it is 0.
 template <int kStreams>
-void read_streams(const char* from, int64_t bytes, bool prefetches) {
+void read_streams(const char* from, int64_t bytes, int64_t level) {
   using Half = uint64_t __attribute__((vector_size(32), aligned(1), may_alias));
   const int64_t length = bytes / kStreams / 64 * 64;
   Half mixed{};
   for (int64_t at = 0; at < length; at += 64) {
     for (int stream = 0; stream < kStreams; ++stream) {
       const char* const line = from + stream * length + at;
-      if (prefetches) __builtin_prefetch(line + 1024, 0, 2);
+      if (level == 1) __builtin_prefetch(line + 1024, 0, 3);
+      if (level == 2) __builtin_prefetch(line + 1024, 0, 2);
       const auto* const halves = reinterpret_cast<const Half*>(line);
       mixed ^= halves[0] ^ halves[1];
     }
@@ -115,12 +116,12 @@ extern "C" double run_peak(const char* isa, int64_t threads, TorchParallelFor pa
 }
 
 // Each thread reads its share of the memory once, in 1 to 4 streams.
-extern "C" void run_read(const char* memory, int64_t bytes, int64_t streams, int64_t prefetches,
+extern "C" void run_read(const char* memory, int64_t bytes, int64_t streams, int64_t level,
                          int64_t threads, TorchParallelFor parallel_for) {
   constexpr std::array kReads = {read_streams<1>, read_streams<2>, read_streams<3>,
                                  read_streams<4>};
   auto work = [&](int64_t thread) {
-    kReads.at(streams - 1)(memory + thread * (bytes / threads), bytes / threads, prefetches != 0);
+    kReads.at(streams - 1)(memory + thread * (bytes / threads), bytes / threads, level);
   };
   parallel_for(
       0, threads, 1,

@@ -25,10 +25,8 @@ def _far_more_than_l3() -> torch.Tensor:
 @functools.cache
 def _best_read(native: Native, threads: int) -> functools.partial[None]:
     ways = {
-        f"{streams}, {prefetches}": functools.partial(
-            native.read, _far_more_than_l3(), streams, prefetches
-        )
-        for streams, prefetches in product((1, 2, 3, 4), (False, True))
+        f"{streams}, {level}": functools.partial(native.read, _far_more_than_l3(), streams, level)
+        for streams, level in product((1, 2, 3, 4), (0, 1, 2))
     }
     return ways[take_turns(timers(ways), 3, 0).fastest(ways)]
 

@@ -111,11 +111,11 @@ class Native:
         rate: float = self._library.run_peak(isa.encode(), threads, self._parallel_for)
         return rate
 
-    def read(self, memory: torch.Tensor, streams: int, prefetches: bool) -> None:
-        """Read it all, on all of torch's threads."""
+    def read(self, memory: torch.Tensor, streams: int, level: int) -> None:
+        """Read it all, on all of torch's threads, prefetching to that cache level unless 0."""
         threads = torch.get_num_threads()
         self._library.run_read(
-            memory.data_ptr(), memory.nbytes, streams, prefetches, threads, self._parallel_for
+            memory.data_ptr(), memory.nbytes, streams, level, threads, self._parallel_for
         )
 
     def workspace_size(self, op: str, arguments: dict[str, Any]) -> int:

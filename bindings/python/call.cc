@@ -39,7 +39,7 @@ constexpr uint64_t kShortCall = 8192;
 
 class PythonCall {
  public:
-  PythonCall(const Operator& op, const Values& values, Entry entry)
+  PythonCall(const Operator& op, const ArgumentValues& values, Entry entry)
       : call_(op), values_(values), entry_(entry) {}
 
   void read_arguments() {
@@ -238,7 +238,7 @@ class PythonCall {
   }
 
   Call call_;
-  const Values& values_;
+  const ArgumentValues& values_;
   Entry entry_;
   bool declined_ = false;
   std::array<Output, kMaxOutputs> outputs_;
@@ -254,7 +254,7 @@ class PythonCall {
 
 }  // namespace
 
-nb::object call_operator(const Operator& op, const Values& values, Entry entry,
+nb::object call_operator(const Operator& op, const ArgumentValues& values, Entry entry,
                          bool has_every_output) {
   if (values.size() != op.arguments.size()) {
     throw Error(ErrorKind::type, "[" + std::string(op.name) + "] arguments: expected " +

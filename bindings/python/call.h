@@ -20,8 +20,9 @@ enum class Entry {
 };
 
 // A call's values, in the schema's order: those of `given` from `first` on, and then any `defaults`
-// for the rest. torch leaves out the last values where they have their defaults.
-struct Values {
+// for the rest. torch leaves out the last values where they have their defaults. It is a view: both
+// tuples must outlive it.
+struct ArgumentValues {
   const nanobind::tuple& given;
   size_t first = 0;
   const nanobind::tuple* defaults = nullptr;  // one for every argument
@@ -35,7 +36,7 @@ struct Values {
 // Runs `op` with one Python value for each of its arguments. An output
 // given as None is allocated. Returns the outputs: None, the only one, or a tuple. One that was not
 // asked for is None, or with `has_every_output` an empty torch tensor, as torch.ops needs.
-nanobind::object call_operator(const Operator& op, const Values& values, Entry entry,
+nanobind::object call_operator(const Operator& op, const ArgumentValues& values, Entry entry,
                                bool has_every_output = false);
 
 }  // namespace latentops::python

@@ -7,7 +7,7 @@ namespace latentops::cpu {
 
 // A prefetch into L1 holds one of the core's buffers for misses until its line arrives. Most cores
 // have only 10 to 24, which the loads and stores need, so their prefetches stop at L2. Zen 5 has
-// enough, and draws a fifth more bandwidth if they go on to L1.
+// enough, and a kernel that computes as it reads runs up to a fifth faster if they go on to L1.
 [[gnu::visibility("hidden")]] extern const bool prefetches_to_l1;
 
 // The addresses need not exist.
@@ -16,9 +16,8 @@ template <class... Address>
   (__builtin_prefetch(reinterpret_cast<const void*>(at), /*rw=*/0, /*locality=*/2), ...);
 }
 
-// As near to the core as pays on this CPU.
 template <class... Address>
-[[gnu::always_inline]] inline void prefetch_near(Address... at) {
+[[gnu::always_inline]] inline void prefetch_to_best_level(Address... at) {
   if (!prefetches_to_l1) return prefetch_to_l2(at...);
   (__builtin_prefetch(reinterpret_cast<const void*>(at), /*rw=*/0, /*locality=*/3), ...);
 }

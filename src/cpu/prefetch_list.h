@@ -18,8 +18,8 @@ enum class Bound { by_arithmetic, by_memory };
 // lines every few steps, so that it arrives evenly while the kernel computes. The hardware could
 // not guess the next page, and a burst of prefetches would stall the arithmetic.
 //
-// A piece has one line from each of four ranges, or from each quarter of one. A core of Sapphire
-// Rapids draws half as much bandwidth again from four streams of addresses as from one.
+// A piece has a line from each of four streams: four ranges, the halves of two, or the quarters of
+// one. A core of Sapphire Rapids draws half as much bandwidth again from four streams as from one.
 class PrefetchList {
  public:
   static constexpr int64_t kPieceBytes = 4 * kLineBytes;
@@ -34,8 +34,8 @@ class PrefetchList {
     room_ = kMaxBytes;
   }
 
-  // Lists a range, and with it up to three more of its size, which arrive side by side: those at
-  // each distance that is not 0, and at their sum.
+  // Lists `bytes` at `first`. A `far` or `near` that is not 0 adds a range of the same size at that
+  // distance. With both, a fourth lies at their sum. All of them arrive side by side.
   void add(const void* first, int64_t bytes, uintptr_t far = 0, uintptr_t near = 0) {
     if (far == 0) std::swap(far, near);
     const int ranges = near != 0 ? 4 : far != 0 ? 2 : 1;
@@ -61,7 +61,7 @@ class PrefetchList {
     }
     const auto [at, end, near, far] = run_;
     if (bound == Bound::by_memory) {
-      prefetch_near(at, at + near, at + far, at + far + near);
+      prefetch_to_best_level(at, at + near, at + far, at + far + near);
     } else {
       prefetch_to_l2(at, at + near, at + far, at + far + near);
     }
@@ -84,7 +84,9 @@ class PrefetchList {
   Run* runs_ = nullptr;
   Run* next_ = nullptr;
   Run* end_ = nullptr;
-  Run last_{};  // the last range as it was listed, which a neighbouring one extends
+  // The last range before it was cut into streams, with 0 for a distance that it lacks. A
+  // neighbouring range extends it.
+  Run last_{};
   int64_t room_ = 0;
 };
 

@@ -62,8 +62,8 @@ struct AttendPlan {
   }
 
   // With several key heads to a task, a whole block and the next would overflow L2. A third of the
-  // standard 96 keys fits. Eight keys would even fit L1, and are read a quarter faster. That repays
-  // a block's fixed cost if there are wide 16-bit keys, and few rows of sums to update.
+  // standard 96 keys fits. Wide 16-bit keys are read a quarter faster still in blocks of 8. But
+  // every block rescales every row's sums, so they take 8 keys for each row, up to that third.
   //
   // The test is on all the key heads and not on the task's: those depend on the count of threads,
   // and the size of a block changes bits.

@@ -59,13 +59,14 @@ void Footprint::list(const KeyBlock& block, int64_t first_head, int heads,
     // Heads that are neighbours in memory count as one wide row.
     const int joined = layout.head_stride == row_bytes ? heads : 1;
     const int64_t bytes = row_bytes * joined;
-    // Two that are not arrive side by side, so that each stream goes on where the last block's
-    // ended.
-    const bool are_two_apart = heads == 2 && joined == 1;
+    // Two separate heads are prefetched side by side, so that each is one unbroken stream from
+    // block to block.
+    const bool takes_both = heads == 2 && joined == 1;
+    const uintptr_t to_second_head = takes_both ? layout.head_stride : 0;
     const auto add = [&](const std::byte* first, int64_t count) {
-      ahead.add(first, count, to_twin, are_two_apart ? layout.head_stride : 0);
+      ahead.add(first, count, to_twin, to_second_head);
     };
-    for (int64_t head = first_head; head < first_head + heads; head += are_two_apart ? 2 : joined) {
+    for (int64_t head = first_head; head < first_head + heads; head += takes_both ? 2 : joined) {
       for (const KeyBlock::Run& run : block.runs()) {
         const std::byte* const first = layout.row(run.page, run.row, head);
         if (!layout.rows_are_contiguous()) {

@@ -90,14 +90,16 @@ struct WritePlan {
     if (write.gamma != nullptr) fill_table(*write.gamma, write.normed.width, gamma);
   }
 
-  // The rows that a short call writes are seldom in the CPU's caches. Those of the first head can
-  // arrive while it gets ready. GCC would drop a call of a function that only prefetches.
+  // A call that is too short to stream has to wait for its rows, which are seldom in the CPU's
+  // caches. The first head's can arrive during the rest of prepare(). Unless this is inlined, GCC
+  // drops the call as having no effect.
   [[gnu::always_inline]] void prefetch_targets() const {
     for (const int64_t slot : std::span(slots.from(0), write.tokens())) {
       for (const RowSource* part : {&write.latent_part, &write.key_part}) {
         if (slot < 0 || part->width == 0 || !part->layout.rows_are_contiguous()) continue;
         const std::byte* const row = part->layout.row(slot, 0);
-        for (int64_t at = 0; at < part->row_bytes(); at += kLineBytes) prefetch_near(row + at);
+        for (int64_t at = 0; at < part->row_bytes(); at += kLineBytes)
+          prefetch_to_best_level(row + at);
       }
     }
   }

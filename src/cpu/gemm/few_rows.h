@@ -27,7 +27,8 @@ inline void pack_b_in_rows(gemm::Strided rows, int width, int64_t k, float* to) 
 
 // The vectors that one load brings. With AVX-512, a cache line of bf16 is widened into two.
 template <class T>
-inline constexpr int kInALoad = std::is_same_v<T, Bf16> && kVectorBytes == kLineBytes ? 2 : 1;
+inline constexpr int kVectorsPerLoad =
+    std::is_same_v<T, Bf16> && kVectorBytes == kLineBytes ? 2 : 1;
 
 template <class T>
 LATENTOPS_INLINE void load_into(Vec (&to)[1], const T* from) {
@@ -70,7 +71,7 @@ struct FewRows {
   [[gnu::noinline]] static void nt(const gemm::NtJob& job, int first_n, PrefetchList& shared) {
     // Values of each row between prefetches.
     constexpr int kRun = PrefetchList::kPieceBytes / sizeof(T) / kRows;
-    static_assert(kRun % (kInALoad<T> * kLanes) == 0);
+    static_assert(kRun % (kVectorsPerLoad<T> * kLanes) == 0);
     PrefetchList ahead = shared;  // so that its cursor stays in a register
     const int64_t width = job.c.width;
     const int64_t k = job.k;
@@ -88,8 +89,8 @@ struct FewRows {
       for (; at + kRun <= k; at += kRun) {
         ahead.ask_for_a_piece(Bound::by_memory);
 #pragma GCC unroll 8
-        for (int i = 0; i < kRun; i += kInALoad<T> * kLanes)
-          dot_step<kInALoad<T>>(a, b, at + i, sum);
+        for (int i = 0; i < kRun; i += kVectorsPerLoad<T> * kLanes)
+          dot_step<kVectorsPerLoad<T>>(a, b, at + i, sum);
       }
       if (at < k) ahead.ask_for_a_piece(Bound::by_memory);
       for (; at < k; at += kLanes) dot_step<1>(a, b, at, sum);
@@ -116,7 +117,7 @@ struct FewRows {
   LATENTOPS_INLINE static void add_rows(const std::byte* const*& a, int64_t offset, const float*& b,
                                         int64_t width, Vec (&sum)[kN][kVectors]) {
     const auto* const row = reinterpret_cast<const T*>(*a++ + offset);
-    constexpr int kAtOnce = std::min(kVectors, kInALoad<T>);
+    constexpr int kAtOnce = std::min(kVectors, kVectorsPerLoad<T>);
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; v += kAtOnce) {
       Vec values[kAtOnce];
@@ -141,7 +142,7 @@ struct FewRows {
   LATENTOPS_INLINE static void tn_strip(const gemm::TnJob& job, int first_n, int64_t at,
                                         PrefetchList& ahead) {
     constexpr int64_t kBytes = kVectors * kLanes * sizeof(T);
-    // Rows between prefetches. Only the widest strips are worth unrolling by as many.
+    // Rows between prefetches. Only the widest strip is unrolled; the others count rows.
     constexpr int kRun = std::max<int>(1, PrefetchList::kPieceBytes / kBytes);
     Vec sum[kN][kVectors] = {};
     const float* b = job.b.data + first_n;
@@ -170,7 +171,7 @@ struct FewRows {
     }
   }
 
-  // Covers m from `at` on with the widest strips that fit.
+  // Covers m from `at` on, rounded up to whole vectors, with ever narrower strips.
   template <int kVectors>
   LATENTOPS_INLINE static void tn_strips(const gemm::TnJob& job, int first_n, int64_t at,
                                          PrefetchList& ahead) {

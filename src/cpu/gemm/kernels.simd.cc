@@ -43,7 +43,7 @@ constexpr gemm::Kernel kBf16Dot = {.name = "bf16 dot",
                                    .unpack = SumsInLanes::unpack,
                                    .peak_probe = peak_probe<Bf16>};
 
-// That kernel with another second product.
+// kBf16Dot with a gemm_tn that reads A unpacked.
 constexpr gemm::Kernel unpacked_bf16_dot() {
   gemm::Kernel kernel = kBf16Dot;
   kernel.name = "unpacked bf16 dot";
@@ -56,7 +56,7 @@ constexpr gemm::Kernel unpacked_bf16_dot() {
   return kernel;
 }
 
-// And with another first product too.
+// The same, with the narrow gemm_nt.
 constexpr gemm::Kernel narrow_bf16_dot() {
   gemm::Kernel kernel = unpacked_bf16_dot();
   kernel.name = "narrow bf16 dot";

@@ -118,7 +118,7 @@ LATENTOPS_INLINE const T* bytes_after(const T* from, int64_t bytes) {
 template <int... kLine>
 LATENTOPS_INLINE void prefetch_lines(uintptr_t first,
                                      std::integer_sequence<int, kLine...> /*all*/) {
-  prefetch_near(first + kLine * kLineBytes...);
+  prefetch_to_best_level(first + kLine * kLineBytes...);
 }
 
 // Asks for the kCount values that start `offset` bytes after `from`. They need not exist.
