@@ -33,9 +33,9 @@ struct ArgumentValues {
   }
 };
 
-// Runs `op` with one Python value for each of its arguments. An output
-// given as None is allocated. Returns the outputs: None, the only one, or a tuple. One that was not
-// asked for is None, or with `has_every_output` an empty torch tensor, as torch.ops needs.
+// Runs `op` with one Python value for each of its arguments. An output given as None is allocated.
+// Returns the outputs: None, the only one, or a tuple. One that was not asked for is None, or with
+// `has_every_output` an empty torch tensor, as torch.ops needs.
 nanobind::object call_operator(const Operator& op, const ArgumentValues& values, Entry entry,
                                bool has_every_output = false);
 

@@ -31,6 +31,9 @@ Features detect_features() {
   if (__builtin_cpu_supports("avx512bf16")) found |= kAvx512Bf16;
   constexpr unsigned kAmxBf16AndTiles = 1U << 22 | 1U << 24;
   if ((extended[3] & kAmxBf16AndTiles) == kAmxBf16AndTiles) found |= kAmxBf16;
+  constexpr unsigned kZen5Family = 0x1a;
+  const unsigned family = (basic[0] >> 8 & 0xf) + (basic[0] >> 20 & 0xff);
+  if (__builtin_cpu_is("amd") && family >= kZen5Family) found |= kManyL1Misses;
 #if defined(LATENTOPS_EMULATE_AVX512)
   if (includes(found, kAvx2)) found |= kAvx512 | kAvx512Bf16 | kAmxBf16;
 #endif
@@ -45,21 +48,9 @@ Features detect_features() {
 Features detect_features() { return 0; }
 #endif
 
-bool is_zen_5_or_later() {
-#if defined(__x86_64__)
-  __builtin_cpu_init();
-  std::array<unsigned, 4> basic{};
-  __get_cpuid(1, basic.data(), &basic[1], &basic[2], &basic[3]);
-  const unsigned family = (basic[0] >> 8 & 0xf) + (basic[0] >> 20 & 0xff);
-  return __builtin_cpu_is("amd") && family >= 0x1a;
-#else
-  return false;
-#endif
-}
-
 }  // namespace
 
-const bool prefetches_to_l1 = is_zen_5_or_later();
+const bool prefetches_to_l1 = includes(cpu_features(), kManyL1Misses);
 
 Features cpu_features() {
   static const Features found =

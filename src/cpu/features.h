@@ -11,6 +11,7 @@ inline constexpr Features kAvx2 = 1U << 0;    // with FMA and F16C
 inline constexpr Features kAvx512 = 1U << 1;  // F, BW, DQ and VL
 inline constexpr Features kAvx512Bf16 = 1U << 2;
 inline constexpr Features kAmxBf16 = 1U << 3;
+inline constexpr Features kManyL1Misses = 1U << 4;  // in flight at once; see prefetch.h
 inline constexpr Features kNeon = 1U << 16;
 inline constexpr Features kNeonBf16 = 1U << 17;  // BFMMLA
 

@@ -38,17 +38,17 @@ class PrefetchList {
   // distance. With both, a fourth lies at their sum. All of them arrive side by side.
   void add(const void* first, int64_t bytes, uintptr_t far = 0, uintptr_t near = 0) {
     if (far == 0) std::swap(far, near);
-    const int ranges = near != 0 ? 4 : far != 0 ? 2 : 1;
-    bytes = std::min(bytes, room_ / ranges);
+    const int log2_ranges = near != 0 ? 2 : far != 0 ? 1 : 0;
+    bytes = std::min(bytes, room_ >> log2_ranges);
     if (bytes <= 0 || end_ == runs_ + kMaxRuns) return;
-    room_ -= bytes * ranges;
+    room_ -= bytes << log2_ranges;
     const auto begin = reinterpret_cast<uintptr_t>(first);
     if (end_ == runs_ || last_.end != begin || last_.far != far || last_.near != near) {
       last_ = {begin & -kLineBytes, begin, near, far};
       ++end_;
     }
     last_.end += bytes;
-    const uintptr_t all_bytes = (last_.end - last_.at) * ranges;
+    const uintptr_t all_bytes = (last_.end - last_.at) << log2_ranges;
     const uintptr_t stream = (all_bytes + kPieceBytes - 1) / kPieceBytes * kLineBytes;
     end_[-1] = {last_.at, last_.at + stream, near != 0 ? near : stream,
                 far != 0 ? far : 2 * stream};

@@ -84,7 +84,7 @@ LATENTOPS_INLINE Packed to_bf16(Vec a, Vec b) { return Packed(_mm512_cvtne2ps_pb
 
 LATENTOPS_INLINE Vec dot_pairs(Words a, Words b, Vec sum) {
 #if defined(__clang__) && __clang_major__ < 18
-  __asm__("" : "+v"(b));  // Clang 16 and 17 crash if they see that these lanes are a broadcast.
+  b = in_register(b);  // Clang 16 and 17 crash if they see that these lanes are a broadcast.
 #endif
   return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 }
