@@ -16,7 +16,7 @@ ALL_COMPILERS := gcc-11 gcc-12 gcc-13 gcc-14 gcc-15 gcc-16 gcc-15-aarch64 clang-
 .PHONY: help demo dev dev-cuda test test-mindspore test-sanitizers test-emulated test-cuda test-package test-full
 .PHONY: test-compilers test-lowest test-wheel wheel
 .PHONY: test-gpu lint format bench bench-write bench-attention bench-models bench-diffusion bench-graphs
-.PHONY: bench-build
+.PHONY: bench-build bench-weights
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -80,13 +80,16 @@ lint: dev-cuda ## Run clang-format, clang-tidy, ruff and mypy
 format: dev ## Reformat the code
 	@$(WITH_DEV) tools/lint --fix
 
-bench: bench-write bench-attention bench-models bench-diffusion bench-graphs ## Run all the benchmarks
+bench: bench-write bench-attention bench-weights bench-models bench-diffusion bench-graphs ## Run all the benchmarks
 
 bench-write: bench-build ## Time the fused write beside the memory floor and torch
 	@$(WITH_DEV) python benchmarks/fused_write.py $(BENCH_FLAGS)
 
 bench-attention: bench-build ## Time attention beside the CPU's peak and torch
 	@$(WITH_DEV) python benchmarks/attention.py $(BENCH_FLAGS)
+
+bench-weights: bench-build ## Time linear and moe beside the CPU's ceilings and torch
+	@$(WITH_DEV) python benchmarks/weights.py $(BENCH_FLAGS)
 
 bench-models: dev ## Time patched transformers models beside stock ones
 	@$(WITH_DEV) python benchmarks/patched_models.py $(BENCH_FLAGS)

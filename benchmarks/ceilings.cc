@@ -37,7 +37,7 @@
 #else
 #define REPEAT(instruction, kind, products) { \
     int64_t left = steps; \
-    asm volatile(".arch_extension bf16\n\tmovi v30.4s, 0\n\tmovi v31.4s, 0\n1:\n\t" \
+    asm volatile(".arch armv8.6-a\n\tmovi v30.4s, 0\n\tmovi v31.4s, 0\n1:\n\t" \
                  FOURTEEN(instruction, kind) MULTIPLY_ADD(instruction, kind, 14) \
                  MULTIPLY_ADD(instruction, kind, 15) "subs %0, %0, 1\n\tb.ne 1b" \
                  : "+r"(left) : : CLOBBERED, "cc"); \
@@ -89,9 +89,15 @@ int64_t multiply_add(std::string_view isa, int64_t steps) {
   if (isa == "avx512") REPEAT("vfmadd231ps", "zmm", 16)
   if (isa == "avx512_bf16") REPEAT("vdpbf16ps", "zmm", 32)
   if (isa == "amx") return multiply_tiles(steps / 8);
+  if (isa == "avx2 int8") REPEAT("vpmaddubsw", "ymm", 32)
+  if (isa == "avx_vnni int8") REPEAT("%{vex%} vpdpbusd", "ymm", 32)
+  if (isa == "avx512 int8") REPEAT("vpmaddubsw", "zmm", 64)
+  if (isa == "avx512_vnni int8") REPEAT("vpdpbusd", "zmm", 64)
 #elif defined(__aarch64__)
   if (isa == "neon") REPEAT("fmla", "4s", 4)
   if (isa == "neon_bf16") REPEAT("bfmmla", "8h", 16)
+  if (isa == "neon_dot int8") REPEAT("sdot", "16b", 16)
+  if (isa == "neon_i8mm int8") REPEAT("smmla", "16b", 32)
 #endif
   return 0;
 }

@@ -3,13 +3,20 @@
 import functools
 from itertools import product
 
+import numpy as np
 import torch
 
 from native import Native
 from turns import Timer, seconds_of, take_turns, timers
 
-# The vector instructions of a level that multiplies bf16 with others.
-FP32_OF = {"avx512_bf16": "avx512", "amx": "avx512", "neon_bf16": "neon"}
+# The level whose fp32 instructions another one uses.
+FP32_OF = {
+    "avx_vnni": "avx2",
+    **dict.fromkeys(("avx512_vnni", "avx512_bf16", "amx"), "avx512"),
+    **dict.fromkeys(("neon_dot", "neon_i8mm", "neon_bf16"), "neon"),
+}
+# The same for the vector units' int8.
+INT8_OF = {"avx512_bf16": "avx512_vnni", "amx": "avx512_vnni", "neon_bf16": "neon_i8mm"}
 
 
 def peak(native: Native, *isas: str) -> Timer:
@@ -18,20 +25,23 @@ def peak(native: Native, *isas: str) -> Timer:
 
 
 @functools.cache
-def _far_more_than_l3() -> torch.Tensor:
-    return torch.ones(2**29, dtype=torch.uint8)
+def _far_more_than_l3(has_huge_pages: bool) -> torch.Tensor:
+    # NumPy asks Linux for huge pages, and torch does not.
+    ones = torch.from_numpy(np.ones(2**29, np.uint8))
+    return ones if has_huge_pages else ones.clone()
 
 
 @functools.cache
-def _best_read(native: Native, threads: int) -> functools.partial[None]:
+def _best_read(native: Native, memory: torch.Tensor, threads: int) -> functools.partial[None]:
     ways = {
-        f"{streams}, {level}": functools.partial(native.read, _far_more_than_l3(), streams, level)
+        f"{streams}, {level}": functools.partial(native.read, memory, streams, level)
         for streams, level in product((1, 2, 3, 4), (0, 1, 2))
     }
     return ways[take_turns(timers(ways), 3, 0).fastest(ways)]
 
 
-def bandwidth(native: Native) -> Timer:
+def bandwidth(native: Native, has_huge_pages: bool = False) -> Timer:
     """The seconds to read one byte: the best of 1 to 4 streams a thread, prefetched or not."""
-    read = _best_read(native, torch.get_num_threads())
-    return lambda calls: seconds_of(read) / _far_more_than_l3().nbytes
+    memory = _far_more_than_l3(has_huge_pages)
+    read = _best_read(native, memory, torch.get_num_threads())
+    return lambda calls: seconds_of(read) / memory.nbytes

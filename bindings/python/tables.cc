@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/formats.h"
+#include "weights/formats.h"
 
 namespace latentops::python {
 
@@ -29,6 +30,13 @@ void bind_tables(nanobind::module_& module) {
     formats[nanobind::cast(format.name)] = traits;
   }
   module.attr("FORMATS") = formats;
+
+  const nanobind::dict blocks;
+  for (const weights::Format& format : weights::kFormats) {
+    if (format.gguf_bytes > 0)
+      blocks[nanobind::cast(format.name)] = nanobind::make_tuple(format.column_step(), format.gguf_bytes);
+  }
+  module.attr("GGUF_BLOCKS") = blocks;
 }
 
 }  // namespace latentops::python

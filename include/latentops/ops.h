@@ -16,6 +16,7 @@
 #include "latentops/registry.h"
 #include "latentops/runtime.h"
 #include "latentops/tensor.h"
+#include "latentops/weight_ops.h"
 
 namespace latentops {
 

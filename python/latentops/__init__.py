@@ -34,6 +34,7 @@ from latentops._ops import (
     sigmoid,
     sigmoid_backward,
 )
+from latentops._packed import PackedWeight
 from latentops._plugins import load_plugin
 from latentops._profile import Profile, ProfiledCall, profile
 from latentops._runtime import (
@@ -48,6 +49,7 @@ from latentops._runtime import (
     set_streaming,
 )
 from latentops._tiling import Tile, set_tiling, tiling, tune, tuning_path
+from latentops._weights import gated_mlp, head_linear, linear, moe, route
 
 __version__ = _native.version()
 
@@ -55,6 +57,7 @@ import_after("torch", "latentops.torch")
 
 __all__ = [
     "LatentCache",
+    "PackedWeight",
     "Profile",
     "ProfiledCall",
     "Tensor",
@@ -67,20 +70,24 @@ __all__ = [
     "check_device_errors",
     "cmake_dir",
     "conv2d_3x3",
+    "gated_mlp",
     "gelu",
     "get_num_threads",
     "group_norm",
     "group_norm_silu",
+    "head_linear",
     "indexer_cache_write",
     "info",
     "kv_rmsnorm_rope_cache",
     "layer_norm",
     "layer_norm_gelu",
     "lightning_indexer",
+    "linear",
     "list_ops",
     "load_plugin",
     "merge_attention",
     "mla_attention",
+    "moe",
     "norm_rope_reshape",
     "ops",
     "pack_conv2d_3x3",
@@ -88,6 +95,7 @@ __all__ = [
     "profile",
     "rms_norm",
     "rope",
+    "route",
     "set_max_isa",
     "set_num_threads",
     "set_streaming",

@@ -6,6 +6,7 @@ STANDARD_CALLS: int
 MOST_CALLS: int
 PASSES: tuple[str, ...]
 TYPES: dict[str, dict[str, Any]]
+GGUF_BLOCKS: dict[str, tuple[int, int]]
 FORMATS: dict[str, dict[str, Any]]
 
 def direct(op: str, /) -> Callable[..., Any]: ...

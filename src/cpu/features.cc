@@ -15,13 +15,15 @@ namespace {
 
 #if defined(__x86_64__)
 // The builtin also asks whether the operating system saves the registers. Not every compiler's
-// knows F16C or AMX, so those are read from cpuid.
+// knows F16C, AVX-VNNI or AMX, so those are read from cpuid.
 Features detect_features() {
   __builtin_cpu_init();
   std::array<unsigned, 4> basic{};
   std::array<unsigned, 4> extended{};
+  std::array<unsigned, 4> newer{};
   __get_cpuid(1, basic.data(), &basic[1], &basic[2], &basic[3]);
   __get_cpuid_count(7, 0, extended.data(), &extended[1], &extended[2], &extended[3]);
+  __get_cpuid_count(7, 1, newer.data(), &newer[1], &newer[2], &newer[3]);
   Features found = 0;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (basic[2] & bit_F16C) != 0)
     found |= kAvx2;
@@ -29,20 +31,27 @@ Features detect_features() {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
     found |= kAvx512;
   if (__builtin_cpu_supports("avx512bf16")) found |= kAvx512Bf16;
-  constexpr unsigned kAmxBf16AndTiles = 1U << 22 | 1U << 24;
-  if ((extended[3] & kAmxBf16AndTiles) == kAmxBf16AndTiles) found |= kAmxBf16;
+  if (__builtin_cpu_supports("avx512vnni")) found |= kAvx512Vnni;
+  if ((newer[0] & 1U << 4) != 0) found |= kAvxVnni;
+  constexpr unsigned kBf16TilesAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
+  if (includes(extended[3], kBf16TilesAndInt8)) found |= kAmx;
   constexpr unsigned kZen5Family = 0x1a;
   const unsigned family = (basic[0] >> 8 & 0xf) + (basic[0] >> 20 & 0xff);
   if (__builtin_cpu_is("amd") && family >= kZen5Family) found |= kManyL1Misses;
 #if defined(LATENTOPS_EMULATE_AVX512)
-  if (includes(found, kAvx2)) found |= kAvx512 | kAvx512Bf16 | kAmxBf16;
+  if (includes(found, kAvx2)) found |= kAvxVnni | kAvx512 | kAvx512Vnni | kAvx512Bf16 | kAmx;
 #endif
   return found;
 }
 #elif defined(__aarch64__)
 Features detect_features() {
-  constexpr unsigned kHasBf16 = 1U << 14;  // HWCAP2_BF16, which older Linux headers lack
-  return kNeon | ((getauxval(AT_HWCAP2) & kHasBf16) != 0 ? kNeonBf16 : 0);
+  // Older Linux headers lack the names of these bits.
+  const auto has = [](int word, int bit) { return (getauxval(word) >> bit & 1) != 0; };
+  Features found = kNeon;
+  if (has(AT_HWCAP, 20)) found |= kNeonDot;    // HWCAP_ASIMDDP
+  if (has(AT_HWCAP2, 13)) found |= kNeonI8mm;  // HWCAP2_I8MM
+  if (has(AT_HWCAP2, 14)) found |= kNeonBf16;  // HWCAP2_BF16
+  return found;
 }
 #else
 Features detect_features() { return 0; }

@@ -29,6 +29,7 @@ inline constexpr int64_t kWordBytes = 4;
 inline constexpr int kMaxLanes = 16;
 inline constexpr int kMaxPanel = 32;
 inline constexpr int kMaxStep = 32;      // of `mr` and `kr`
+inline constexpr int kMaxKc = 1024;
 inline constexpr int kMaxTnDepth = 192;  // of k in gemm_tn
 
 // Rows of `width` words, a whole number of vectors, with a lane for each n.
@@ -117,6 +118,7 @@ struct Kernel {
   int mr = 0;         // gemm_nt computes m in steps of this
   int nr = 0;         // a panel's width is a multiple of this
   int kr = 0;         // rows of A are read in steps of this many values
+  int kc = 256;       // a depth of k for which a packed panel of B is worth keeping at hand
   int max_n = 0;      // the widest panel
   int wins_from = 1;  // the least n for which it beats the kernels that are listed after it
   int wins_from_16_bit = wins_from;  // the same if A is stored in fp16 or bf16
@@ -131,6 +133,9 @@ struct Kernel {
   // Packs `width` rows of `operand`, which have room for k rounded up to kMaxStep. The result takes
   // as much, in the order of k: a product may start at any multiple of kMaxStep.
   void (*pack_b)(Strided rows, int width, int64_t k, float* to) = nullptr;
+  // If it is set, it makes pack_b's result, in place, of [words of k][width]. If it is not, and the
+  // kernel serves any n, those two are the same.
+  void (*reorder_b)(const float* from, int width, int64_t k, float* to) = nullptr;
   // Packs [k, m] of `operand`, whose list goes on with kMaxStep rows of zeros, into
   // packed_a_bytes(k, m). It prefetches as the products do.
   Strided (*pack_a)(const Rows& rows, int k, int64_t m, std::byte* to,

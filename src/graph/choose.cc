@@ -53,7 +53,7 @@ std::string against(const Graph& graph, const Flow& flow, const Node& node,
   const bool multiplies = node.name == "conv2d_3x3" || node.name == "attention";
   // Our convolution multiplies in fp32. Our AMX attention is no faster than torch's at most of
   // Stable Diffusion's widths.
-  if (multiplies && x.dtype == DType::bf16 && cpu::includes(cpu::cpu_features(), cpu::kAmxBf16))
+  if (multiplies && x.dtype == DType::bf16 && cpu::includes(cpu::cpu_features(), cpu::kAmx))
     return "the host has this CPU's matrix unit";
   if (node.name == "conv2d_3x3") return against_convolution(graph, node);
   if (node.name == "attention") return against_attention(graph, node);

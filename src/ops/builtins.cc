@@ -9,11 +9,15 @@
 #include "ops/indexer_cache_write/op.h"
 #include "ops/kv_rmsnorm_rope_cache/op.h"
 #include "ops/lightning_indexer/op.h"
+#include "ops/linear/op.h"
 #include "ops/merge_attention/op.h"
 #include "ops/mla_attention/op.h"
+#include "ops/moe/op.h"
 #include "ops/norm_rope_reshape/op.h"
 #include "ops/norms/op.h"
+#include "ops/pack_weight/op.h"
 #include "ops/rope/op.h"
+#include "ops/route/op.h"
 #include "ops/sigmoid/op.h"
 #include "ops/sparse_mla_attention/op.h"
 
@@ -44,6 +48,15 @@ std::vector<Declaration> builtin_operators() {
       ops::norms::declare_group_norm_silu(),
       ops::norms::declare_layer_norm(),
       ops::norms::declare_layer_norm_gelu(),
+      ops::pack_weight::declare(),
+      ops::pack_weight::declare_from_blocks(),
+      ops::pack_weight::declare_from_scaled(),
+      ops::pack_weight::declare_unpack(),
+      ops::linear::declare(),
+      ops::linear::declare_for_heads(),
+      ops::moe::declare(),
+      ops::moe::declare_gated_mlp(),
+      ops::route::declare(),
   };
 }
 

@@ -119,7 +119,7 @@ bool forbid_arch_prctl() {
 
 // It has no fixture, which would ask for permission first. The child is a fresh process.
 TEST(AmxRefused, LeavesAvx512) {
-  if (!cpu::includes(cpu::cpu_features(), cpu::kAmxBf16))
+  if (!cpu::includes(cpu::cpu_features(), cpu::kAmx))
     GTEST_SKIP() << "this machine or build lacks amx";
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto report = [] {

@@ -190,7 +190,7 @@ TEST(Dispatch, ChoosesTheBestThatTheCpuHas) {
   const char* expected = std::getenv("LATENTOPS_TEST_EXPECT_ISA");
   if (std::getenv("LATENTOPS_ISA") != nullptr) GTEST_SKIP() << "LATENTOPS_ISA is set";
   const std::string_view best = available_isas().back();
-  const bool is_refused_amx = cpu::includes(cpu::cpu_features(), cpu::kAmxBf16) && best != "amx";
+  const bool is_refused_amx = cpu::includes(cpu::cpu_features(), cpu::kAmx) && best != "amx";
   EXPECT_EQ(isa(), expected != nullptr ? expected : is_refused_amx ? "avx512" : best);
 }
 

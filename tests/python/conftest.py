@@ -20,7 +20,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-VECTOR_ISAS = {"x86_64": ["avx2", "avx512", "avx512_bf16", "amx"], "aarch64": ["neon", "neon_bf16"]}
+VECTOR_ISAS = {
+    "x86_64": ["avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx"],
+    "aarch64": ["neon", "neon_dot", "neon_i8mm", "neon_bf16"],
+}
 ISAS = ["portable", *VECTOR_ISAS.get(platform.machine(), [])]
 
 

@@ -81,9 +81,8 @@ inline void convert_row(DType from_type, const void* from, DType to_type, void* 
   kernels_for<RowKernels>().store({.from = from_type, .to = to_type})(job, 0, 1);
 }
 
-// `row` is one of the tensor's.
-inline void read_floats(const Tensor& tensor, const std::byte* row, float* to) {
-  const int64_t width = tensor.shape[-1];
+// `width` values from one of the tensor's rows, or from inside one.
+inline void read_floats(const Tensor& tensor, const std::byte* row, int64_t width, float* to) {
   const int64_t stride = byte_stride(tensor, -1);
   if (stride == size_of(tensor.dtype) && width >= kNarrowRow)
     return convert_row(tensor.dtype, row, DType::fp32, to, width);
@@ -91,6 +90,10 @@ inline void read_floats(const Tensor& tensor, const std::byte* row, float* to) {
     for (int64_t d = 0; d < width; ++d)
       to[d] = to_float(*reinterpret_cast<const T*>(row + d * stride));
   });
+}
+
+inline void read_floats(const Tensor& tensor, const std::byte* row, float* to) {
+  read_floats(tensor, row, tensor.shape[-1], to);
 }
 
 inline void read_padded(const Tensor& tensor, const std::byte* row, float* to) {

@@ -60,4 +60,13 @@ template <int kC, int kLeft, int kRight>
                : "memory");
 }
 
+// The same with four signed bytes in a word, and int32 sums.
+template <int kC, int kLeft, int kRight>
+[[gnu::always_inline]] inline void tile_dot_bytes() {
+  asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0"
+               :
+               : "i"(kC), "i"(kLeft), "i"(kRight)
+               : "memory");
+}
+
 }  // namespace latentops::cpu

@@ -1,0 +1,56 @@
+// Hands out numbered tasks. Each worker has a share of consecutive ones, so that it reads memory in
+// long runs, and the same memory in every call. One that ends early helps the next few workers,
+// which on a large machine are likely to be on its own socket.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <new>
+
+#include "core/arena.h"
+
+namespace latentops::cpu {
+
+// The first task of a worker's share, if all tasks cost the same.
+inline int64_t even_share_start(int64_t tasks, int workers, int worker) {
+  return tasks * worker / workers;
+}
+
+class Shares {
+ public:
+  Shares(int most_workers, Arena& arena) : shares_(arena.take<Share>(most_workers)) {}
+
+  // Worker w's share is the tasks from start_of(w) up to start_of(w + 1).
+  template <class Start>
+  void deal(int workers, Start start_of) {
+    workers_ = workers;
+    for (int w = 0; w < workers; ++w) new (shares_ + w) Share{start_of(w), start_of(w + 1)};
+  }
+
+  // Calls run(task, is_last) until no task is left for this worker. Unless `is_last`, it will
+  // probably get task + 1 next.
+  template <class Run>
+  void work(int worker, Run run) {
+    for (int i = 0; i < std::min(workers_, 1 + kNeighbours); ++i) {
+      Share& share = shares_[(worker + i) % workers_];
+      for (int64_t task = 0; share.next.load(std::memory_order_relaxed) < share.end &&
+                             (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;)
+        run(task, task + 1 == share.end);
+    }
+  }
+
+ private:
+  // A look at another's share costs a cache miss, so 256 workers cannot all look at each other's.
+  static constexpr int kNeighbours = 7;
+
+  struct alignas(Arena::kAlignment) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  Share* shares_;
+  int workers_ = 0;
+};
+
+}  // namespace latentops::cpu

@@ -1,0 +1,100 @@
+// The vector kernels for packed weights. As in the matrix layer, a kernel declares what it needs,
+// and owns no memory, threads or state.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <span>
+#include <string_view>
+
+#include "cpu/dispatch.h"
+#include "weights/formats.h"
+
+namespace latentops::weights {
+
+// 32 values of x, rounded to int8.
+struct RoundedBlock {
+  std::array<int8_t, kBlockColumns> codes;
+  float scale;
+  float sum;  // of the rounded values, which the weights' minima multiply
+  // For each part of the weights' block, -offset * the sum of its codes. An integer sum starts from
+  // this, so that the weights' codes can stay unsigned.
+  std::array<int32_t, 2> corrections;
+};
+
+// Smaller blocks count as zeros, since 127 over their largest magnitude could overflow.
+inline constexpr float kLeastRounded = 0x1p-120F;
+
+// The panels that a kernel reads side by side, each a stream from memory. A task has four, or six
+// where its rows start inside a panel.
+struct Strip {
+  static constexpr int kMostPanels = 6;
+
+  std::array<const std::byte*, kMostPanels> panels{};
+  int count = 0;  // even
+};
+
+// Results are fp32 [tokens][kSumsPitch], with a column for each row of the strip.
+inline constexpr int64_t kSumsPitch = int64_t{Strip::kMostPanels} * kPanelRows;
+
+// An integer kernel may read this many RoundedBlocks past the last one.
+inline constexpr int kRoundedSlack = 16;
+
+// sums += x strip^T.
+struct StripJob {
+  const Format& format;
+  PanelLayout layout;
+  const Strip& strip;
+  const Strip& next;  // Its start is prefetched as `strip` ends. It may be empty.
+  // RoundedBlock [blocks][x_stride] for an integer kernel, and otherwise fp32 [tokens][x_stride].
+  const void* x;
+  int64_t x_stride;
+  int tokens;
+  float* sums;
+};
+using MultiplyStrip = void (*)(const StripJob& job);
+
+// Multiplies codes by rounded x. A block's integer sum is exact, and all of these kernels scale and
+// add the blocks in the same way. So it makes no difference to the bits which one is chosen.
+struct IntegerKernel {
+  std::string_view name;
+  cpu::Features needs = 0;
+  int wins_from = 1;  // the fewest tokens for which it beats the kernels that are listed after it
+  MultiplyStrip (*for_format)(const Format& format) = nullptr;
+};
+
+// Some rows of one panel, as [words of columns][pitch]. A word is an fp32, or a pair of bf16.
+struct DecodeJob {
+  const Format& format;
+  PanelLayout layout;
+  const std::byte* panel;
+  int first_row;
+  int rows;  // whole vectors
+  int64_t first_block;
+  int64_t blocks;
+  float* to;
+  int64_t pitch;
+};
+using DecodePanel = void (*)(const DecodeJob& job);
+
+struct Kernels {
+  // Those that this instruction set adds, the best first.
+  std::span<const IntegerKernel> integer;
+  // In a bf16 set it decodes to bf16, and otherwise to fp32.
+  DecodePanel (*decode)(const Format& format) = nullptr;
+
+  // The rest are null in a bf16 set.
+
+  // For a few tokens and a float format. It widens the weights in registers.
+  MultiplyStrip (*stream)(const Format& format) = nullptr;
+  // Block b goes to to[b * stride].
+  void (*round)(const float* x, int64_t blocks, Coding coding, RoundedBlock* to,
+                int64_t stride) = nullptr;
+  // hidden[token][32] = silu(gate) * up, from 32 columns of the sums for each.
+  void (*gate)(const float* gate, const float* up, int tokens, float limit, float* hidden) = nullptr;
+  // to = sums + bias, in `type`. The bias may be null.
+  void (*store)(const float* sums, const float* bias, int64_t count, DType type,
+                std::byte* to) = nullptr;
+};
+
+}  // namespace latentops::weights

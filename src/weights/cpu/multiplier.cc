@@ -1,0 +1,182 @@
+#include "weights/cpu/multiplier.h"
+
+#include <algorithm>
+#include <array>
+
+#include "rows/cpu/float_rows.h"
+
+namespace latentops::weights {
+namespace {
+
+namespace gemm = cpu::gemm;
+
+// Up to here, widening the weights again for each few tokens costs less than storing them.
+constexpr int kMostStreamedTokens = 6;
+
+}  // namespace
+
+int add_rows(Strip& strip, const Matrices& matrices, int64_t expert, int64_t first_row, int64_t rows) {
+  const int column = strip.count * kPanelRows + static_cast<int>(first_row % kPanelRows);
+  for (int64_t panel = first_row / kPanelRows; panel * kPanelRows < first_row + rows; ++panel)
+    strip.panels.at(strip.count++) = matrices.panel(expert, panel);
+  return column;
+}
+
+void make_even(Strip& strip) {
+  if (strip.count % 2 == 0) return;
+  strip.panels.at(strip.count) = strip.panels[strip.count - 1];
+  ++strip.count;
+}
+
+Product::Product(const PackedWeight& weight, Activations activations, DType x_type, const cpu::Level& level)
+    : matrices_(weight),
+      rounds_(rounds_to_int8(activations, matrices_.format)),
+      level_(level),
+      kernels_(cpu::kernels_for<Kernels>(base_of(level.isa))),
+      gemm_(gemm::choose(level, {.may_round_to_bf16 = x_type == DType::bf16 && !rounds_})) {}
+
+// Rounded x promises the same bits in every batch, so it keeps to one way.
+bool Product::streams(int64_t batch) const {
+  return batch <= kMostStreamedTokens && !rounds_ && !matrices_.format.has_codes();
+}
+
+int64_t Product::token_bytes() const {
+  const int64_t blocks = matrices_.layout.blocks();
+  if (is_integer()) return blocks * int64_t{sizeof(RoundedBlock)};
+  // An odd number of cache lines spreads the tokens over all of a cache's sets.
+  return blocks * kBlockColumns * int64_t{sizeof(float)} + cpu::kLineBytes;
+}
+
+std::byte* Product::take_tiles(Arena& arena, int64_t tokens) const {
+  return arena.take(tokens * token_bytes() + kRoundedSlack * int64_t{sizeof(RoundedBlock)});
+}
+
+void Product::write_blocks(const TokenTile& tile, int token, int64_t first_block, int64_t blocks,
+                           float* values) const {
+  if (is_integer()) {
+    auto* const to = reinterpret_cast<RoundedBlock*>(tile.data) + first_block * tile.size + token;
+    return kernels_.round(values, blocks, matrices_.format.coding(), to, tile.size);
+  }
+  for (int64_t block = 0; rounds_ && block < blocks; ++block) {
+    float* const first = values + block * kBlockColumns;
+    RoundedBlock rounded;
+    kernels_.round(first, 1, {}, &rounded, 1);
+    std::ranges::transform(rounded.codes, first, [&](float code) { return code * rounded.scale; });
+  }
+  const DType type = operand(tile.batch);
+  kernels_.store(values, nullptr, blocks * kBlockColumns, type,
+                 tile.data + token * token_bytes() + first_block * kBlockColumns * size_of(type));
+}
+
+void Product::write_token(const TokenTile& tile, int token, const Tensor& x, const std::byte* row) const {
+  constexpr int64_t kPiece = 2048;
+  alignas(cpu::kLineBytes) std::array<float, kPiece> values;
+  for (int64_t first = 0; first < matrices_.columns; first += kPiece) {
+    const int64_t count = std::min(kPiece, matrices_.columns - first);
+    cpu::read_floats(x, row + first * byte_stride(x, -1), count, values.data());
+    const int64_t blocks = ceil_div(count, kBlockColumns);
+    std::fill(values.data() + count, values.data() + blocks * kBlockColumns, 0);
+    write_blocks(tile, token, first / kBlockColumns, blocks, values.data());
+  }
+}
+
+Multiplier::Multiplier(const Product& product, int most_tokens, Arena& arena)
+    : product_(product), sums_(arena.take<float>((most_tokens + 1) * kSumsPitch)) {
+  if (product.is_integer()) return;
+  decoded_ = arena.take<float>(int64_t{gemm::kMaxKc} / 2 * gemm::kMaxPanel);
+  panel_sums_ = arena.take<float>(round_up(most_tokens, gemm::kMaxStep) * kSumsPitch);
+  ahead_ = cpu::PrefetchList(arena);
+}
+
+MultiplyStrip Multiplier::integer_kernel(int tokens) const {
+  const cpu::Level& level = product_.level_;
+  for (const cpu::Isa isa : {level.isa, base_of(level.isa)}) {
+    for (const IntegerKernel& kernel : cpu::kernels_for<Kernels>(isa).integer) {
+      if (cpu::includes(level.features, kernel.needs) && tokens >= kernel.wins_from)
+        return kernel.for_format(product_.matrices_.format);
+    }
+  }
+  no_kernel_for("an integer product with no tokens");
+}
+
+const float* Multiplier::multiply(const Strip& strip, const Strip& next, const TokenTile& tile, int first, int count) {
+  const Matrices& matrices = product_.matrices_;
+  std::fill_n(sums_, count * kSumsPitch, 0);
+  if (matrices.columns == 0) return sums_;
+  const std::byte* const floats = tile.data + first * product_.token_bytes();
+  if (product_.is_integer()) {
+    integer_kernel(count)({matrices.format, matrices.layout, strip, next,
+                           reinterpret_cast<const RoundedBlock*>(tile.data) + first, tile.size, count, sums_});
+  } else if (product_.streams(tile.batch)) {
+    product_.kernels_.stream(matrices.format)({matrices.format, matrices.layout, strip, next, floats,
+                                               product_.token_bytes() / int64_t{sizeof(float)}, count, sums_});
+  } else {
+    multiply_blocked(strip, next, floats, count);
+  }
+  return sums_;
+}
+
+// The matrix kernel's B: as many rows as it takes, from first_row on.
+void Multiplier::decode(const Strip& strip, int first_row, int64_t first_block, int64_t blocks) const {
+  const gemm::Kernel& kernel = product_.gemm_;
+  const Matrices& matrices = product_.matrices_;
+  const Kernels& kernels =
+      kernel.operand == DType::bf16 ? cpu::kernels_for<Kernels>(product_.level_.isa) : product_.kernels_;
+  const DecodePanel decode_panel = kernels.decode(matrices.format);
+  for (int row = 0; row < kernel.max_n; row += kPanelRows) {
+    decode_panel({matrices.format, matrices.layout, strip.panels[(first_row + row) / kPanelRows],
+                  first_row % kPanelRows, std::min(kernel.max_n, kPanelRows), first_block, blocks,
+                  decoded_ + row, kernel.max_n});
+  }
+  if (kernel.reorder_b != nullptr) kernel.reorder_b(decoded_, kernel.max_n, blocks * kBlockColumns, decoded_);
+}
+
+// Has the matrix kernel prefetch these blocks of the panels that its rows lie in.
+void Multiplier::list_next_piece(const Strip& strip, int first_row, int64_t first_block, int64_t blocks) {
+  ahead_.clear();
+  if (first_row >= strip.count * kPanelRows || first_row % kPanelRows != 0) return;
+  const PanelLayout& layout = product_.matrices_.layout;
+  const int64_t begin = layout.header(first_block);
+  const int64_t end = std::min(layout.block(first_block + blocks), layout.bytes());
+  const auto* const panels = &strip.panels[first_row / kPanelRows];
+  const uintptr_t to_second = product_.gemm_.max_n > kPanelRows
+                                  ? reinterpret_cast<uintptr_t>(panels[1]) - reinterpret_cast<uintptr_t>(panels[0])
+                                  : 0;
+  ahead_.add(panels[0] + begin, end - begin, to_second);
+}
+
+void Multiplier::multiply_blocked(const Strip& strip, const Strip& next, const std::byte* x, int count) {
+  const gemm::Kernel& kernel = product_.gemm_;
+  setup_.use(kernel);
+  const auto padded = static_cast<int>(round_up(count, kernel.mr));
+  std::array<const std::byte*, kMostTileTokens> tokens;
+  static_assert(kMostTileTokens % gemm::kMaxStep == 0);
+  for (int t = 0; t < padded; ++t) tokens[t] = x + std::min(t, count - 1) * product_.token_bytes();
+
+  const int rows = strip.count * kPanelRows;
+  const int width = kernel.max_n;
+  const int64_t all_blocks = product_.matrices_.layout.blocks();
+  const int64_t step = kernel.kc / kBlockColumns;
+  for (int64_t block = 0; block < all_blocks; block += step) {
+    const int64_t blocks = std::min(step, all_blocks - block);
+    for (int row = 0; row < rows; row += width) {
+      decode(strip, row, block, blocks);
+      block + step < all_blocks ? list_next_piece(strip, row, block + step, step)
+                                : list_next_piece(next, row, 0, step);
+      kernel.gemm_nt({.a = {tokens.data(), block * kBlockColumns * size_of(kernel.operand), kernel.operand},
+                      .b = decoded_,
+                      .c = {panel_sums_ + int64_t{row} * padded, width},
+                      .m = count,
+                      .n = {0, width},
+                      .k = blocks * kBlockColumns,
+                      .adds = block > 0},
+                     ahead_);
+    }
+  }
+  for (int row = 0; row < rows; row += width) {
+    for (int64_t t = 0; t < count; ++t)
+      std::copy_n(panel_sums_ + int64_t{row} * padded + t * width, width, sums_ + t * kSumsPitch + row);
+  }
+}
+
+}  // namespace latentops::weights

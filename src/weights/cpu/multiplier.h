@@ -1,0 +1,95 @@
+// The product of a tile of tokens with a strip of weights, which linear and moe are made of.
+#pragma once
+
+#include "core/arena.h"
+#include "core/interrupt.h"
+#include "cpu/gemm.h"
+#include "weights/cpu/kernels.h"
+#include "weights/matrix.h"
+
+namespace latentops::weights {
+
+// The most tokens that are multiplied at once. Their sums stay in L1.
+inline constexpr int kMostRoundedTokens = 64;
+inline constexpr int kMostTileTokens = 96;
+
+// Some tokens' x, in the form that their kernel reads.
+struct TokenTile {
+  std::byte* data = nullptr;  // size * Product::token_bytes()
+  int size = 0;
+  // All the tokens that meet these weights. This alone decides the kernel, so that bits do not
+  // depend on how the tokens are cut into tiles.
+  int64_t batch = 0;
+};
+
+// Adds the panels that hold these rows. Returns the first row's column in the strip's sums.
+int add_rows(Strip& strip, const Matrices& matrices, int64_t expert, int64_t first_row, int64_t rows);
+// Repeats the last panel if need be, as kernels take them in pairs.
+void make_even(Strip& strip);
+
+// How one call multiplies by one weight. There are three ways:
+//
+//   integer   codes, by x that is rounded to int8
+//   stream    floats, by a few tokens
+//   blocked   anything else: a piece of the weights is decoded into L1, for the matrix layer
+class Product {
+ public:
+  Product(const PackedWeight& weight, Activations activations, DType x_type, const cpu::Level& level);
+
+  const Matrices& matrices() const { return matrices_; }
+  const Kernels& kernels() const { return kernels_; }
+  bool is_integer() const { return rounds_ && matrices_.format.has_codes(); }
+  int most_tile_tokens() const { return is_integer() ? kMostRoundedTokens : kMostTileTokens; }
+
+  // These two hold for every instruction set.
+  int64_t token_bytes() const;
+  std::byte* take_tiles(Arena& arena, int64_t tokens) const;
+
+  // Sets blocks of a token from fp32 values, which it may overwrite.
+  void write_blocks(const TokenTile& tile, int token, int64_t first_block, int64_t blocks, float* values) const;
+  // Sets the whole token from a row of x.
+  void write_token(const TokenTile& tile, int token, const Tensor& x, const std::byte* row) const;
+
+ private:
+  friend class Multiplier;
+
+  bool streams(int64_t batch) const;
+  DType operand(int64_t batch) const { return streams(batch) ? DType::fp32 : gemm_.operand; }
+
+  Matrices matrices_;
+  bool rounds_;
+  const cpu::Level& level_;
+  const Kernels& kernels_;
+  const cpu::gemm::Kernel& gemm_;
+};
+
+// One thread's buffers.
+class Multiplier {
+ public:
+  Multiplier(const Product& product, int most_tokens, Arena& arena);
+
+  // Tokens [first, first + count) of the tile, times the strip. The result is fp32
+  // [count][kSumsPitch], and lasts until the next call. `next` is the strip to prefetch, or empty.
+  const float* multiply(const Strip& strip, const Strip& next, const TokenTile& tile, int first, int count);
+
+  // Throws Interrupted at Ctrl-C.
+  void check(const InterruptCheck& interrupt) const {
+    if (interrupt()) setup_.renew();
+  }
+
+ private:
+  MultiplyStrip integer_kernel(int tokens) const;
+  void multiply_blocked(const Strip& strip, const Strip& next, const std::byte* x, int count);
+  void decode(const Strip& strip, int first_row, int64_t first_block, int64_t blocks) const;
+  void list_next_piece(const Strip& strip, int first_row, int64_t first_block, int64_t blocks);
+
+  const Product& product_;
+  float* sums_;
+  // Only the blocked product has these.
+  float* decoded_ = nullptr;
+  float* panel_sums_ = nullptr;
+  cpu::PrefetchList ahead_;
+  cpu::gemm::ThreadSetup setup_;
+};
+
+}  // namespace latentops::weights

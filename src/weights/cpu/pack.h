@@ -1,0 +1,25 @@
+// Packing and unpacking.
+#pragma once
+
+#include "latentops/runtime.h"
+#include "weights/matrix.h"
+
+namespace latentops::weights {
+
+// What is packed, once it has been checked. Both tensors are [E, rows, columns].
+struct Source {
+  enum class Kind { floats, gguf, scaled };
+
+  Kind kind;
+  Tensor values;    // with a dense last axis, unless they are floats
+  Tensor scales{};  // of `scaled`
+};
+
+// Each thread writes the panels that it will read in a product, so on a machine with several memory
+// nodes Linux puts them on that thread's.
+void pack(const Source& source, const PackedWeight& packed, const Context& context);
+
+// `out` is fp32 [E, rows, columns].
+void unpack(const PackedWeight& packed, const Tensor& out, const Context& context);
+
+}  // namespace latentops::weights

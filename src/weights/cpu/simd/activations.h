@@ -1,0 +1,82 @@
+// What happens to x before a product, and to the sums after it.
+#pragma once
+
+#include "cpu/codec/quantise.h"
+#include "cpu/simd/functions.h"
+#include "weights/cpu/simd/dots.h"
+
+LATENTOPS_ISA_BEGIN
+
+inline constexpr int kBlockVectors = kBlockColumns / kLanes;
+
+inline void round_blocks(const float* x, int64_t blocks, Coding coding, RoundedBlock* to, int64_t stride) {
+  for (int64_t block = 0; block < blocks; ++block, x += kBlockColumns, to += stride) {
+    const float largest = largest_magnitude(x, kBlockColumns);
+    if (!(largest >= weights::kLeastRounded && largest < kInfinity)) [[unlikely]] {
+      *to = {};
+      to->scale = largest < kInfinity ? 0 : NAN;
+      continue;
+    }
+    const Vec inverse = splat(127 / largest);
+    Vec whole[kBlockVectors];
+    Vec halves[2] = {};
+    LATENTOPS_UNROLLED
+    for (int v = 0; v < kBlockVectors; ++v) {
+      whole[v] = load(x + v * kLanes) * inverse + 0x1.8p23F - 0x1.8p23F;  // to the nearest
+      halves[2 * v / kBlockVectors] += whole[v];
+    }
+    LATENTOPS_UNROLLED
+    for (int v = 0; v < kBlockVectors; v += 4) {
+      const auto code = [&](int i) { return &whole[(v + i) % kBlockVectors]; };
+      const Packed bytes = saturate_to_bytes(
+          __builtin_convertvector(*code(0), Ints), __builtin_convertvector(*code(1), Ints),
+          __builtin_convertvector(*code(2), Ints), __builtin_convertvector(*code(3), Ints));
+      std::memcpy(&to->codes[v * kLanes], &bytes, std::min<int64_t>(kVectorBytes, kBlockColumns));
+    }
+    const Four totals = sums(halves[0], halves[1], Vec{}, Vec{});
+    const float total = totals[0] + totals[1];
+    to->scale = largest / 127;
+    to->sum = total * to->scale;
+    to->corrections = {-coding.offset * static_cast<int32_t>(coding.parts == 2 ? totals[0] : total),
+                       -coding.offset * static_cast<int32_t>(totals[1])};
+  }
+}
+
+inline void apply_gate(const float* gate, const float* up, int tokens, float limit, float* hidden) {
+  const int vectors = tokens * kBlockVectors;
+  for (int first = 0; first < vectors; first += kChains) {
+    Real gates;
+    Real ups;
+    LATENTOPS_UNROLLED
+    for (int i = 0; i < kChains; ++i) {
+      const int v = std::min(first + i, vectors - 1);
+      const int64_t at = v / kBlockVectors * weights::kSumsPitch + v % kBlockVectors * kLanes;
+      gates.v[i] = load(gate + at);
+      ups.v[i] = load(up + at);
+    }
+    const Real result = activate<Activation::silu>(at_most(gates, filled(limit))) * within(ups, -limit, limit);
+    LATENTOPS_UNROLLED
+    for (int i = 0; i < kChains; ++i) {
+      if (first + i < vectors) store(hidden + (first + i) * kLanes, result.v[i]);
+    }
+  }
+}
+
+template <class T, class End>
+LATENTOPS_INLINE void store_sums(const float* sums, const float* bias, int64_t at, End end, T* to) {
+  const Real values = load_real(sums, at, end);
+  store_real(to, at, end, bias != nullptr ? values + load_real(bias, at, end) : values);
+}
+
+template <class T>
+void store_sums_as(const float* sums, const float* bias, int64_t count, std::byte* to) {
+  int64_t at = 0;
+  for (; at + kRealLanes <= count; at += kRealLanes) store_sums(sums, bias, at, Whole{}, reinterpret_cast<T*>(to));
+  if (at < count) store_sums(sums, bias, at, count, reinterpret_cast<T*>(to));
+}
+
+inline void store_sums_in(const float* sums, const float* bias, int64_t count, DType type, std::byte* to) {
+  visit_float(type, []<class T>(T) { return store_sums_as<T>; })(sums, bias, count, to);
+}
+
+LATENTOPS_ISA_END

@@ -1,0 +1,99 @@
+// The integer product on vector units, for any number of tokens.
+//
+// A few vectors of a block are unpacked into registers, and every token passes by them. The fp32
+// sums stay in L1. With one token this streams the weights, and with many it is a blocked product
+// whose unpacking costs next to nothing. No unpacked weight is ever stored.
+#pragma once
+
+#include "weights/cpu/simd/dots.h"
+
+LATENTOPS_ISA_BEGIN
+
+// Adds one part of a block to the fp32 sums at `to`. Every integer kernel does this alike.
+template <Coding kCoding>
+LATENTOPS_INLINE void add_scaled(Ints sum, const BlockScales<kCoding>& scales, int part,
+                                 float x_scale, float x_sum, float* to) {
+  Vec total = fma(__builtin_convertvector(sum, Vec), scales.scale[part] * x_scale, load(to));
+  if constexpr (kCoding.has_minima) total = fma(scales.minimum, splat(x_sum), total);
+  store(to, total);
+}
+
+// Prefetches a block of each panel that starts among these rows.
+template <Coding kCoding, int kRows>
+LATENTOPS_INLINE void prefetch_blocks(const Lookahead& ahead, unsigned first_row) {
+  if (kRows < kPanelRows && first_row % kPanelRows != 0) return;
+  LATENTOPS_UNROLLED
+  for (unsigned row = 0; row < kRows; row += kPanelRows)
+    prefetch<(kCoding.bits + 1) * kWordLineBytes>(ahead.in_panel((first_row + row) / kPanelRows), 0);
+}
+
+template <template <Coding> class DotFor, Coding kCoding>
+struct IntegerProduct {
+  using Dot = DotFor<kCoding>;
+  static constexpr int kVectors = Dot::kVectors;
+
+  Dot dot;
+  BlockScales<kCoding> scales[kVectors];
+
+  LATENTOPS_INLINE void unpack(const weights::StripJob& job, int64_t block, unsigned first_row) {
+    LATENTOPS_UNROLLED
+    for (int v = 0; v < kVectors; ++v) {
+      const BlockRows at = rows_of(job, block, first_row + v * kLanes);
+      scales[v].read(job.format.scales, at);
+      LATENTOPS_UNROLLED
+      for (int word = 0; word < weights::kBlockWords; ++word)
+        dot.keep(v, word, load_codes<kCoding>(at, word));
+    }
+  }
+
+  template <int kCount>
+  LATENTOPS_INLINE void add_tokens(const RoundedBlock* __restrict x, float* __restrict to) const {
+    LATENTOPS_UNROLLED
+    for (int part = 0; part < kCoding.parts; ++part) {
+      Ints sums[kCount][kVectors];
+      dot.add(x, part, sums);
+      LATENTOPS_UNROLLED
+      for (int t = 0; t < kCount; ++t) {
+        const float x_scale = x[t].scale;
+        const float x_sum = x[t].sum;
+        LATENTOPS_UNROLLED
+        for (int v = 0; v < kVectors; ++v)
+          add_scaled(sums[t][v], scales[v], part, x_scale, x_sum, to + t * weights::kSumsPitch + v * kLanes);
+      }
+    }
+  }
+
+  // For one token, a compiler can use each code as it is unpacked, and need not keep it.
+  template <bool kIsOneToken>
+  static void run(const weights::StripJob& given) {
+    const weights::StripJob job = given;  // The sums' stores cannot alias a copy.
+    const unsigned rows = job.strip.count * kPanelRows;
+    Lookahead ahead(job);
+    for (int64_t block = 0; block < job.layout.blocks(); ++block, ahead.advance()) {
+      ahead.wrap();
+      for (unsigned row = 0; row < rows; row += kVectors * kLanes) {
+        prefetch_blocks<kCoding, kVectors * kLanes>(ahead, row);
+        IntegerProduct product;
+        product.unpack(job, block, row);
+        const RoundedBlock* x = static_cast<const RoundedBlock*>(job.x) + block * job.x_stride;
+        float* to = job.sums + row;
+        int left = kIsOneToken ? 1 : job.tokens;
+        for (; left >= Dot::kTokens; left -= Dot::kTokens, x += Dot::kTokens, to += Dot::kTokens * weights::kSumsPitch)
+          product.template add_tokens<Dot::kTokens>(x, to);
+        for (; left > 0; --left, ++x, to += weights::kSumsPitch) product.template add_tokens<1>(x, to);
+      }
+    }
+  }
+
+  static void multiply(const weights::StripJob& job) {
+    job.tokens == 1 ? run<true>(job) : run<false>(job);
+  }
+};
+
+template <template <Coding> class DotFor>
+weights::MultiplyStrip pick_integer_product(const weights::Format& format) {
+  return visit_coding<weights::MultiplyStrip>(
+      format, []<Coding kCoding>() { return IntegerProduct<DotFor, kCoding>::multiply; });
+}
+
+LATENTOPS_ISA_END
