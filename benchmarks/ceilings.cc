@@ -10,6 +10,12 @@
 #if defined(__x86_64__)
 #define MULTIPLY_ADD(instruction, kind, n) \
   instruction " %%" kind "14, %%" kind "15, %%" kind #n "\n\t"
+// Without VNNI, a dot product of bytes into 32 bits takes three instructions.
+#define WIDENING(unused, kind, n)                    \
+  MULTIPLY_ADD("vpmaddubsw", kind, n)                \
+  "vpmaddwd %%" kind "15, %%" kind #n ", %%" kind #n \
+  "\n\t"                                             \
+  "vpaddd %%" kind "15, %%" kind #n ", %%" kind #n "\n\t"
 #define CLOBBERED                                                                          \
   "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", \
       "xmm11", "xmm12", "xmm13", "xmm14", "xmm15"
@@ -21,24 +27,23 @@
 #endif
 
 // clang-format off
-#define FOURTEEN(i, k) \
-  MULTIPLY_ADD(i, k, 0) MULTIPLY_ADD(i, k, 1) MULTIPLY_ADD(i, k, 2) MULTIPLY_ADD(i, k, 3) \
-  MULTIPLY_ADD(i, k, 4) MULTIPLY_ADD(i, k, 5) MULTIPLY_ADD(i, k, 6) MULTIPLY_ADD(i, k, 7) \
-  MULTIPLY_ADD(i, k, 8) MULTIPLY_ADD(i, k, 9) MULTIPLY_ADD(i, k, 10) MULTIPLY_ADD(i, k, 11) \
-  MULTIPLY_ADD(i, k, 12) MULTIPLY_ADD(i, k, 13)
+#define FOURTEEN(step, i, k) \
+  step(i, k, 0) step(i, k, 1) step(i, k, 2) step(i, k, 3) step(i, k, 4) step(i, k, 5) step(i, k, 6) \
+  step(i, k, 7) step(i, k, 8) step(i, k, 9) step(i, k, 10) step(i, k, 11) step(i, k, 12) step(i, k, 13)
 
 // Runs `steps` times, on operands of zero, and gives the operations done.
 #if defined(__x86_64__)
-#define REPEAT(instruction, kind, products) { \
+#define REPEAT(instruction, kind, products) REPEAT_STEP(MULTIPLY_ADD, instruction, kind, products)
+#define REPEAT_STEP(step, instruction, kind, products) { \
     int64_t left = steps; \
-    asm volatile("vzeroall\n1:\n\t" FOURTEEN(instruction, kind) "dec %0\n\tjnz 1b\n\tvzeroupper" \
+    asm volatile("vzeroall\n1:\n\t" FOURTEEN(step, instruction, kind) "dec %0\n\tjnz 1b\n\tvzeroupper" \
                  : "+r"(left) : : CLOBBERED, "cc"); \
     return steps * 14 * 2 * (products); }
 #else
 #define REPEAT(instruction, kind, products) { \
     int64_t left = steps; \
     asm volatile(".arch armv8.6-a\n\tmovi v30.4s, 0\n\tmovi v31.4s, 0\n1:\n\t" \
-                 FOURTEEN(instruction, kind) MULTIPLY_ADD(instruction, kind, 14) \
+                 FOURTEEN(MULTIPLY_ADD, instruction, kind) MULTIPLY_ADD(instruction, kind, 14) \
                  MULTIPLY_ADD(instruction, kind, 15) "subs %0, %0, 1\n\tb.ne 1b" \
                  : "+r"(left) : : CLOBBERED, "cc"); \
     return steps * 16 * 2 * (products); }
@@ -89,9 +94,9 @@ int64_t multiply_add(std::string_view isa, int64_t steps) {
   if (isa == "avx512") REPEAT("vfmadd231ps", "zmm", 16)
   if (isa == "avx512_bf16") REPEAT("vdpbf16ps", "zmm", 32)
   if (isa == "amx") return multiply_tiles(steps / 8);
-  if (isa == "avx2 int8") REPEAT("vpmaddubsw", "ymm", 32)
+  if (isa == "avx2 int8") REPEAT_STEP(WIDENING, "", "ymm", 32)
   if (isa == "avx_vnni int8") REPEAT("%{vex%} vpdpbusd", "ymm", 32)
-  if (isa == "avx512 int8") REPEAT("vpmaddubsw", "zmm", 64)
+  if (isa == "avx512 int8") REPEAT_STEP(WIDENING, "", "zmm", 64)
   if (isa == "avx512_vnni int8") REPEAT("vpdpbusd", "zmm", 64)
 #elif defined(__aarch64__)
   if (isa == "neon") REPEAT("fmla", "4s", 4)

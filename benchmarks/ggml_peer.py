@@ -1,6 +1,7 @@
 """Runs products in a build of ik_llama.cpp's libggml.so, which the user supplies."""
 
 import ctypes
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -55,13 +56,13 @@ class Ggml:
         self._memory = np.empty(room + 2**28, np.uint8)
         start = self._memory.ctypes.data + -self._memory.ctypes.data % 64
         self._context = self._ggml.ggml_init(_Memory(self._memory.size - 64, start, False))
+        weakref.finalize(self, self._ggml.ggml_free, self._context)
         self._work = np.empty(2**27, np.uint8)
 
-    def __del__(self) -> None:
-        self._ggml.ggml_free(self._context)
-
     def _view(self, tensor: _Pointer, size: int) -> NDArray[np.uint8]:
-        return self._memory[self._ggml.ggml_get_data(tensor).value - self._memory.ctypes.data :][:size]
+        return self._memory[self._ggml.ggml_get_data(tensor).value - self._memory.ctypes.data :][
+            :size
+        ]
 
     def _tensor(self, format: str, shape: Sequence[int], data: NDArray[Any]) -> _Pointer:
         kind = gguf.GGMLQuantizationType[_TYPES.get(format, format.upper())]

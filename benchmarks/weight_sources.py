@@ -40,8 +40,12 @@ def _matrix(format: str, rows: int, columns: int) -> Source:
         normal = random.standard_normal((rows, columns), np.float32)
         return Source(format, (normal / 50).astype(FLOATS[format]))
     if format == "fp8_block":
-        codes = (random.standard_normal((rows, columns), np.float32) * 50).astype(ml_dtypes.float8_e4m3fn)
-        return Source(format, codes, np.full((-(-rows // 128), -(-columns // 128)), 4e-4, np.float32))
+        # A checkpoint scales the largest of 128 x 128 values, about 4 deviations, to 448.
+        scaled = (random.standard_normal((rows, columns), np.float32) * 112).clip(-448, 448)
+        codes = scaled.astype(ml_dtypes.float8_e4m3fn)
+        return Source(
+            format, codes, np.full((-(-rows // 128), -(-columns // 128)), 2e-4, np.float32)
+        )
     if format == "int4_g32":
         nibbles = random.integers(0, 256, (rows, columns // 2), np.uint8)
         scales = np.full((rows, columns // 32), 4e-3, ml_dtypes.bfloat16)
@@ -66,6 +70,8 @@ def random_source(format: str, rows: int, columns: int, experts: int | None = No
     if experts is None:
         return one
     parts = (one.values, one.scales)
-    values, scales = (None if part is None else np.broadcast_to(part, (experts, *part.shape)) for part in parts)
+    values, scales = (
+        None if part is None else np.broadcast_to(part, (experts, *part.shape)) for part in parts
+    )
     assert values is not None
     return Source(format, values, scales)

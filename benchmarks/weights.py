@@ -103,13 +103,16 @@ def moe_case(format: str, tokens: int, ggml: Path | None) -> Case:
     same = random_source(format, 3 * HIDDEN, WIDTH)
     same.values = same.values[None].repeat(active, 0).reshape(-1, same.values.shape[1])
     few = x[: tokens * TOP_K // active]
-    passes["linear"] = first_of([partial(lo.linear, few, same.pack()) for _ in all_ids])
+    out = x.new_empty(len(few), len(same.values))
+    passes["linear"] = first_of([partial(lo.linear, few, same.pack(), out=out) for _ in all_ids])
     if ggml is not None:
         peer = Ggml(ggml, sum(source.nbytes for source in sources))
         routes = [(ids, shares) for ids in all_ids]
         passes["ik"] = peer.moe(x, format, [each.values for each in sources], routes), len(routes)
 
-    first, second = (torch.from_numpy(random_source(format, *shape).pack().unpack()) for shape in shapes)
+    first, second = (
+        torch.from_numpy(random_source(format, *shape).pack().unpack()) for shape in shapes
+    )
     gate, up = (x.float() @ first.T).chunk(2, -1)
     expected = (functional.silu(gate) * up) @ second.T * shares.sum(1, keepdim=True)
     operations = 6 * tokens * TOP_K * HIDDEN * WIDTH
@@ -134,7 +137,9 @@ def measure(case: Case, native: Native, rounds: int) -> Turns:
     for name, (run, _) in case.passes.items():
         error = 0 if name == "linear" else (run() - case.expected).norm() / case.expected.norm()
         if not error < 3e-2:
-            raise SystemExit(f"{name} is off by {error:.2g} on {case.format} with {case.tokens} tokens")
+            raise SystemExit(
+                f"{name} is off by {error:.2g} on {case.format} with {case.tokens} tokens"
+            )
     contestants = {name: timer(*each) for name, each in case.passes.items()}
     contestants["peak"] = peak_of(native, case.format)
     contestants["bandwidth"] = ceilings.bandwidth(native, has_huge_pages=True)
@@ -146,11 +151,15 @@ def shares_of(case: Case, turns: Turns) -> dict[str, float]:
     times = turns.times
     rounds = zip(times["ours"], times["peak"], times["bandwidth"], strict=True)
     shares = {
-        "roofline": median(100 * max(case.operations * p, case.bytes_read * b) / t for t, p, b in rounds)
+        "roofline": median(
+            100 * max(case.operations * p, case.bytes_read * b) / t for t, p, b in rounds
+        )
     }
     if torches := [name for name in times if name.startswith("torch")]:
         turns.keep_fastest(torches, "torch")
-    return shares | {peer: turns.ratio(peer, "ours") for peer in ("torch", "ik", "linear") if peer in times}
+    return shares | {
+        peer: turns.ratio(peer, "ours") for peer in ("torch", "ik", "linear") if peer in times
+    }
 
 
 def target_of(format: str, tokens: int) -> float | None:
@@ -185,7 +194,9 @@ def packing(formats: list[str], rounds: int) -> Iterator[Figure]:
             runs["round bf16"] = partial(lo.PackedWeight.pack, floats.values, format), floats.nbytes
         turns = take_turns(timers({name: run for name, (run, _) in runs.items()}), rounds, 0)
         for name, (_, size) in runs.items():
-            yield Figure("packing", f"`{format}`, {name}: GB/s of source", size / turns.median(name) / 1e9, 1)
+            yield Figure(
+                "packing", f"`{format}`, {name}: GB/s of source", size / turns.median(name) / 1e9, 1
+            )
 
 
 def main() -> None:
@@ -202,12 +213,25 @@ def main() -> None:
 
     makers: list[Callable[[], Case]] = []
     if "linear" in options.only:
-        makers += [partial(linear_case, *each, options.ggml) for each in product(options.formats, options.tokens, ROWS)]
+        makers += [
+            partial(linear_case, *each, options.ggml)
+            for each in product(options.formats, options.tokens, ROWS)
+        ]
     if "moe" in options.only:
         formats = [format for format in ("bf16", "q8_0", "q4_0") if format in options.formats]
         counts = [tokens for tokens in options.tokens if tokens in (1, 512)]
         makers += [partial(moe_case, *each, options.ggml) for each in product(formats, counts)]
-    columns = "work", "format", "tokens", "rows", "threads", "our us", "GB/s", "Gop/s", "% of roofline"
+    columns = (
+        "work",
+        "format",
+        "tokens",
+        "rows",
+        "threads",
+        "our us",
+        "GB/s",
+        "Gop/s",
+        "% of roofline",
+    )
     table = Table(*columns, "torch / ours", "ik / ours", "linear / ours", box=box.SIMPLE_HEAD)
     shares = defaultdict(list)
     for make, threads in product(makers, options.threads):
@@ -219,7 +243,9 @@ def main() -> None:
             shares[case.work, case.format, case.tokens, against].append(value)
         rates = seconds * 1e6, case.bytes_read / seconds / 1e9, case.operations / seconds / 1e9
         cells = [f"{value:,.0f}" for value in (*rates, found["roofline"])]
-        cells += [f"{found[peer]:.2f}" if peer in found else "" for peer in ("torch", "ik", "linear")]
+        cells += [
+            f"{found[peer]:.2f}" if peer in found else "" for peer in ("torch", "ik", "linear")
+        ]
         table.add_row(case.work, case.format, str(case.tokens), case.shape, str(threads), *cells)
     figures = list(figures_of(shares))
     if "packing" in options.only:

@@ -34,7 +34,8 @@ void bind_tables(nanobind::module_& module) {
   const nanobind::dict blocks;
   for (const weights::Format& format : weights::kFormats) {
     if (format.gguf_bytes > 0)
-      blocks[nanobind::cast(format.name)] = nanobind::make_tuple(format.column_step(), format.gguf_bytes);
+      blocks[nanobind::cast(format.name)] =
+          nanobind::make_tuple(format.column_step(), format.gguf_bytes);
   }
   module.attr("GGUF_BLOCKS") = blocks;
 }

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import math
 import mmap
+import sys
 import zlib
 from typing import Any
 
@@ -71,7 +72,7 @@ class PackedWeight:
     __slots__ = ("_array", "_is_from_torch", "_options", "_shape", "_tensor")
 
     _array: NDArray[np.uint8]
-    _tensor: Any  # the same memory as a torch tensor, once one has been needed
+    _tensor: Any  # the same memory as a torch tensor, unless torch had not been imported yet
     _is_from_torch: bool
     _options: tuple[str, int, int]  # the native format, N and K
     _shape: tuple[int, ...]
@@ -145,7 +146,9 @@ class PackedWeight:
     def _adopt(
         self, array: NDArray[np.uint8], format: str, shape: tuple[int, ...], is_from_torch: bool
     ) -> None:
-        self._array, self._tensor, self._is_from_torch = array, None, is_from_torch
+        self._array, self._is_from_torch = array, is_from_torch
+        torch = sys.modules.get("torch")
+        self._tensor = None if torch is None else torch.from_numpy(array)
         self._shape, self._options = shape, (format, shape[-2], shape[-1])
 
     @property
@@ -174,7 +177,9 @@ class PackedWeight:
     def unpack(self) -> Any:
         """Return its values in fp32: in a torch tensor if it was made from one, or else an array."""
         values = _unpack_weight(self._array, *self._options, None).reshape(self._shape)
-        return importlib.import_module("torch").from_numpy(values) if self._is_from_torch else values
+        return (
+            importlib.import_module("torch").from_numpy(values) if self._is_from_torch else values
+        )
 
     def __repr__(self) -> str:
         return f"PackedWeight(shape={self.shape}, format={self.format!r}, nbytes={self.nbytes})"
@@ -202,7 +207,9 @@ class PackedWeight:
             is_from_torch = bool(state["is_from_torch"])
             if version != _PICKLE_VERSION or state["crc32"] != _checksum(data, format, shape):
                 raise ValueError("its checksum or version is wrong")
-            Schema("unpack_weight").check([(str(data.dtype), data.shape), format, *shape[-2:], None])
+            Schema("unpack_weight").check(
+                [(str(data.dtype), data.shape), format, *shape[-2:], None]
+            )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(
                 f"[PackedWeight] pickle: expected a whole one, got a damaged one ({error!r})"

@@ -28,7 +28,7 @@ inline constexpr int64_t kWordBytes = 4;
 // Bounds on every kernel's blocking. Workspaces are sized by these, and so suit any kernel.
 inline constexpr int kMaxLanes = 16;
 inline constexpr int kMaxPanel = 32;
-inline constexpr int kMaxStep = 32;      // of `mr` and `kr`
+inline constexpr int kMaxStep = 32;  // of `mr` and `kr`
 inline constexpr int kMaxKc = 1024;
 inline constexpr int kMaxTnDepth = 192;  // of k in gemm_tn
 

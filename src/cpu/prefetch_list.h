@@ -68,6 +68,10 @@ class PrefetchList {
     run_.at += kLineBytes;
   }
 
+  [[gnu::always_inline]] void ask_for_the_rest() {
+    while (run_.at < run_.end || next_ != end_) ask_for_a_piece();
+  }
+
  private:
   static constexpr int kMaxRuns = 1024;
   static constexpr int64_t kMaxBytes = 256 << 10;  // More would not stay in L2.

@@ -28,14 +28,17 @@ class Shares {
     for (int w = 0; w < workers; ++w) new (shares_ + w) Share{start_of(w), start_of(w + 1)};
   }
 
+  int workers() const { return workers_; }
+
   // Calls run(task, is_last) until no task is left for this worker. Unless `is_last`, it will
   // probably get task + 1 next.
   template <class Run>
   void work(int worker, Run run) {
     for (int i = 0; i < std::min(workers_, 1 + kNeighbours); ++i) {
       Share& share = shares_[(worker + i) % workers_];
-      for (int64_t task = 0; share.next.load(std::memory_order_relaxed) < share.end &&
-                             (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;)
+      for (int64_t task = 0;
+           share.next.load(std::memory_order_relaxed) < share.end &&
+           (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;)
         run(task, task + 1 == share.end);
     }
   }

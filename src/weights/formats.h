@@ -5,7 +5,8 @@
 // across lanes. Both sizes are padded with zeros. A block is its values, then its scales:
 //
 //   fp32, fp16   [32 columns][16 rows]
-//   bf16, fp8    [16 pairs of columns][16 rows][2]
+//   bf16         [16 pairs of columns][16 rows][2]
+//   fp8          [8 words of columns][16 rows][4], with a word's columns in the order 0, 2, 1, 3
 //   8-bit codes  [8 words of columns][16 rows][4]; a word is what one lane of a byte dot takes
 //   4-bit codes  4 such lines of 64 bytes. Line i has word i in its low nibbles, and i + 4 above.
 //   5-bit codes  as 4-bit, and a line whose bit w is the top bit of word w
@@ -46,7 +47,9 @@ enum class Scales : uint8_t {
 
 struct Fp8Header {
   float scale;
-  uint32_t rows_with_nan;  // a bit for each, so that a product need not look at every code
+  // A bit for each block that has a zero, a subnormal number or NaN. In a checkpoint few do, and
+  // the others are decoded by shifts alone.
+  uint32_t special_blocks;
   std::array<uint32_t, 6> zeros;
 };
 
@@ -78,6 +81,14 @@ struct Format {
   constexpr Coding coding() const {
     return {code_bits, code_offset, scales == Scales::e8m0, scales == Scales::with_minima,
             scales == Scales::in_halves ? 2 : 1};
+  }
+
+  constexpr bool is_made_from_floats() const {
+    return scales == Scales::none || name == "q8_0" || name == "q4_0";
+  }
+  constexpr bool is_made_from_blocks() const { return gguf_bytes > 0; }
+  constexpr bool is_made_from_scaled() const {
+    return name == "mxfp4" || (scales != Scales::none && gguf_bytes == 0);
   }
 
   // A header serves 2^header_shift() blocks.
@@ -132,6 +143,8 @@ class PanelLayout {
 
   constexpr int64_t blocks() const { return blocks_; }
   constexpr int64_t bytes() const { return blocks_ == 0 ? 0 : block(blocks_ - 1) + block_bytes_; }
+  // With its share of a header.
+  constexpr int64_t mean_block_bytes() const { return block_bytes_ + (header_bytes_ >> shift_); }
   constexpr int64_t block(int64_t number) const {
     return number * block_bytes_ + ((number >> shift_) + 1) * header_bytes_;
   }

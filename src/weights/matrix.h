@@ -23,7 +23,8 @@ inline constexpr auto kFormatChoices = [] {
     choices[i] = {kFormats[i].name, static_cast<int32_t>(i)};
   return choices;
 }();
-inline constexpr std::array<Choice, 3> kActivationChoices = {{{"auto", 0}, {"exact", 1}, {"int8", 2}}};
+inline constexpr std::array<Choice, 3> kActivationChoices = {
+    {{"auto", 0}, {"exact", 1}, {"int8", 2}}};
 
 // Four arguments: <name>, <name>_format, <name>_rows and <name>_columns.
 template <class Args>

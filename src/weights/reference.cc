@@ -29,9 +29,11 @@ int code_at(const Format& format, const std::byte* block, int64_t row, int64_t c
 // Each 32 values become whole multiples of a 127th of their largest magnitude.
 void round_like_int8(Row& x) {
   for (size_t first = 0; first < x.size(); first += kBlockColumns) {
-    const auto block = std::span(x).subspan(first, std::min<size_t>(kBlockColumns, x.size() - first));
+    const auto block =
+        std::span(x).subspan(first, std::min<size_t>(kBlockColumns, x.size() - first));
     float largest = 0;
-    for (const double value : block) largest = std::max(largest, std::abs(static_cast<float>(value)));
+    for (const double value : block)
+      largest = std::max(largest, std::abs(static_cast<float>(value)));
     if (largest == 0) continue;
     for (double& value : block)
       value = std::nearbyint(static_cast<float>(value) * (127 / largest)) * double{largest / 127};
@@ -47,12 +49,15 @@ float value_at(const Matrices& matrices, int64_t expert, int64_t row, int64_t co
   const std::byte* const block = panel + matrices.layout.block(column / kBlockColumns);
   row %= kPanelRows;
   column %= kBlockColumns;
-  const int64_t in_pairs = (column / 2 * kPanelRows + row) * 2 + column % 2;
   switch (format.floats) {
     case DType::fp32: return entry_of<float>(block, column * kPanelRows + row);
     case DType::fp16: return entry_of<Fp16>(block, column * kPanelRows + row);
-    case DType::bf16: return entry_of<Bf16>(block, in_pairs);
-    case DType::fp8_e4m3fn: return entry_of<Fp8E4M3>(block, in_pairs) * entry_of<float>(header, 0);
+    case DType::bf16:
+      return entry_of<Bf16>(block, (column / 2 * kPanelRows + row) * 2 + column % 2);
+    case DType::fp8_e4m3fn:
+      return entry_of<Fp8E4M3>(
+                 block, (column / 4 * kPanelRows + row) * 4 + column % 2 * 2 + column % 4 / 2) *
+             entry_of<float>(header, 0);
     default: break;
   }
   const auto code = static_cast<float>(code_at(format, block, row, column) - format.code_offset);
@@ -65,7 +70,8 @@ float value_at(const Matrices& matrices, int64_t expert, int64_t row, int64_t co
       return entry_of<Fp16>(header, row) * entry_of<uint8_t>(scales, row) * code -
              entry_of<Fp16>(header, kPanelRows + row) * entry_of<uint8_t>(scales, kPanelRows + row);
     case Scales::in_halves:
-      return entry_of<Fp16>(header, row) * entry_of<int8_t>(scales, column / 16 * kPanelRows + row) * code;
+      return entry_of<Fp16>(header, row) *
+             entry_of<int8_t>(scales, column / 16 * kPanelRows + row) * code;
     default: return code * entry_of<float>(scales, row);
   }
 }

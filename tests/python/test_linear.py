@@ -50,7 +50,9 @@ def test_products_are_within_their_bounds(isa, source):
             assert error_of(int8, expected) < INT8_ERROR
             # Rounding x is all that "int8" may lose.
             assert error_of(int8, rounded(x) @ wide + bias.astype(np.float64)) < EXACT_ERRORS[name]
-            assert same_bits(lo.linear(x, weight.packed, bias), int8 if source in WITH_CODES else exact)
+            assert same_bits(
+                lo.linear(x, weight.packed, bias), int8 if source in WITH_CODES else exact
+            )
 
 
 @pytest.mark.parametrize("source", ["fp32", "bf16", "q4_0"])
@@ -67,7 +69,12 @@ def test_a_very_long_sum_keeps_its_bound(isa, source):
 def test_integer_sums_at_their_largest_do_not_overflow(isa, source):
     """Row r has r in each byte of its codes, so some row has each extreme code throughout."""
     blocks = random_blocks(np.random.default_rng(2), source, (256, 512))
-    codes = {"q4_k": slice(4, None), "q5_k": slice(4, None), "q6_k": slice(208), "mxfp4": slice(1, None)}
+    codes = {
+        "q4_k": slice(4, None),
+        "q5_k": slice(4, None),
+        "q6_k": slice(208),
+        "mxfp4": slice(1, None),
+    }
     blocks[..., codes.get(source, slice(2, None))] = np.arange(256)[:, None, None]
     weight = from_gguf(source, blocks)
     signs = np.array([[1, 1], [-1, -1], [1, -1]], np.float32)
@@ -132,7 +139,11 @@ def test_rounding_follows_the_size_of_x(isa, size):
     weight = random_weight(random, "q4_k", (40, 256))
     x = (random.normal(size=(2, 256)) * size).astype(np.float32)
     got = lo.linear(x, weight.packed)
-    assert error_of(got, x.astype(np.float64) @ weight.values.T) < INT8_ERROR if size else not got.any()
+    assert (
+        error_of(got, x.astype(np.float64) @ weight.values.T) < INT8_ERROR
+        if size
+        else not got.any()
+    )
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -157,7 +168,10 @@ def test_any_axes_and_strides_give_the_same_bits(source):
     dense = lo.linear(x.reshape(-1, 256).copy(), weight, bias.copy())
     assert same_bits(out.reshape(-1, 37), dense)
     assert not room[..., [0, 38, 39]].any()
-    assert error_of(dense, x.reshape(-1, 256) @ weight.unpack().T.astype(np.float64) + bias) < INT8_ERROR
+    assert (
+        error_of(dense, x.reshape(-1, 256) @ weight.unpack().T.astype(np.float64) + bias)
+        < INT8_ERROR
+    )
     assert lo.linear(x[0, 0], weight).shape == (37,)
 
 
@@ -183,7 +197,9 @@ def test_both_absorptions_from_one_packed_weight(isa, source):
     ):
         shape = (heads * (nope + value), rank) if is_stacked else (heads, nope + value, rank)
         weight = random_weight(random, source, shape)
-        keys, values = np.split(weight.values.reshape(heads, -1, rank).astype(np.float64), [nope], 1)
+        keys, values = np.split(
+            weight.values.reshape(heads, -1, rank).astype(np.float64), [nope], 1
+        )
         q = random.normal(size=(heads, tokens, nope)).astype(np.float32).swapaxes(0, 1)
         absorbed = lo.head_linear(q, weight.packed, transposed=True)
         assert error_of(absorbed, np.einsum("thn,hnr->thr", q, keys)) < EXACT_ERRORS["fp32"]
@@ -241,7 +257,9 @@ def test_bad_arguments_are_named(call, kind, message):
 def test_torch_ops_checks_the_bytes_against_the_format():
     x = torch.ones(2, 64)
     data, format, rows, columns = WEIGHT.arguments(x)
-    assert torch.equal(torch.ops.latentops.linear(x, data, format, rows, columns), lo.linear(x, WEIGHT))
+    assert torch.equal(
+        torch.ops.latentops.linear(x, data, format, rows, columns), lo.linear(x, WEIGHT)
+    )
     with pytest.raises(ValueError, match=r"weight: expected shape .* for 24 x 64 in q8_0"):
         torch.ops.latentops.linear(x, data, "q8_0", rows, columns)
     with pytest.raises(ValueError, match="weight: expected at most"):
@@ -257,13 +275,14 @@ def test_a_layer_compiles_whole_for_any_number_of_tokens():
 
     def layer(x):
         ids, weights = lo.route(lo.linear(x, router)[:, :4], 2, normalize=True)
-        x = lo.moe(x, gate_up, down, ids, weights) + lo.gated_mlp(x, shared_up, shared_down, limit=7)
+        x = lo.moe(x, gate_up, down, ids, weights) + lo.gated_mlp(
+            x, shared_up, shared_down, limit=7
+        )
         absorbed = lo.head_linear(x.view(-1, 4, 16), heads, transposed=True)
         return lo.head_linear(absorbed, heads, first_row=3)
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     x = torch.randn(9, 64)
     assert torch.equal(compiled(x[:5]), layer(x[:5]))
-    compiled(x[:5])  # The first eager call has given the weights their tensors.
     with torch.compiler.set_stance("fail_on_recompile"):
         assert torch.equal(compiled(x), layer(x))

@@ -59,7 +59,9 @@ def test_experts_are_within_twice_the_bounds_of_linear(isa, source):
             assert error_of(got, expected) < 2 * bound
 
 
-@pytest.mark.parametrize(("first", "second"), [("q4_k", "q5_0"), ("q4_k", "bf16"), ("bf16", "q8_0")])
+@pytest.mark.parametrize(
+    ("first", "second"), [("q4_k", "q5_0"), ("q4_k", "bf16"), ("bf16", "q8_0")]
+)
 def test_the_two_weights_may_differ_in_format(isa, first, second):
     random = np.random.default_rng(1)
     gate_up, down = experts(random, first, 3, 256, 96, second)
@@ -72,11 +74,15 @@ def test_the_two_weights_may_differ_in_format(isa, first, second):
 @pytest.mark.parametrize("hidden", [1, 15, 16, 33, 50])
 def test_gated_mlp_with_a_limit(isa, hidden):
     random = np.random.default_rng(hidden)
-    gate_up, down = (random_weight(random, "fp32", shape) for shape in ((2 * hidden, 70), (70, hidden)))
+    gate_up, down = (
+        random_weight(random, "fp32", shape) for shape in ((2 * hidden, 70), (70, hidden))
+    )
     x = random.normal(0, 5, (3, 45, 70)).astype(np.float32)
     rows, one = x.reshape(-1, 70), np.ones((135, 1))
     for limit in (None, 0.7):
-        expected = exact_moe(rows, gate_up.values[None], down.values[None], 0 * one, one, limit or np.inf)
+        expected = exact_moe(
+            rows, gate_up.values[None], down.values[None], 0 * one, one, limit or np.inf
+        )
         got = lo.gated_mlp(x, gate_up.packed, down.packed, limit=limit)
         assert error_of(got, expected.reshape(x.shape)) < 2 * EXACT_ERRORS["fp32"]
 
@@ -177,7 +183,9 @@ def test_route_selects_as_transformers_does(family, settings, options, seeded_in
     got_ids, got_weights = lo.route(logits, 6, bias, scale=2.5, **options)
     order, got_order = ids.argsort(), got_ids.argsort()
     assert torch.equal(got_ids.gather(1, got_order), ids.gather(1, order))
-    torch.testing.assert_close(got_weights.gather(1, got_order), weights.gather(1, order), rtol=1e-6, atol=0)
+    torch.testing.assert_close(
+        got_weights.gather(1, got_order), weights.gather(1, order), rtol=1e-6, atol=0
+    )
 
 
 def test_route_puts_the_best_first_and_of_equals_the_lowest():

@@ -115,7 +115,9 @@ def test_a_pickle_opens_on_every_instruction_set(isa, source):
     opened = pickle.loads(saved)
     assert (opened.shape, opened.format) == (weight.packed.shape, weight.packed.format)
     assert same_bits(opened.unpack(), weight.packed.unpack())
-    assert pickle.dumps(random_weight(np.random.default_rng(6), source, (2, 20, 256)).packed) == saved
+    assert (
+        pickle.dumps(random_weight(np.random.default_rng(6), source, (2, 20, 256)).packed) == saved
+    )
     assert copy.deepcopy(opened) is opened
 
 
@@ -126,12 +128,18 @@ def test_the_stored_layout_has_not_changed():
     floats = rows[:, :75].astype(np.float32) - 100
     weights = [Packed.pack(floats, format) for format in TYPES]
     for format in GGUF:
-        weights.append(Packed.from_blocks(rows[:, : 2 * gguf.GGML_QUANT_SIZES[gguf_type(format)][1]], format))
+        weights.append(
+            Packed.from_blocks(rows[:, : 2 * gguf.GGML_QUANT_SIZES[gguf_type(format)][1]], format)
+        )
     for dtype in TYPES.values():
-        weights.append(Packed.from_scaled(rows[:, :32].view(np.int32), floats[:, :2].astype(dtype), "int4_g32"))
-    weights.append(Packed.from_scaled(rows[:, :200].view(ml_dtypes.float8_e4m3fn), floats[:1, :2], "fp8_block"))
+        weights.append(
+            Packed.from_scaled(rows[:, :32].view(np.int32), floats[:, :2].astype(dtype), "int4_g32")
+        )
+    weights.append(
+        Packed.from_scaled(rows[:, :200].view(ml_dtypes.float8_e4m3fn), floats[:1, :2], "fp8_block")
+    )
     digest = hashlib.sha256(b"".join(each.arguments(rows)[0].tobytes() for each in weights))
-    assert digest.hexdigest()[:16] == "DIGEST"
+    assert digest.hexdigest()[:16] == "b4ba7bf5bef6e94f"
 
 
 def _with_a_flipped_bit(data):
@@ -169,7 +177,11 @@ FP8 = np.zeros((576, 256), ml_dtypes.float8_e4m3fn)
         (lambda: Packed(FLOATS), TypeError, "pack, from_blocks or from_scaled"),
         (lambda: Packed.pack(FLOATS, "q3_k"), ValueError, 'format: expected "fp32", .* got "q3_k"'),
         (lambda: Packed.pack(FLOATS, "q4_k"), ValueError, 'format: expected .* or "q4_0"'),
-        (lambda: Packed.pack(FLOATS, "q8_0"), ValueError, "weight: .* multiple of 32 for q8_0, got 48"),
+        (
+            lambda: Packed.pack(FLOATS, "q8_0"),
+            ValueError,
+            "weight: .* multiple of 32 for q8_0, got 48",
+        ),
         (lambda: Packed.pack(FLOATS[0]), ValueError, "weight: expected 2 axes"),
         (lambda: Packed.pack(BYTES), TypeError, "weight: expected a tensor of fp16"),
         (lambda: Packed.pack([[1.0]]), TypeError, "weight: expected a NumPy array or a torch"),
@@ -178,12 +190,28 @@ FP8 = np.zeros((576, 256), ml_dtypes.float8_e4m3fn)
         (lambda: Packed.from_blocks(BYTES, "q4_0"), ValueError, "blocks: .* of 18 bytes each"),
         (lambda: Packed.from_blocks(BYTES.T[:, :0], "fp16"), ValueError, "format: expected"),
         (lambda: Packed.from_blocks(BYTES[:, :36:2], "q4_0"), ValueError, "a dense last axis"),
-        (lambda: Packed.from_blocks(FLOATS, "q4_0"), TypeError, "blocks: expected a tensor of uint8"),
-        (lambda: Packed.from_scaled(FP8, FLOATS[:, :2], "fp8_block"), ValueError, r"scales: .*\[5, 2\]"),
+        (
+            lambda: Packed.from_blocks(FLOATS, "q4_0"),
+            TypeError,
+            "blocks: expected a tensor of uint8",
+        ),
+        (
+            lambda: Packed.from_scaled(FP8, FLOATS[:, :2], "fp8_block"),
+            ValueError,
+            r"scales: .*\[5, 2\]",
+        ),
         (lambda: Packed.from_scaled(BYTES, FLOATS, "fp8_block"), TypeError, "values: expected fp8"),
-        (lambda: Packed.from_scaled(BYTES, FLOATS[:, :3], "mxfp4"), TypeError, "scales: expected uint8"),
+        (
+            lambda: Packed.from_scaled(BYTES, FLOATS[:, :3], "mxfp4"),
+            TypeError,
+            "scales: expected uint8",
+        ),
         (lambda: Packed.from_scaled(BYTES[:, :8], BYTES, "mxfp4"), ValueError, "multiple of 32"),
-        (lambda: Packed.from_scaled(BYTES, FLOATS, "int4_g32"), TypeError, "values: expected int32"),
+        (
+            lambda: Packed.from_scaled(BYTES, FLOATS, "int4_g32"),
+            TypeError,
+            "values: expected int32",
+        ),
     ],
 )
 def test_bad_sources_are_named(call, kind, message):

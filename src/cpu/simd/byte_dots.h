@@ -1,5 +1,6 @@
 // Arithmetic on bytes, for integer products. The instructions of the extensions are inline
-// assembly, so that they need no instruction set of their own: the caller checks the CPU's features.
+// assembly, so that they need no instruction set of their own: the caller checks the CPU's
+// features.
 #pragma once
 
 #include <array>
@@ -15,14 +16,15 @@ using SignedShorts = int16_t __attribute__((vector_size(kVectorBytes)));
 //
 //   widen_bytes      one signed byte for each lane
 //   look_up_bytes    table[byte], for bytes below 16
-//   multiply_pairs   a[2i] * b[2i] + a[2i + 1] * b[2i + 1], for bytes a below 128 and signed bytes b
-//   add_pairs        (v[2i] + v[2i + 1]) * kFactor
+//   multiply_pairs   a[2i] * b[2i] + a[2i + 1] * b[2i + 1], for bytes a below 128 and signed bytes
+//   b add_pairs        (v[2i] + v[2i + 1]) * kFactor
 #if LATENTOPS_VECTOR_BYTES == 64
 LATENTOPS_INLINE Ints widen_bytes(const void* from) {
   return Ints(_mm512_cvtepi8_epi32(load_as<__m128i>(from)));
 }
 LATENTOPS_INLINE Words look_up_bytes(const std::array<uint8_t, 16>& table, Words bytes) {
-  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_as<__m128i>(&table)), Packed(bytes)));
+  return Words(
+      _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_as<__m128i>(&table)), Packed(bytes)));
 }
 LATENTOPS_INLINE SignedShorts multiply_pairs(Words a, Words b) {
   return SignedShorts(_mm512_maddubs_epi16(Packed(a), Packed(b)));
@@ -36,7 +38,8 @@ LATENTOPS_INLINE Ints widen_bytes(const void* from) {
   return Ints(_mm256_cvtepi8_epi32(__m128i{load_as<long long>(from), 0}));
 }
 LATENTOPS_INLINE Words look_up_bytes(const std::array<uint8_t, 16>& table, Words bytes) {
-  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(&table)), Packed(bytes)));
+  return Words(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(&table)), Packed(bytes)));
 }
 LATENTOPS_INLINE SignedShorts multiply_pairs(Words a, Words b) {
   return SignedShorts(_mm256_maddubs_epi16(Packed(a), Packed(b)));
@@ -62,7 +65,7 @@ LATENTOPS_INLINE Ints add_pairs(SignedShorts v) {
 }
 #else
 LATENTOPS_INLINE Ints widen_bytes(const void* from) {
-  const auto four = load_as<std::array<int8_t, 4>>(from);
+  const auto four = load_as<std::array<int8_t, 4> >(from);
   return Ints{four[0], four[1], four[2], four[3]};
 }
 // A comparison for each entry, as the baseline of x86-64 cannot shuffle bytes.

@@ -7,11 +7,14 @@ namespace latentops::ops::linear {
 namespace {
 
 Heads heads_of(const LinearArgs& args) {
-  return {args.x, args.weight, args.bias ? &args.bias : nullptr, args.activations, args.out, false, 0, args.weight.rows};
+  return {
+      args.x, args.weight,     args.bias ? &args.bias : nullptr, args.activations, args.out, false,
+      0,      args.weight.rows};
 }
 
 Heads heads_of(const HeadLinearArgs& args) {
-  return {args.x, args.weight, nullptr, args.activations, args.out, true, args.first_row, args.rows};
+  return {args.x,   args.weight, nullptr,        args.activations,
+          args.out, true,        args.first_row, args.rows};
 }
 
 void check_linear(const LinearArgs& args) {
@@ -24,24 +27,30 @@ void check_linear(const LinearArgs& args) {
 
 void check_head_linear(const HeadLinearArgs& args) {
   weights::check_weight("weight", args.weight);
-  require(args.x.rank() >= 2 && args.x.shape[-2] > 0, "x", "shape [..., H, width], with a head or more", args.x.shape);
+  require(args.x.rank() >= 2 && args.x.shape[-2] > 0, "x",
+          "shape [..., H, width], with a head or more", args.x.shape);
   const int64_t heads = args.x.shape[-2];
   const int64_t matrices = args.weight.data.shape[0];
   if (matrices == 1 ? args.weight.rows % heads != 0 : matrices != heads) {
-    refuse(ErrorKind::value, "weight", text("a matrix, or an equal share of one's rows, for each of x's ", heads, " heads"),
+    refuse(ErrorKind::value, "weight",
+           text("a matrix, or an equal share of one's rows, for each of x's ", heads, " heads"),
            text(matrices, " of ", args.weight.rows, " rows"));
   }
   const int64_t all = matrices == 1 ? args.weight.rows / heads : args.weight.rows;
   if (args.first_row < 0 || args.first_row > all)
-    refuse(ErrorKind::value, "first_row", text("0 to ", all, ", the rows of a head"), text(args.first_row));
+    refuse(ErrorKind::value, "first_row", text("0 to ", all, ", the rows of a head"),
+           text(args.first_row));
   if (args.rows < 0 || args.rows > all - args.first_row) {
     refuse(ErrorKind::value, "rows",
-           text("0 to ", all - args.first_row, ", which a head has from first_row on"), text(args.rows));
+           text("0 to ", all - args.first_row, ", which a head has from first_row on"),
+           text(args.rows));
   }
   if (!args.transposed) return weights::check_width(args.x, "weight", args.weight);
   if (args.x.shape[-1] != args.rows)
-    refuse(ErrorKind::value, "x", text("a last axis of ", args.rows, ", as `rows` says"), text("shape ", args.x.shape));
-  require(args.activations != Activations::int8, "activations", R"("auto" or "exact", as it is transposed)", R"("int8")");
+    refuse(ErrorKind::value, "x", text("a last axis of ", args.rows, ", as `rows` says"),
+           text("shape ", args.x.shape));
+  require(args.activations != Activations::int8, "activations",
+          R"("auto" or "exact", as it is transposed)", R"("int8")");
 }
 
 void reference_of(const Heads& heads, bool transposed) {
@@ -50,7 +59,9 @@ void reference_of(const Heads& heads, bool transposed) {
     const int64_t matrix = heads.matrix_of(row % heads.count());
     const int64_t first = heads.first_row_of(row % heads.count());
     const Row x = read_row(heads.x, row);
-    Row result = transposed ? Row(matrices.columns) : weights::product(matrices, matrix, first, heads.rows, x, heads.activations);
+    Row result = transposed
+                     ? Row(matrices.columns)
+                     : weights::product(matrices, matrix, first, heads.rows, x, heads.activations);
     for (int64_t i = 0; i < std::ssize(result); ++i) {
       if (heads.bias != nullptr) result[i] += read_value(*heads.bias, i);
       for (int64_t n = 0; transposed && n < heads.rows; ++n)
@@ -65,8 +76,10 @@ Cost cost_of(const Args& args) {
   const Heads heads = heads_of(args);
   const weights::Matrices matrices(args.weight);
   const int64_t values = args.x.elements() + args.out.elements();
-  return {.operations = 2 * static_cast<double>(weights::tokens_of(args.x)) * static_cast<double>(heads.rows * matrices.columns),
-          .bytes = static_cast<double>(heads.count() * matrices.bytes(heads.rows) + values * size_of(args.x.dtype)),
+  return {.operations = 2 * static_cast<double>(weights::tokens_of(args.x)) *
+                        static_cast<double>(heads.rows * matrices.columns),
+          .bytes = static_cast<double>(heads.count() * matrices.bytes(heads.rows) +
+                                       values * size_of(args.x.dtype)),
           .in_bf16 = args.x.dtype == DType::bf16};
 }
 
@@ -89,8 +102,11 @@ Declaration declare() {
   schema.cost(cost_of<Args>);
   schema.reference([](const Args& given) { reference_of(heads_of(given), false); });
   schema.kernel(
-      DeviceType::cpu, [](const Args& given, const Context& context) { run_on_cpu(heads_of(given), context); },
-      [](const Args& given, const Context& context) { return cpu_workspace(heads_of(given), context); });
+      DeviceType::cpu,
+      [](const Args& given, const Context& context) { run_on_cpu(heads_of(given), context); },
+      [](const Args& given, const Context& context) {
+        return cpu_workspace(heads_of(given), context);
+      });
   return schema.finish();
 }
 
@@ -104,15 +120,20 @@ Declaration declare_for_heads() {
   schema.option("rows", args.rows);
   schema.option("transposed", args.transposed);
   schema.option("activations", args.activations, weights::kActivationChoices);
-  const auto width = [](const Args& given) { return given.transposed ? given.weight.columns : given.rows; };
-  schema.output("out", args.out, args.x, {schema.all_but_last_axis(args.x), schema.computed_from_widths(width)});
+  const auto width = [](const Args& given) {
+    return given.transposed ? given.weight.columns : given.rows;
+  };
+  schema.output("out", args.out, args.x,
+                {schema.all_but_last_axis(args.x), schema.computed_from_widths(width)});
   schema.autocast(Autocast::low, args.x);
   schema.check(check_head_linear);
   schema.cost(cost_of<Args>);
   schema.reference([](const Args& given) { reference_of(heads_of(given), given.transposed); });
   schema.kernel(
       DeviceType::cpu,
-      [](const Args& given, const Context& context) { (given.transposed ? run_transposed : run_on_cpu)(heads_of(given), context); },
+      [](const Args& given, const Context& context) {
+        (given.transposed ? run_transposed : run_on_cpu)(heads_of(given), context);
+      },
       [](const Args& given, const Context& context) {
         return (given.transposed ? transposed_workspace : cpu_workspace)(heads_of(given), context);
       });
@@ -121,5 +142,9 @@ Declaration declare_for_heads() {
 
 }  // namespace latentops::ops::linear
 
-void latentops::linear(const LinearArgs& args, const Context& context) { run_builtin(args, context); }
-void latentops::head_linear(const HeadLinearArgs& args, const Context& context) { run_builtin(args, context); }
+void latentops::linear(const LinearArgs& args, const Context& context) {
+  run_builtin(args, context);
+}
+void latentops::head_linear(const HeadLinearArgs& args, const Context& context) {
+  run_builtin(args, context);
+}

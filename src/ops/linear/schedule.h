@@ -9,24 +9,25 @@ namespace latentops::ops::linear {
 // So a few tokens give each worker one run of rows, and many give it a few tiles that stay in L2.
 struct LinearSchedule {
   // `head_bytes` is the size of one head's weights.
-  LinearSchedule(int64_t all_heads, int64_t tokens, int64_t rows, int64_t head_bytes, int most_tile_tokens, int threads)
-      : heads(all_heads), workers(weights::workers_for_product(heads * head_bytes, tokens, threads)) {
+  LinearSchedule(int64_t all_heads, int64_t tokens, int64_t rows, int64_t head_bytes,
+                 int most_tile_tokens, int threads)
+      : heads(all_heads),
+        workers(weights::workers_for_product(heads * head_bytes, tokens, threads)) {
     using namespace weights;
-    tile_tokens = tile_size(tokens, tile_limit(tokens, heads * ceil_div(rows, kStripRows), workers, most_tile_tokens));
+    tile_tokens = tile_size(
+        tokens, tile_limit(tokens, heads * ceil_div(rows, kStripRows), workers, most_tile_tokens));
     tiles = ceil_div(tokens, tile_tokens);
-    rows_in_strip = strip_rows(rows, heads * tiles, workers);
-    strips = ceil_div(rows, rows_in_strip);
+    strips = Strips(rows, heads * tiles, workers);
     workers = workers_with(1, tasks(), workers);
   }
 
-  int64_t tasks() const { return heads * tiles * strips; }
+  int64_t tasks() const { return heads * tiles * strips.count(); }
 
   int64_t heads;
   int workers;
   int tile_tokens;
   int64_t tiles;
-  int rows_in_strip;
-  int64_t strips;
+  weights::Strips strips;
 };
 
 }  // namespace latentops::ops::linear

@@ -1,7 +1,8 @@
 // x W for each head, as in MLA's absorption of the key projection.
 //
 // The sum now runs over the weight's rows, which lie in the lanes. Decoded, a block's columns are
-// thus plain rows along the sum: just what the matrix layer takes as A, with the tokens as B.
+// thus plain rows along the sum: just what the matrix layer takes as A, with the tokens as B. Very
+// few tokens do better without: each sums in the lanes as it decodes, and across them at the end.
 #include <algorithm>
 #include <array>
 
@@ -31,7 +32,10 @@ struct TransposedPlan {
         matrices(heads.weight),
         tiles(ceil_div(heads.tokens(), kTokens)),
         spans(ceil_div(matrices.layout.blocks(), kSpanBlocks)),
-        workers(workers_with(1, tasks(), weights::workers_for_product(heads.count() * matrices.bytes(heads.rows), 4 + heads.tokens(), threads))) {}
+        workers(
+            workers_with(1, tasks(),
+                         weights::workers_for_product(heads.count() * matrices.bytes(heads.rows),
+                                                      4 + heads.tokens(), threads))) {}
 
   int64_t tasks() const { return heads.count() * tiles * spans; }
 
@@ -47,7 +51,8 @@ class TransposedWorker {
  public:
   TransposedWorker(const TransposedPlan& plan, Arena& arena)
       : plan_(plan),
-        most_tokens_(round_up(std::min(plan.heads.tokens(), TransposedPlan::kTokens), gemm::kMaxPanel)),
+        most_tokens_(
+            round_up(std::min(plan.heads.tokens(), TransposedPlan::kTokens), gemm::kMaxPanel)),
         x_(arena.take<float>(gemm::kMaxPanel * kPitch)),
         packed_x_(arena.take<float>(most_tokens_ * TransposedPlan::kDepth)),
         decoded_(arena.take<float>(weights::kBlockColumns * kPitch)),
@@ -61,6 +66,11 @@ class TransposedWorker {
     tokens_ = std::min(TransposedPlan::kTokens, heads.tokens() - first_token_);
     first_block_ = task % plan_.spans * TransposedPlan::kSpanBlocks;
     blocks_ = std::min(TransposedPlan::kSpanBlocks, plan_.matrices.layout.blocks() - first_block_);
+    const bool has_whole_panels =
+        (heads.first_row_of(head_) | heads.rows) % weights::kPanelRows == 0;
+    if (heads.tokens() <= kMostInLanes && has_whole_panels &&
+        heads.rows <= gemm::kMaxPanel * kPitch)
+      return multiply_in_lanes();
     kernel_ = &gemm::choose(plan_.level, {.n = tokens_});
     // Steps start on a panel's edge. The first may thus have rows that are not the head's.
     const int64_t begin = heads.first_row_of(head_);
@@ -79,18 +89,64 @@ class TransposedWorker {
  private:
   static constexpr int64_t kPitch = TransposedPlan::kDepth + gemm::kMaxLanes;
 
+  static constexpr int64_t kMostInLanes = 3;
+
   // Of the rows from `row` on, [begin, end) are in the sum. Both operands are zero elsewhere.
   struct Step {
     int64_t row;
     int64_t begin;
     int64_t end;
 
-    int64_t depth() const { return std::max<int64_t>(round_up(end, gemm::kMaxStep), gemm::kMaxStep); }
+    int64_t depth() const {
+      return std::max<int64_t>(round_up(end, gemm::kMaxStep), gemm::kMaxStep);
+    }
     void clear_outside(float* values) const {
       std::fill(values, values + begin, 0);
       std::fill(values + end, values + depth(), 0);
     }
   };
+
+  const std::byte* panel_of(int64_t row) const {
+    return plan_.matrices.panel(plan_.heads.matrix_of(head_), row / weights::kPanelRows);
+  }
+
+  void store_row(std::byte* to) const {
+    const int64_t first = first_block_ * weights::kBlockColumns;
+    const DType type = plan_.heads.out.dtype;
+    kernels_.store(row_, nullptr,
+                   std::min(TransposedPlan::kSpanColumns, plan_.matrices.columns - first), type,
+                   to + first * size_of(type));
+  }
+
+  void multiply_in_lanes() const {
+    const Heads& heads = plan_.heads;
+    const weights::Matrices& matrices = plan_.matrices;
+    const Tensor x = heads.head_of(heads.x, head_);
+    const Tensor out = heads.head_of(heads.out, head_);
+    const weights::DecodePanel add_rows = kernels_.add_rows(matrices.format);
+    // The sums of so many blocks stay in L1. The same blocks of the next head are prefetched.
+    constexpr int64_t kBlocks = 4;
+    const int64_t next = std::min(head_ + 1, heads.count() - 1);
+    const int64_t ahead =
+        matrices.panel(heads.matrix_of(next), heads.first_row_of(next) / weights::kPanelRows) -
+        panel_of(heads.first_row_of(head_));
+    std::fill_n(sums_, kBlocks * weights::kBlockColumns * gemm::kMaxLanes, 0);
+    RowWalk<2> walk({&x, &out}, 0);
+    for (int64_t token = 0; token < tokens_; ++token, walk.advance(1)) {
+      cpu::read_floats(x, walk.row(0), x_);
+      for (int64_t block = 0; block < blocks_; block += kBlocks) {
+        const int64_t blocks = std::min(kBlocks, blocks_ - block);
+        for (int64_t row = 0; row < heads.rows; row += weights::kPanelRows) {
+          add_rows({matrices.format, matrices.layout, panel_of(heads.first_row_of(head_) + row), 0,
+                    weights::kPanelRows, first_block_ + block, blocks, sums_, 0,
+                    token == 0 ? ahead : 0, x_ + row});
+        }
+        kernels_.take_lane_sums(sums_, blocks * weights::kBlockColumns,
+                                row_ + block * weights::kBlockColumns);
+      }
+      store_row(walk.row(1));
+    }
+  }
 
   // Calls body(first token, tokens, width) for each panel of the matrix kernel.
   template <class Body>
@@ -106,12 +162,13 @@ class TransposedWorker {
     RowWalk<1> walk({&x}, first_token_);
     for_each_token_panel([&](int64_t first, int count, int width) {
       for (int t = 0; t < count; ++t, walk.advance(1)) {
-        cpu::read_floats(x, walk.row(0) + first_value * byte_stride(x, -1), step.end - step.begin, x_ + t * kPitch + step.begin);
+        cpu::read_floats(x, walk.row(0) + first_value * byte_stride(x, -1), step.end - step.begin,
+                         x_ + t * kPitch + step.begin);
         step.clear_outside(x_ + t * kPitch);
       }
       std::fill(x_ + count * kPitch, x_ + width * kPitch, 0);
-      kernel_->pack_b({reinterpret_cast<std::byte*>(x_), kPitch * gemm::kWordBytes}, width, step.depth(),
-                      packed_x_ + first * TransposedPlan::kDepth);
+      kernel_->pack_b({reinterpret_cast<std::byte*>(x_), kPitch * gemm::kWordBytes}, width,
+                      step.depth(), packed_x_ + first * TransposedPlan::kDepth);
     });
   }
 
@@ -120,10 +177,9 @@ class TransposedWorker {
     using weights::kPanelRows;
     const weights::Matrices& matrices = plan_.matrices;
     for (int64_t row = 0; row < step.end; row += kPanelRows) {
-      const std::byte* const panel = matrices.panel(plan_.heads.matrix_of(head_), (step.row + row) / kPanelRows);
-      const auto ahead = reinterpret_cast<uintptr_t>(panel) + matrices.layout.block(first_block_ + block + 1);
-      for (int64_t at = 0; at < matrices.format.block_bytes(); at += cpu::kLineBytes) cpu::prefetch_to_l2(ahead + at);
-      decode_({matrices.format, matrices.layout, panel, 0, kPanelRows, first_block_ + block, 1, decoded_ + row, kPitch});
+      decode_({matrices.format, matrices.layout, panel_of(step.row + row), 0, kPanelRows,
+               first_block_ + block, 1, decoded_ + row, kPitch,
+               2 * matrices.layout.mean_block_bytes()});
     }
     std::array<const std::byte*, kBlockColumns> columns;
     for (int c = 0; c < kBlockColumns; ++c) {
@@ -132,27 +188,28 @@ class TransposedWorker {
     }
     cpu::PrefetchList nothing;
     for_each_token_panel([&](int64_t first, int count, int width) {
-      kernel_->gemm_nt({.a = {columns.data()},
-                        .b = packed_x_ + first * TransposedPlan::kDepth,
-                        .c = {sums_ + first * TransposedPlan::kSpanColumns + block * kBlockColumns * width, width},
-                        .m = kBlockColumns,
-                        .n = {0, count},
-                        .k = step.depth(),
-                        .adds = adds},
-                       nothing);
+      kernel_->gemm_nt(
+          {.a = {columns.data()},
+           .b = packed_x_ + first * TransposedPlan::kDepth,
+           .c = {sums_ + first * TransposedPlan::kSpanColumns + block * kBlockColumns * width,
+                 width},
+           .m = kBlockColumns,
+           .n = {0, count},
+           .k = step.depth(),
+           .adds = adds},
+          nothing);
     });
   }
 
   void write() const {
     const Tensor out = plan_.heads.head_of(plan_.heads.out, head_);
-    const int64_t first_column = first_block_ * weights::kBlockColumns;
-    const int64_t columns = std::min(TransposedPlan::kSpanColumns, plan_.matrices.columns - first_column);
     RowWalk<1> walk({&out}, first_token_);
     for_each_token_panel([&](int64_t first, int count, int width) {
       const float* const sums = sums_ + first * TransposedPlan::kSpanColumns;
       for (int t = 0; t < count; ++t, walk.advance(1)) {
-        for (int64_t c = 0; c < columns; ++c) row_[c] = sums[c * width + t];
-        kernels_.store(row_, nullptr, columns, out.dtype, walk.row(0) + first_column * size_of(out.dtype));
+        for (int64_t c = 0; c < blocks_ * weights::kBlockColumns; ++c)
+          row_[c] = sums[c * width + t];
+        store_row(walk.row(0));
       }
     });
   }
@@ -186,9 +243,11 @@ size_t transposed_workspace(const Heads& heads, const Context& context) {
 void run_transposed(const Heads& heads, const Context& context) {
   const TransposedPlan plan(heads, context.threads);
   const InterruptCheck interrupt;
-  cpu::parallel_with<TransposedWorker>(plan, Arena(context.workspace), context, plan.workers, plan.tasks(),
+  cpu::parallel_with<TransposedWorker>(plan, Arena(context.workspace), context, plan.workers,
+                                       plan.tasks(),
                                        [&](TransposedWorker& worker, int64_t begin, int64_t end) {
-                                         for (; begin < end; ++begin, interrupt()) worker.run(begin);
+                                         for (; begin < end; ++begin, interrupt())
+                                           worker.run(begin);
                                        });
 }
 

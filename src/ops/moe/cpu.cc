@@ -1,26 +1,24 @@
-// Three steps, each over all the experts at once:
+// Four steps, each over all the experts at once:
 //
 //   1. Each token is copied into the tiles of its experts.
 //   2. Gate and up are multiplied together. silu(gate) * up goes straight into the next tiles.
-//   3. Those are multiplied by down, weighted and summed.
+//   3. Those are multiplied by down.
+//   4. A token's results are weighted and summed, in the order of its ids.
 #include <algorithm>
 #include <array>
 #include <cmath>
 
 #include "core/walk.h"
-#include "cpu/parallel.h"
-#include "cpu/shares.h"
 #include "ops/moe/op.h"
 #include "ops/moe/schedule.h"
 #include "rows/cpu/float_rows.h"
-#include "weights/cpu/multiplier.h"
+#include "weights/cpu/tasks.h"
 
 namespace latentops::ops::moe {
 namespace {
 
 using weights::kBlockColumns;
-using weights::kStripRows;
-using weights::kSumsPitch;
+using weights::kPanelRows;
 using weights::Product;
 using weights::Strip;
 using weights::TokenTile;
@@ -35,25 +33,44 @@ struct Layer {
   std::byte* tiles = nullptr;
 };
 
+// The workspace grows with the pairs of a token and an expert. A wave has no more than this many.
+int64_t wave_tokens(const MoeArgs& args) {
+  constexpr int64_t kMostPairs = 8192;
+  return std::min(weights::kWaveTokens, kMostPairs / std::max<int64_t>(top_k_of(args), 1));
+}
+
 // Tokens [first_token, first_token + tokens) of a call.
 struct MoeWave {
   MoeWave(const MoeArgs& given, const cpu::Level& level, int64_t first, int threads, Arena& arena)
       : args(given),
         first_token(first),
-        tokens(std::min(weights::tokens_of(args.x) - first, weights::kWaveTokens)),
+        tokens(std::min(weights::tokens_of(args.x) - first, wave_tokens(args))),
         gate_up{{args.gate_up, args.activations, args.x.dtype, level}},
         down{{args.down, args.activations, args.x.dtype, level}},
         schedule(sizes(), threads, arena),
         shares(schedule.workers(), arena),
         expert_weights(arena.take<float>(schedule.pairs())) {
-    gate_up.tiles = gate_up.product.take_tiles(arena, schedule.pairs());
-    down.tiles = down.product.take_tiles(arena, schedule.pairs());
+    down.tiles = arena.take(down.product.tiles_bytes(schedule.pairs()));
+    // The results take the place of the first tiles, which are no longer needed by then.
+    const int64_t result_bytes =
+        args.expert_ids ? schedule.pairs() * args.down.rows * int64_t{sizeof(float)} : 0;
+    gate_up.tiles =
+        arena.take(std::max(gate_up.product.tiles_bytes(schedule.pairs()), result_bytes));
   }
 
   MoeSizes sizes() const {
-    return {tokens, top_k_of(args), args.down.data.shape[0], args.down.rows, args.down.columns,
-            gate_up.product.matrices().bytes(args.gate_up.rows) + down.product.matrices().bytes(args.down.rows),
+    return {tokens,
+            top_k_of(args),
+            args.down.data.shape[0],
+            args.down.rows,
+            args.down.columns,
+            gate_up.product.matrices().bytes(args.gate_up.rows) +
+                down.product.matrices().bytes(args.down.rows),
             std::min(gate_up.product.most_tile_tokens(), down.product.most_tile_tokens())};
+  }
+
+  float* result_of(int64_t pair) const {
+    return reinterpret_cast<float*>(gate_up.tiles) + pair * args.down.rows;
   }
 
   const MoeArgs& args;
@@ -70,13 +87,10 @@ void group_tokens(MoeWave& wave, const Context& context) {
   const MoeArgs& args = wave.args;
   const int64_t top_k = top_k_of(args);
   wave.schedule.group([&](int64_t source) {
-    return args.expert_ids ? index_at(args.expert_ids, wave.first_token + source / top_k, source % top_k) : 0;
+    return args.expert_ids
+               ? index_at(args.expert_ids, wave.first_token + source / top_k, source % top_k)
+               : 0;
   });
-  if (args.expert_ids) {
-    cpu::fill_table(args.expert_weights.slice(0, wave.first_token, wave.first_token + wave.tokens), wave.schedule.pairs(), wave.expert_weights);
-  } else {
-    std::fill_n(wave.expert_weights, wave.tokens, 1);
-  }
   const int workers = cpu::workers_for(wave.tokens, top_k * args.down.rows * 8, context.threads);
   parallel_for(context, workers, wave.tokens, [&](int /*worker*/, int64_t begin, int64_t end) {
     RowWalk<1> walk({&args.x}, wave.first_token + begin);
@@ -85,127 +99,138 @@ void group_tokens(MoeWave& wave, const Context& context) {
         const int32_t pair = wave.schedule.pair_of(token * top_k + j);
         if (pair == MoeSchedule::kSkipped) continue;
         const ExpertTile& tile = wave.schedule.tile_of(pair);
-        wave.gate_up.product.write_token(wave.gate_up.tile(tile), static_cast<int>(pair - tile.first_pair), args.x, walk.row(0));
+        wave.gate_up.product.write_token(
+            wave.gate_up.tile(tile), static_cast<int>(pair - tile.first_pair), args.x, walk.row(0));
       }
     }
   });
 }
 
-class GateWorker {
- public:
-  GateWorker(const MoeWave& wave, Arena& arena)
-      : wave_(wave),
-        multiplier_(wave.gate_up.product, wave.schedule.most_tile_tokens(), arena),
-        hidden_(arena.take<float>(int64_t{wave.schedule.most_tile_tokens()} * kBlockColumns)) {}
-
-  void run(int64_t number, bool is_last, const InterruptCheck& interrupt) {
-    const Task task = task_of(number);
-    const int tokens = task.tile.size;
-    const float* const sums = multiplier_.multiply(task.strip, is_last ? Strip{} : task_of(number + 1).strip,
-                                                   wave_.gate_up.tile(task.tile), 0, tokens);
-    const double limit = wave_.args.limit;
-    const Product& down = wave_.down.product;
-    down.kernels().gate(sums, sums + task.up_column, tokens, std::isnan(limit) ? kInfinity : static_cast<float>(limit), hidden_);
-    for (int t = 0; t < tokens; ++t) {
-      float* const block = hidden_ + int64_t{t} * kBlockColumns;
-      std::fill(block + task.rows, block + kBlockColumns, 0);
-      down.write_blocks(wave_.down.tile(task.tile), t, task.block, 1, block);
-    }
-    multiplier_.check(interrupt);
-  }
-
- private:
+struct GateWorker {
   struct Task {
-    const ExpertTile& tile;
+    const ExpertTile* tokens;
+    TokenTile tile;
     int64_t block;  // of the hidden values
-    int64_t rows = 0;
-    Strip strip{};
-    int up_column = 0;  // in the strip's sums, which start with the gate's
+    int64_t rows;
+    Strip strip;
+    // Then the gate's panels and up's take turns, so that memory is read in two unbroken streams.
+    bool takes_turns;
+    int up_column;  // in the strip's sums, which start with the gate's
   };
 
-  Task task_of(int64_t number) const {
-    const int64_t strips = wave_.schedule.gate_strips();
-    const int64_t hidden = wave_.args.down.columns;
-    const weights::Matrices& matrices = wave_.gate_up.product.matrices();
-    Task task{wave_.schedule.tiles()[number / strips], number % strips};
+  GateWorker(const MoeWave& given, Arena& arena)
+      : wave(given),
+        multiplier(wave.gate_up.product, wave.schedule.most_tile_tokens(), arena),
+        hidden(arena.take<float>(int64_t{wave.schedule.most_tile_tokens()} * kBlockColumns)) {}
+
+  void describe(int64_t number, Task& task) const {
+    const int64_t width = wave.args.down.columns;
+    const weights::Matrices& matrices = wave.gate_up.product.matrices();
+    task.tokens = &wave.schedule.tiles()[number / wave.schedule.gate_strips()];
+    task.tile = wave.gate_up.tile(*task.tokens);
+    task.block = number % wave.schedule.gate_strips();
     const int64_t first = task.block * kBlockColumns;
-    task.rows = std::min<int64_t>(kBlockColumns, hidden - first);
-    add_rows(task.strip, matrices, task.tile.expert, first, task.rows);
-    task.up_column = add_rows(task.strip, matrices, task.tile.expert, hidden + first, task.rows);
+    task.rows = std::min<int64_t>(kBlockColumns, width - first);
+    task.takes_turns = weights::is_memory_bound(task.tile.size) && width % kBlockColumns == 0;
+    task.strip.count = 0;
+    const int64_t step = task.takes_turns ? kPanelRows : task.rows;
+    for (int64_t row = first; row < first + task.rows; row += step) {
+      add_rows(task.strip, matrices, task.tokens->expert, row, step);
+      const int column = add_rows(task.strip, matrices, task.tokens->expert, width + row, step);
+      if (row == first) task.up_column = column;
+    }
     make_even(task.strip);
-    return task;
   }
 
-  const MoeWave& wave_;
-  weights::Multiplier multiplier_;
-  float* hidden_;
+  void finish(const Task& task, const float* sums) const {
+    const Product& down = wave.down.product;
+    const float limit =
+        std::isnan(wave.args.limit) ? kInfinity : static_cast<float>(wave.args.limit);
+    down.kernels().gate(sums, sums + task.up_column, task.takes_turns ? 2 * kPanelRows : kPanelRows,
+                        task.tile.size, limit, hidden);
+    for (int t = 0; t < task.tile.size; ++t) {
+      float* const block = hidden + int64_t{t} * kBlockColumns;
+      std::fill(block + task.rows, block + kBlockColumns, 0);
+      down.write_blocks(wave.down.tile(*task.tokens), t, task.block, 1, block);
+    }
+  }
+
+  const MoeWave& wave;
+  weights::Multiplier multiplier;
+  float* hidden;
 };
 
-class DownWorker {
- public:
-  DownWorker(const MoeWave& wave, Arena& arena)
-      : wave_(wave),
-        multiplier_(wave.down.product, wave.schedule.most_tile_tokens(), arena),
-        totals_(arena.take<float>(wave.schedule.range_tokens() * kStripRows)) {}
+struct DownWorker {
+  struct Task {
+    int64_t first_pair;
+    TokenTile tile;
+    weights::PlacedStrip strip;
+  };
 
-  void run(int64_t number, bool is_last, const InterruptCheck& interrupt) {
-    const MoeSchedule& schedule = wave_.schedule;
-    const int64_t first_token = number / schedule.down_strips() * schedule.range_tokens();
-    const int64_t tokens = std::min(schedule.range_tokens(), wave_.tokens - first_token);
-    std::fill_n(totals_, tokens * kStripRows, 0);
-    const auto tiles = schedule.tiles();
-    for (size_t i = 0; i < tiles.size(); ++i) {
-      const int first = schedule.first_from(tiles[i], first_token);
-      const int count = schedule.first_from(tiles[i], first_token + tokens) - first;
-      if (count == 0) continue;
-      const bool is_last_expert = tiles[i].expert == tiles.back().expert;
-      const Strip next = !is_last_expert ? strip_of(number, tiles[i + 1]) : is_last ? Strip{} : strip_of(number + 1, tiles[0]);
-      add(multiplier_.multiply(strip_of(number, tiles[i]), next, wave_.down.tile(tiles[i]), first, count),
-          tiles[i].first_pair + first, count, first_token);
-      multiplier_.check(interrupt);
-    }
-    const Tensor& out = wave_.args.out;
-    RowWalk<1> walk({&out}, wave_.first_token + first_token);
-    for (int64_t t = 0; t < tokens; ++t, walk.advance(1)) {
-      wave_.down.product.kernels().store(totals_ + t * kStripRows, nullptr, rows_of(number), out.dtype,
-                                         walk.row(0) + first_row_of(number) * size_of(out.dtype));
-    }
+  DownWorker(const MoeWave& given, Arena& arena)
+      : wave(given),
+        strips(wave.schedule.down_strips()),
+        multiplier(wave.down.product, wave.schedule.most_tile_tokens(), arena) {}
+
+  void describe(int64_t number, Task& task) const {
+    const ExpertTile& tokens = wave.schedule.tiles()[number / strips.count()];
+    task.first_pair = tokens.first_pair;
+    task.tile = wave.down.tile(tokens);
+    task.strip.place(wave.down.product.matrices(), tokens.expert, 0, strips,
+                     number % strips.count(), tokens.size);
   }
 
- private:
-  int64_t first_row_of(int64_t task) const { return task % wave_.schedule.down_strips() * wave_.schedule.down_rows(); }
-  int64_t rows_of(int64_t task) const {
-    return std::min<int64_t>(wave_.schedule.down_rows(), wave_.args.down.rows - first_row_of(task));
+  // A gated MLP has nothing to sum, and its pairs are its tokens.
+  void finish(const Task& task, const float* sums) const {
+    const MoeArgs& args = wave.args;
+    const Tensor to = args.expert_ids ? Tensor(wave.result_of(0), DType::fp32,
+                                               {wave.schedule.pairs(), args.down.rows})
+                                      : args.out;
+    wave.down.product.store(task.strip, sums, task.tile.size, nullptr, to,
+                            task.first_pair + (args.expert_ids ? 0 : wave.first_token));
   }
 
-  Strip strip_of(int64_t task, const ExpertTile& tile) const {
-    Strip strip;
-    add_rows(strip, wave_.down.product.matrices(), tile.expert, first_row_of(task), rows_of(task));
-    make_even(strip);
-    return strip;
-  }
-
-  void add(const float* __restrict sums, int64_t first_pair, int count, int64_t first_token) const {
-    const auto top_k = static_cast<int32_t>(top_k_of(wave_.args));
-    for (int t = 0; t < count; ++t, sums += kSumsPitch) {
-      const int32_t source = wave_.schedule.source_of(first_pair + t);
-      const float weight = wave_.expert_weights[source];
-      float* const total = totals_ + (source / top_k - first_token) * kStripRows;
-      for (int row = 0; row < kStripRows; ++row) total[row] += weight * sums[row];
-    }
-  }
-
-  const MoeWave& wave_;
-  weights::Multiplier multiplier_;
-  float* totals_;  // [a range's tokens][kStripRows]
+  const MoeWave& wave;
+  weights::Strips strips;
+  weights::Multiplier multiplier;
 };
 
 template <class Worker>
-void run_tasks(MoeWave& wave, const Arena& arena, const Context& context, int workers) {
-  const InterruptCheck interrupt;
-  cpu::parallel_with<Worker>(wave, arena, context, workers, workers, [&](Worker& worker, int64_t number, int64_t /*end*/) {
-    wave.shares.work(static_cast<int>(number), [&](int64_t task, bool is_last) { worker.run(task, is_last, interrupt); });
-  });
+void multiply_tiles(MoeWave& wave, int64_t strips, const Arena& arena, const Context& context) {
+  wave.shares.deal(wave.schedule.workers(),
+                   [&](int worker) { return wave.schedule.share_start(strips, worker); });
+  weights::run_tasks<Worker>(wave, wave.shares, arena, context);
+}
+
+void sum_results(const MoeWave& wave, const Context& context) {
+  constexpr int64_t kSpan = 1024;
+  const MoeArgs& args = wave.args;
+  const int64_t top_k = top_k_of(args);
+  const int64_t spans = ceil_div(args.down.rows, kSpan);
+  cpu::fill_table(args.expert_weights.slice(0, wave.first_token, wave.first_token + wave.tokens),
+                  wave.schedule.pairs(), wave.expert_weights);
+  const int workers = cpu::workers_for(wave.tokens * spans, top_k * kSpan * int64_t{sizeof(float)},
+                                       context.threads);
+  parallel_for(context, workers, wave.tokens * spans,
+               [&](int /*worker*/, int64_t begin, int64_t end) {
+                 for (int64_t item = begin; item < end; ++item) {
+                   const int64_t token = item / spans;
+                   const int64_t first = item % spans * kSpan;
+                   const int64_t count = std::min(kSpan, args.down.rows - first);
+                   std::array<float, kSpan> total{};
+                   for (int64_t source = token * top_k; source < (token + 1) * top_k; ++source) {
+                     const int32_t pair = wave.schedule.pair_of(source);
+                     if (pair == MoeSchedule::kSkipped) continue;
+                     const float* const result = wave.result_of(pair) + first;
+                     const float weight = wave.expert_weights[source];
+                     for (int64_t d = 0; d < count; ++d) total[d] += weight * result[d];
+                   }
+                   std::byte* const row = static_cast<std::byte*>(args.out.data) +
+                                          (wave.first_token + token) * byte_stride(args.out, -2);
+                   wave.down.product.kernels().store(total.data(), nullptr, count, args.out.dtype,
+                                                     row + first * size_of(args.out.dtype));
+                 }
+               });
 }
 
 }  // namespace
@@ -214,28 +239,24 @@ size_t cpu_workspace(const MoeArgs& args, const Context& context) {
   const auto bytes_from = [&](int64_t first_token) {
     Arena arena;
     const MoeWave wave(args, cpu::active_level(), first_token, context.threads, arena);
-    return arena.size() + wave.schedule.workers() * std::max(cpu::bytes_of<GateWorker>(wave), cpu::bytes_of<DownWorker>(wave));
+    return arena.size() + wave.schedule.workers() * std::max(cpu::bytes_of<GateWorker>(wave),
+                                                             cpu::bytes_of<DownWorker>(wave));
   };
   // A last wave that is shorter may be cut differently.
-  const int64_t last = weights::tokens_of(args.x) / weights::kWaveTokens * weights::kWaveTokens;
+  const int64_t last = weights::tokens_of(args.x) / wave_tokens(args) * wave_tokens(args);
   return last == 0 ? bytes_from(0) : std::max(bytes_from(0), bytes_from(last));
 }
 
 void run_on_cpu(const MoeArgs& args, const Context& context) {
   if (args.out.elements() == 0) return;
   const cpu::Level& level = cpu::active_level();
-  for (int64_t first = 0; first < weights::tokens_of(args.x); first += weights::kWaveTokens) {
+  for (int64_t first = 0; first < weights::tokens_of(args.x); first += wave_tokens(args)) {
     Arena arena(context.workspace);
     MoeWave wave(args, level, first, context.threads, arena);
-    const MoeSchedule& schedule = wave.schedule;
     group_tokens(wave, context);
-
-    wave.shares.deal(schedule.workers(), [&](int worker) { return schedule.gate_share_start(worker); });
-    run_tasks<GateWorker>(wave, arena, context, schedule.workers());
-
-    const int workers = workers_with(1, schedule.down_tasks(), schedule.workers());
-    wave.shares.deal(workers, [&](int worker) { return cpu::even_share_start(schedule.down_tasks(), workers, worker); });
-    run_tasks<DownWorker>(wave, arena, context, workers);
+    multiply_tiles<GateWorker>(wave, wave.schedule.gate_strips(), arena, context);
+    multiply_tiles<DownWorker>(wave, wave.schedule.down_strips().count(), arena, context);
+    if (args.expert_ids) sum_results(wave, context);
   }
 }
 

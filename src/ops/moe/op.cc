@@ -15,7 +15,12 @@ constexpr int64_t kMostTopK = 1024;
 
 const MoeArgs& as_moe(const MoeArgs& args) { return args; }
 MoeArgs as_moe(const GatedMlpArgs& args) {
-  return {.x = args.x, .gate_up = args.gate_up, .down = args.down, .activations = args.activations, .limit = args.limit, .out = args.out};
+  return {.x = args.x,
+          .gate_up = args.gate_up,
+          .down = args.down,
+          .activations = args.activations,
+          .limit = args.limit,
+          .out = args.out};
 }
 
 void check_mlp(const MoeArgs& args) {
@@ -23,11 +28,15 @@ void check_mlp(const MoeArgs& args) {
   check_one("gate_up", args.gate_up);
   check_one("down", args.down);
   weights::check_width(args.x, "gate_up", args.gate_up);
-  require(args.gate_up.rows % 2 == 0, "gate_up", "an even number of rows: the gate's, then as many more", args.gate_up.rows);
+  require(args.gate_up.rows % 2 == 0, "gate_up",
+          "an even number of rows: the gate's, then as many more", args.gate_up.rows);
   const Dims expected = {args.gate_up.data.shape[0], args.gate_up.columns, args.gate_up.rows / 2};
   const Dims got = {args.down.data.shape[0], args.down.rows, args.down.columns};
-  if (got != expected) refuse(ErrorKind::value, "down", text("[E, D, I] = ", expected, ", to match gate_up"), text(got));
-  require(std::isnan(args.limit) || args.limit > 0, "limit", "a positive number, or none", args.limit);
+  if (got != expected)
+    refuse(ErrorKind::value, "down", text("[E, D, I] = ", expected, ", to match gate_up"),
+           text(got));
+  require(std::isnan(args.limit) || args.limit > 0, "limit", "a positive number, or none",
+          args.limit);
 }
 
 void check_moe(const MoeArgs& args) {
@@ -42,17 +51,21 @@ void check_moe(const MoeArgs& args) {
 void check_expert_ids(const MoeArgs& args) {
   const int64_t experts = args.gate_up.data.shape[0];
   for_each_index(args.expert_ids, [&](int64_t id) {
-    if (id >= experts) refuse(ErrorKind::index, "expert_ids", text("ids below ", experts), text(id));
+    if (id >= experts)
+      refuse(ErrorKind::index, "expert_ids", text("ids below ", experts), text(id));
   });
 }
 
 Row expert_of(const MoeArgs& args, int64_t expert, const Row& x) {
-  const Row both = weights::product(weights::Matrices(args.gate_up), expert, 0, args.gate_up.rows, x, args.activations);
+  const Row both = weights::product(weights::Matrices(args.gate_up), expert, 0, args.gate_up.rows,
+                                    x, args.activations);
   const double limit = std::isnan(args.limit) ? kWideInfinity : args.limit;
   Row hidden(args.down.columns);
   for (size_t i = 0; i < hidden.size(); ++i)
-    hidden[i] = activated(Activation::silu, std::min(both[i], limit)) * std::clamp(both[hidden.size() + i], -limit, limit);
-  return weights::product(weights::Matrices(args.down), expert, 0, args.down.rows, hidden, args.activations);
+    hidden[i] = activated(Activation::silu, std::min(both[i], limit)) *
+                std::clamp(both[hidden.size() + i], -limit, limit);
+  return weights::product(weights::Matrices(args.down), expert, 0, args.down.rows, hidden,
+                          args.activations);
 }
 
 void moe_reference(const MoeArgs& args) {
@@ -73,9 +86,12 @@ void moe_reference(const MoeArgs& args) {
 // As if the tokens were spread over as many experts as they can be.
 Cost moe_cost(const MoeArgs& args) {
   const int64_t pairs = weights::tokens_of(args.x) * top_k_of(args);
-  const int64_t expert_bytes = weights::Matrices(args.gate_up).bytes(args.gate_up.rows) + weights::Matrices(args.down).bytes(args.down.rows);
-  return {.operations = 6 * static_cast<double>(pairs) * static_cast<double>(args.down.rows * args.down.columns),
-          .bytes = static_cast<double>(std::min(pairs, args.down.data.shape[0]) * expert_bytes + 2 * args.x.elements() * size_of(args.x.dtype)),
+  const int64_t expert_bytes = weights::Matrices(args.gate_up).bytes(args.gate_up.rows) +
+                               weights::Matrices(args.down).bytes(args.down.rows);
+  return {.operations = 6 * static_cast<double>(pairs) *
+                        static_cast<double>(args.down.rows * args.down.columns),
+          .bytes = static_cast<double>(std::min(pairs, args.down.data.shape[0]) * expert_bytes +
+                                       2 * args.x.elements() * size_of(args.x.dtype)),
           .in_bf16 = args.x.dtype == DType::bf16};
 }
 
@@ -95,8 +111,11 @@ Declaration with_experts_kernels(Schema<Args>& schema) {
   schema.cost([](const Args& args) { return moe_cost(as_moe(args)); });
   schema.reference([](const Args& args) { moe_reference(as_moe(args)); });
   schema.kernel(
-      DeviceType::cpu, [](const Args& args, const Context& context) { run_on_cpu(as_moe(args), context); },
-      [](const Args& args, const Context& context) { return cpu_workspace(as_moe(args), context); });
+      DeviceType::cpu,
+      [](const Args& args, const Context& context) { run_on_cpu(as_moe(args), context); },
+      [](const Args& args, const Context& context) {
+        return cpu_workspace(as_moe(args), context);
+      });
   return schema.finish();
 }
 
@@ -122,4 +141,6 @@ Declaration declare_gated_mlp() {
 }  // namespace latentops::ops::moe
 
 void latentops::moe(const MoeArgs& args, const Context& context) { run_builtin(args, context); }
-void latentops::gated_mlp(const GatedMlpArgs& args, const Context& context) { run_builtin(args, context); }
+void latentops::gated_mlp(const GatedMlpArgs& args, const Context& context) {
+  run_builtin(args, context);
+}

@@ -11,6 +11,8 @@ Declaration declare_gated_mlp();
 size_t cpu_workspace(const MoeArgs& args, const Context& context);
 void run_on_cpu(const MoeArgs& args, const Context& context);
 
-inline int64_t top_k_of(const MoeArgs& args) { return args.expert_ids ? args.expert_ids.shape[1] : 1; }
+inline int64_t top_k_of(const MoeArgs& args) {
+  return args.expert_ids ? args.expert_ids.shape[1] : 1;
+}
 
 }  // namespace latentops::ops::moe

@@ -39,24 +39,13 @@ class MoeSchedule {
   MoeSchedule(const MoeSizes& sizes, int threads, Arena& arena)
       : sizes_(sizes),
         active_(std::max<int64_t>(std::min(pairs(), sizes.experts), 1)),
-        workers_(weights::workers_for_product(active_ * sizes.expert_bytes, pairs() / active_, threads)),
+        workers_(
+            weights::workers_for_product(active_ * sizes.expert_bytes, pairs() / active_, threads)),
         tile_limit_(weights::tile_limit(pairs(), gate_strips(), workers_, sizes.most_tile_tokens)),
         ends_(arena.take<int32_t>(sizes.experts)),
         tiles_(arena.take<ExpertTile>(active_ + pairs() / tile_limit_)),
-        sources_(arena.take<int32_t>(pairs())),
         pairs_(arena.take<int32_t>(pairs())),
-        tile_of_(arena.take<int32_t>(pairs())) {
-    // A range of tokens should be long enough to fill each expert's tile, and no longer, so that
-    // their hidden values stay in cache while the strips pass.
-    const int64_t to_fill = ceil_div(sizes.most_tile_tokens * sizes.experts, std::max<int64_t>(sizes.top_k, 1));
-    int64_t ranges = ceil_div(sizes.tokens, std::max<int64_t>(to_fill, 1));
-    down_rows_ = weights::strip_rows(sizes.width, ranges, workers_);
-    if (workers_ > 1) {
-      const int64_t wanted = ceil_div(weights::kTasksPerWorker * workers_, std::max<int64_t>(down_strips(), 1));
-      ranges = std::max(ranges, std::min(wanted, pairs() / active_ / kFewestInRange));
-    }
-    range_tokens_ = std::max<int64_t>(ceil_div(sizes.tokens, std::max<int64_t>(ranges, 1)), 1);
-  }
+        tile_of_(arena.take<int32_t>(pairs())) {}
 
   // A counting sort. expert_of(token * top_k + j) is negative for a pair to skip.
   template <class ExpertOf>
@@ -74,7 +63,6 @@ class MoeSchedule {
     for (int32_t source = 0; source < pairs(); ++source) {
       const int64_t expert = expert_of(source);
       pairs_[source] = expert < 0 ? kSkipped : ends_[expert]++;
-      if (expert >= 0) sources_[pairs_[source]] = source;
     }
   }
 
@@ -85,43 +73,31 @@ class MoeSchedule {
 
   // A source is token * top_k + j.
   int32_t pair_of(int64_t source) const { return pairs_[source]; }
-  int32_t source_of(int64_t pair) const { return sources_[pair]; }
   const ExpertTile& tile_of(int64_t pair) const { return tiles_[tile_of_[pair]]; }
 
-  // A task of the first product is a tile, by one block of the gate's rows and the same of up's.
+  // In both products, task t * strips + s is tile t by strip s. A strip of the first is one block
+  // of the gate's rows and the same of up's.
   int64_t gate_strips() const { return ceil_div(sizes_.hidden, weights::kBlockColumns); }
-  int64_t gate_tasks() const { return std::ssize(tiles()) * gate_strips(); }
-  // Shares have equal costs, so a busy expert is spread over many workers.
-  int64_t gate_share_start(int worker) const {
-    if (tiles().empty() || worker == workers_) return gate_tasks();
+  weights::Strips down_strips() const { return {sizes_.width, std::ssize(tiles()), workers_}; }
+
+  // The first task of a worker's share. Shares cost the same, so a busy expert goes to many
+  // workers.
+  int64_t share_start(int64_t strips, int worker) const {
+    if (tiles().empty() || worker == workers_ || strips == 0) return std::ssize(tiles()) * strips;
     const auto cost_before = [&](const ExpertTile& tile) {
-      return (tile.first_pair + (&tile - tiles_) * kTileCost) * gate_strips();
+      return (tile.first_pair + (&tile - tiles_) * kTileCost) * strips;
     };
     const ExpertTile& last = tiles().back();
-    const int64_t before = (cost_before(last) + (last.size + kTileCost) * gate_strips()) * worker / workers_;
+    const int64_t before =
+        (cost_before(last) + (last.size + kTileCost) * strips) * worker / workers_;
     const ExpertTile& tile = *(std::ranges::upper_bound(tiles(), before, {}, cost_before) - 1);
-    return (&tile - tiles_) * gate_strips() + (before - cost_before(tile)) / (tile.size + kTileCost);
-  }
-
-  // A task of the second is a range of tokens by a strip of rows, over all their experts in order.
-  // So a result is summed by one thread, in an order that depends only on its token's own ids.
-  int down_rows() const { return down_rows_; }
-  int64_t down_strips() const { return ceil_div(sizes_.width, down_rows_); }
-  int64_t range_tokens() const { return range_tokens_; }
-  int64_t down_tasks() const { return ceil_div(sizes_.tokens, range_tokens_) * down_strips(); }
-  // The first pair of a tile whose token is no lower than this.
-  int first_from(const ExpertTile& tile, int64_t token) const {
-    const int32_t* const first = sources_ + tile.first_pair;
-    return static_cast<int>(std::lower_bound(first, first + tile.size, token * sizes_.top_k) - first);
+    return (&tile - tiles_) * strips + (before - cost_before(tile)) / (tile.size + kTileCost);
   }
 
   // Reading a tile's weights takes about as long as multiplying them by this many tokens.
   static constexpr int kTileCost = 4;
 
  private:
-  // Each range of tokens reads the weights again, which so many tokens of an expert pay for.
-  static constexpr int64_t kFewestInRange = 8;
-
   void add_tiles(int64_t expert, int64_t first_pair, int64_t batch) {
     const int size = weights::tile_size(batch, tile_limit_);
     for (int64_t done = 0; done < batch; done += size) {
@@ -135,12 +111,9 @@ class MoeSchedule {
   int64_t active_;  // the most experts that can have a token
   int workers_;
   int tile_limit_;
-  int down_rows_ = 0;
-  int64_t range_tokens_ = 0;
   int32_t* ends_;  // of each expert's pairs
   ExpertTile* tiles_;
   size_t tile_count_ = 0;
-  int32_t* sources_;
   int32_t* pairs_;
   int32_t* tile_of_;
 };

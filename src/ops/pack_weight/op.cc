@@ -14,25 +14,18 @@ using weights::Format;
 using weights::format_of;
 using weights::Source;
 
-bool is_made_from_floats(const Format& format) {
-  return format.scales == weights::Scales::none || format.name == "q8_0" || format.name == "q4_0";
-}
-bool is_made_from_blocks(const Format& format) { return format.gguf_bytes > 0; }
-bool is_made_from_scaled(const Format& format) {
-  return format.name == "mxfp4" || (format.scales != weights::Scales::none && format.gguf_bytes == 0);
-}
-
-std::vector<Choice> formats_where(bool (*is_made)(const Format&)) {
+std::vector<Choice> formats_where(bool (Format::*is_made)() const) {
   std::vector<Choice> choices;
   for (const Choice& choice : weights::kFormatChoices) {
-    if (is_made(weights::kFormats.at(choice.value))) choices.push_back(choice);
+    if ((weights::kFormats.at(choice.value).*is_made)()) choices.push_back(choice);
   }
   return choices;
 }
 
 // With an axis of experts.
 Tensor as_matrices(std::string_view name, Tensor tensor) {
-  require(tensor.rank() == 2 || tensor.rank() == 3, name, "2 axes, or 3 with experts first", tensor.shape);
+  require(tensor.rank() == 2 || tensor.rank() == 3, name, "2 axes, or 3 with experts first",
+          tensor.shape);
   if (tensor.rank() == 3) return tensor;
   tensor.shape = {1, tensor.shape[0], tensor.shape[1]};
   tensor.strides = {0, tensor.strides[0], tensor.strides[1]};
@@ -41,7 +34,8 @@ Tensor as_matrices(std::string_view name, Tensor tensor) {
 
 Tensor with_dense_rows(std::string_view name, const Tensor& tensor) {
   const Tensor matrices = as_matrices(name, tensor);
-  require(tensor.shape[-1] <= 1 || tensor.strides[-1] == 1 || tensor.elements() == 0, name, "a dense last axis", tensor.strides);
+  require(tensor.shape[-1] <= 1 || tensor.strides[-1] == 1 || tensor.elements() == 0, name,
+          "a dense last axis", tensor.strides);
   return matrices;
 }
 
@@ -50,7 +44,8 @@ struct Packing {
   Packing(std::string_view name, const Source& given, WeightFormat format, int64_t width)
       : source(given),
         columns(width),
-        shape(weights::packed_shape(name, format_of(format), given.values.shape[0], given.values.shape[1], width)) {}
+        shape(weights::packed_shape(name, format_of(format), given.values.shape[0],
+                                    given.values.shape[1], width)) {}
 
   Source source;
   int64_t columns;
@@ -70,7 +65,10 @@ Packing packing_of(const PackBlocksArgs& args) {
            text("rows of whole ", format.name, " blocks, of ", format.gguf_bytes, " bytes each"),
            text("rows of ", blocks.shape[2], " bytes"));
   }
-  return {"blocks", {Source::Kind::gguf, blocks}, args.format, blocks.shape[2] / format.gguf_bytes * format.column_step()};
+  return {"blocks",
+          {Source::Kind::gguf, blocks},
+          args.format,
+          blocks.shape[2] / format.gguf_bytes * format.column_step()};
 }
 
 void check_scaled_types(const PackScaledArgs& args) {
@@ -85,7 +83,9 @@ void check_scaled_types(const PackScaledArgs& args) {
   } else {
     check_type("values", args.values, DType::int32);
     check_type("scales", args.scales,
-               scales == Scales::bf16 ? DType::bf16 : scales == Scales::fp16 ? DType::fp16 : DType::fp32);
+               scales == Scales::bf16   ? DType::bf16
+               : scales == Scales::fp16 ? DType::fp16
+                                        : DType::fp32);
   }
 }
 
@@ -104,7 +104,7 @@ Packing packing_of(const PackScaledArgs& args) {
 }
 
 template <class Args>
-Declaration with_packing(Schema<Args>& schema, bool (*is_made)(const Format&)) {
+Declaration with_packing(Schema<Args>& schema, bool (Format::*is_made)() const) {
   schema.option("format", schema.args.format, formats_where(is_made));
   const auto axis = [&](int number) {
     return schema.computed([number](const Args& args) { return packing_of(args).shape[number]; });
@@ -113,7 +113,9 @@ Declaration with_packing(Schema<Args>& schema, bool (*is_made)(const Format&)) {
   schema.check([](const Args& args) { packing_of(args); });
   schema.kernel(DeviceType::cpu, [](const Args& args, const Context& context) {
     const Packing packing = packing_of(args);
-    weights::pack(packing.source, {args.out, args.format, packing.source.values.shape[1], packing.columns}, context);
+    weights::pack(packing.source,
+                  {args.out, args.format, packing.source.values.shape[1], packing.columns},
+                  context);
   });
   return schema.finish();
 }
@@ -123,36 +125,40 @@ Declaration with_packing(Schema<Args>& schema, bool (*is_made)(const Format&)) {
 Declaration declare() {
   Schema<PackWeightArgs> schema;
   schema.input("weight", schema.args.weight, kFloatTypes);
-  return with_packing(schema, is_made_from_floats);
+  return with_packing(schema, &Format::is_made_from_floats);
 }
 
 Declaration declare_from_blocks() {
   Schema<PackBlocksArgs> schema;
   schema.input("blocks", schema.args.blocks, {DType::uint8});
-  return with_packing(schema, is_made_from_blocks);
+  return with_packing(schema, &Format::is_made_from_blocks);
 }
 
 Declaration declare_from_scaled() {
   Schema<PackScaledArgs> schema;
-  schema.input("values", schema.args.values, {DType::int32, DType::uint8, DType::int8, DType::fp8_e4m3fn});
+  schema.input("values", schema.args.values,
+               {DType::int32, DType::uint8, DType::int8, DType::fp8_e4m3fn});
   schema.input("scales", schema.args.scales, {DType::fp16, DType::bf16, DType::fp32, DType::uint8});
-  return with_packing(schema, is_made_from_scaled);
+  return with_packing(schema, &Format::is_made_from_scaled);
 }
 
 Declaration declare_unpack() {
   using Args = UnpackWeightArgs;
   Schema<Args> schema;
   weights::declare_weight(schema, "weight", schema.args.weight);
-  schema.output("out", schema.args.out, DType::fp32,
-                {schema.axis(schema.args.weight.data, 0),
-                 schema.computed_from_widths([](const Args& args) { return args.weight.rows; }),
-                 schema.computed_from_widths([](const Args& args) { return args.weight.columns; })});
+  schema.output(
+      "out", schema.args.out, DType::fp32,
+      {schema.axis(schema.args.weight.data, 0),
+       schema.computed_from_widths([](const Args& args) { return args.weight.rows; }),
+       schema.computed_from_widths([](const Args& args) { return args.weight.columns; })});
   schema.check([](const Args& args) { weights::check_weight("weight", args.weight); });
   schema.reference([](const Args& args) {
     const weights::Matrices matrices(args.weight);
     for (int64_t i = 0; i < args.out.elements(); ++i) {
       const int64_t row = i / matrices.columns;
-      write_value(args.out, i, weights::value_at(matrices, row / matrices.rows, row % matrices.rows, i % matrices.columns));
+      write_value(args.out, i,
+                  weights::value_at(matrices, row / matrices.rows, row % matrices.rows,
+                                    i % matrices.columns));
     }
   });
   schema.kernel(DeviceType::cpu, [](const Args& args, const Context& context) {
@@ -163,7 +169,15 @@ Declaration declare_unpack() {
 
 }  // namespace latentops::ops::pack_weight
 
-void latentops::pack_weight(const PackWeightArgs& args, const Context& context) { run_builtin(args, context); }
-void latentops::pack_blocks(const PackBlocksArgs& args, const Context& context) { run_builtin(args, context); }
-void latentops::pack_scaled(const PackScaledArgs& args, const Context& context) { run_builtin(args, context); }
-void latentops::unpack_weight(const UnpackWeightArgs& args, const Context& context) { run_builtin(args, context); }
+void latentops::pack_weight(const PackWeightArgs& args, const Context& context) {
+  run_builtin(args, context);
+}
+void latentops::pack_blocks(const PackBlocksArgs& args, const Context& context) {
+  run_builtin(args, context);
+}
+void latentops::pack_scaled(const PackScaledArgs& args, const Context& context) {
+  run_builtin(args, context);
+}
+void latentops::unpack_weight(const UnpackWeightArgs& args, const Context& context) {
+  run_builtin(args, context);
+}

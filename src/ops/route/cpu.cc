@@ -1,5 +1,5 @@
-// Scalar code: it takes a thousandth of the time of the experts that it chooses. Scores are computed
-// in float64 and rounded to fp32, so every instruction set chooses alike.
+// Scalar code: it takes a thousandth of the time of the experts that it chooses. Scores are
+// computed in float64 and rounded to fp32, so every instruction set chooses alike.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -13,8 +13,8 @@
 namespace latentops::ops::route {
 namespace {
 
-// A score and a number in one integer. The better is the larger: NaN first, as in torch.topk, and of
-// equal scores the lower number.
+// A score and a number in one integer. The better is the larger: NaN first, as in torch.topk, and
+// of equal scores the lower number.
 using Ranked = uint64_t;
 
 Ranked ranked(float score, int64_t number) {
@@ -54,11 +54,15 @@ class Router {
  private:
   void score() const {
     const auto map = [&](auto function) {
-      for (float& value : std::span(scores_, experts_)) value = static_cast<float>(function(double{value}));
+      for (float& value : std::span(scores_, experts_))
+        value = static_cast<float>(function(double{value}));
     };
-    if (args_.scoring == RouterScoring::sigmoid) return map([](double x) { return 1 / (1 + std::exp(-x)); });
+    if (args_.scoring == RouterScoring::sigmoid)
+      return map([](double x) { return 1 / (1 + std::exp(-x)); });
     if (args_.scoring == RouterScoring::sqrt_softplus)
-      return map([](double x) { return std::sqrt(std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x)))); });
+      return map([](double x) {
+        return std::sqrt(std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))));
+      });
     const double largest = *std::max_element(scores_, scores_ + experts_);
     double sum = 0;
     map([&](double x) {
@@ -84,10 +88,13 @@ class Router {
     for (int64_t group = 0; is_limited && group < args_.groups; ++group) {
       list(group, size, candidates_);
       sort_best_first(candidates_, size, summed);
-      groups_[group] = ranked(biased(number_of(candidates_[0])) + (summed == 2 ? biased(number_of(candidates_[1])) : 0), group);
+      groups_[group] = ranked(
+          biased(number_of(candidates_[0])) + (summed == 2 ? biased(number_of(candidates_[1])) : 0),
+          group);
     }
     if (is_limited) sort_best_first(groups_, args_.groups, args_.top_groups);
-    for (int64_t i = 0; i < args_.top_groups; ++i) list(is_limited ? number_of(groups_[i]) : i, size, candidates_ + i * size);
+    for (int64_t i = 0; i < args_.top_groups; ++i)
+      list(is_limited ? number_of(groups_[i]) : i, size, candidates_ + i * size);
     sort_best_first(candidates_, args_.top_groups * size, args_.top_k);
   }
 
@@ -95,7 +102,8 @@ class Router {
     double sum = 1e-20;  // as transformers adds
     for (int64_t j = 0; j < args_.top_k; ++j) sum += scores_[ids[j] = number_of(candidates_[j])];
     const double factor = args_.normalize ? args_.scale / sum : args_.scale;
-    for (int64_t j = 0; j < args_.top_k; ++j) weights[j] = static_cast<float>(scores_[number_of(candidates_[j])] * factor);
+    for (int64_t j = 0; j < args_.top_k; ++j)
+      weights[j] = static_cast<float>(scores_[number_of(candidates_[j])] * factor);
   }
 
   const RouteArgs& args_;
@@ -108,7 +116,8 @@ class Router {
 
 int routers_for(const RouteArgs& args, const Context& context) {
   constexpr int64_t kLeastScores = 2048;  // about 20 us
-  return workers_with(kLeastScores / args.logits.shape[-1], weights::tokens_of(args.logits), context.threads);
+  return workers_with(kLeastScores / args.logits.shape[-1], weights::tokens_of(args.logits),
+                      context.threads);
 }
 
 }  // namespace
@@ -118,8 +127,10 @@ size_t cpu_workspace(const RouteArgs& args, const Context& context) {
 }
 
 void run_on_cpu(const RouteArgs& args, const Context& context) {
-  cpu::parallel_with<Router>(args, Arena(context.workspace), context, routers_for(args, context), weights::tokens_of(args.logits),
-                             [](Router& router, int64_t begin, int64_t end) { router.run(begin, end); });
+  cpu::parallel_with<Router>(
+      args, Arena(context.workspace), context, routers_for(args, context),
+      weights::tokens_of(args.logits),
+      [](Router& router, int64_t begin, int64_t end) { router.run(begin, end); });
 }
 
 }  // namespace latentops::ops::route

@@ -8,23 +8,27 @@
 namespace latentops::ops::route {
 namespace {
 
-constexpr std::array<Choice, 3> kScorings = {{{"softmax", 0}, {"sigmoid", 1}, {"sqrt_softplus", 2}}};
+constexpr std::array<Choice, 3> kScorings = {
+    {{"softmax", 0}, {"sigmoid", 1}, {"sqrt_softplus", 2}}};
 constexpr std::array<Choice, 2> kGroupScores = {{{"top2", 0}, {"max", 1}}};
 
 void check_within(std::string_view name, int64_t value, int64_t most, std::string_view what) {
-  if (value < 1 || value > most) refuse(ErrorKind::value, name, text("1 to ", most, ", ", what), text(value));
+  if (value < 1 || value > most)
+    refuse(ErrorKind::value, name, text("1 to ", most, ", ", what), text(value));
 }
 
 void check_route(const RouteArgs& args) {
   const Tensor& logits = args.logits;
-  require(logits.rank() > 0 && logits.shape[-1] > 0 && logits.shape[-1] <= weights::kMostExperts, "logits",
-          "a last axis of 1 to 65536 experts", logits.shape);
+  require(logits.rank() > 0 && logits.shape[-1] > 0 && logits.shape[-1] <= weights::kMostExperts,
+          "logits", "a last axis of 1 to 65536 experts", logits.shape);
   const int64_t experts = logits.shape[-1];
   if (args.bias) check_shape("bias", args.bias, {experts});
   if (args.groups < 1 || experts % args.groups != 0)
-    refuse(ErrorKind::value, "groups", text("a divisor of the ", experts, " experts"), text(args.groups));
+    refuse(ErrorKind::value, "groups", text("a divisor of the ", experts, " experts"),
+           text(args.groups));
   check_within("top_groups", args.top_groups, args.groups, "the number of groups");
-  check_within("top_k", args.top_k, experts / args.groups * args.top_groups, "the experts that it chooses from");
+  check_within("top_k", args.top_k, experts / args.groups * args.top_groups,
+               "the experts that it chooses from");
   require(std::isfinite(args.scale), "scale", "a finite number", args.scale);
 }
 
@@ -44,8 +48,10 @@ Declaration declare() {
   schema.option("normalize", args.normalize);
   schema.option("scale", args.scale);
   const auto top_k = schema.computed_from_widths([](const Args& given) { return given.top_k; });
-  schema.output("expert_ids", args.expert_ids, DType::int64, {schema.all_but_last_axis(args.logits), top_k});
-  schema.output("expert_weights", args.expert_weights, DType::fp32, {schema.all_but_last_axis(args.logits), top_k});
+  schema.output("expert_ids", args.expert_ids, DType::int64,
+                {schema.all_but_last_axis(args.logits), top_k});
+  schema.output("expert_weights", args.expert_weights, DType::fp32,
+                {schema.all_but_last_axis(args.logits), top_k});
   schema.check(check_route);
   schema.cost([](const Args& given) { return for_each_value(given.logits, 20); });
   schema.kernel(DeviceType::cpu, run_on_cpu, cpu_workspace);

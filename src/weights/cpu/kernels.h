@@ -46,9 +46,9 @@ struct StripJob {
   PanelLayout layout;
   const Strip& strip;
   const Strip& next;  // Its start is prefetched as `strip` ends. It may be empty.
-  // RoundedBlock [blocks][x_stride] for an integer kernel, and otherwise fp32 [tokens][x_stride].
+  // RoundedBlock [blocks][tokens] for an integer kernel, and otherwise rows that are x_bytes apart.
   const void* x;
-  int64_t x_stride;
+  int64_t x_bytes;
   int tokens;
   float* sums;
 };
@@ -74,6 +74,8 @@ struct DecodeJob {
   int64_t blocks;
   float* to;
   int64_t pitch;
+  int64_t ahead = 0;  // Unless it is 0, each block prefetches the one so many bytes after it.
+  const float* x = nullptr;  // for add_rows: a value for each row
 };
 using DecodePanel = void (*)(const DecodeJob& job);
 
@@ -82,16 +84,21 @@ struct Kernels {
   std::span<const IntegerKernel> integer;
   // In a bf16 set it decodes to bf16, and otherwise to fp32.
   DecodePanel (*decode)(const Format& format) = nullptr;
+  // For a few tokens and a float format. In a bf16 set x is bf16, and the format bf16 or fp8_block.
+  MultiplyStrip (*stream)(const Format& format) = nullptr;
 
   // The rest are null in a bf16 set.
 
-  // For a few tokens and a float format. It widens the weights in registers.
-  MultiplyStrip (*stream)(const Format& format) = nullptr;
+  // These two multiply x by a weight's transpose. The first adds each row times its x to `to`,
+  // which has a vector for each column. The second sums the lanes of such vectors, and clears them.
+  DecodePanel (*add_rows)(const Format& format) = nullptr;
+  void (*take_lane_sums)(float* vectors, int64_t count, float* to) = nullptr;
   // Block b goes to to[b * stride].
   void (*round)(const float* x, int64_t blocks, Coding coding, RoundedBlock* to,
                 int64_t stride) = nullptr;
-  // hidden[token][32] = silu(gate) * up, from 32 columns of the sums for each.
-  void (*gate)(const float* gate, const float* up, int tokens, float limit, float* hidden) = nullptr;
+  // hidden[token][32] = silu(gate) * up. Each is 16 columns of the sums, and 16 more `half` after.
+  void (*gate)(const float* gate, const float* up, int64_t half, int tokens, float limit,
+               float* hidden) = nullptr;
   // to = sums + bias, in `type`. The bias may be null.
   void (*store)(const float* sums, const float* bias, int64_t count, DType type,
                 std::byte* to) = nullptr;

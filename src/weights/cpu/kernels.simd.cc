@@ -6,6 +6,7 @@
 
 #if defined(LATENTOPS_ISA_AVX512_BF16)
 #include "weights/cpu/simd/amx.h"
+#include "weights/cpu/simd/stream.h"
 #elif !defined(LATENTOPS_ISA_NEON_BF16)
 #include "weights/cpu/simd/activations.h"
 #include "weights/cpu/simd/integer.h"
@@ -43,9 +44,13 @@ const weights::Kernels& compiled<weights::Kernels, Isa::LATENTOPS_ISA_NAME>() {
   namespace isa = LATENTOPS_ISA_NAME;
   static constexpr weights::Kernels kKernels = {
       .integer = isa::kIntegerKernels,
-      .decode = isa::pick_panel_decoder,
-#if !defined(LATENTOPS_BF16_PRODUCTS)
+      .decode = isa::pick_panel_decoder<isa::StoringSink>,
+#if !defined(LATENTOPS_ISA_NEON_BF16)
       .stream = isa::pick_stream_product,
+#endif
+#if !defined(LATENTOPS_BF16_PRODUCTS)
+      .add_rows = isa::pick_panel_decoder<isa::AddingSink>,
+      .take_lane_sums = isa::take_lane_sums,
       .round = isa::round_blocks,
       .gate = isa::apply_gate,
       .store = isa::store_sums_in,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "rows/cpu/float_rows.h"
 
@@ -10,12 +11,15 @@ namespace {
 
 namespace gemm = cpu::gemm;
 
-// Up to here, widening the weights again for each few tokens costs less than storing them.
-constexpr int kMostStreamedTokens = 6;
+// Up to here, converting the weights again for each few tokens costs less than storing them.
+constexpr int kMostStreamedTokens = 64;
+// The same against a matrix unit.
+constexpr int kMostStreamedBesideUnit = 4;
 
 }  // namespace
 
-int add_rows(Strip& strip, const Matrices& matrices, int64_t expert, int64_t first_row, int64_t rows) {
+int add_rows(Strip& strip, const Matrices& matrices, int64_t expert, int64_t first_row,
+             int64_t rows) {
   const int column = strip.count * kPanelRows + static_cast<int>(first_row % kPanelRows);
   for (int64_t panel = first_row / kPanelRows; panel * kPanelRows < first_row + rows; ++panel)
     strip.panels.at(strip.count++) = matrices.panel(expert, panel);
@@ -28,16 +32,39 @@ void make_even(Strip& strip) {
   ++strip.count;
 }
 
-Product::Product(const PackedWeight& weight, Activations activations, DType x_type, const cpu::Level& level)
+void PlacedStrip::place(const Matrices& matrices, int64_t expert, int64_t first_row,
+                        const Strips& strips, int64_t number, int tokens) {
+  count = 0;
+  run_count_ = 0;
+  // Runs that start inside a panel would each need two.
+  const int all_runs = first_row % kPanelRows == 0 ? strips.runs(tokens) : 1;
+  for (int i = 0; i < all_runs; ++i) {
+    const Strips::Run run = strips.run(number, all_runs, i);
+    if (run.rows > 0)
+      runs_[run_count_++] = {
+          run, add_rows(*this, matrices, expert, first_row + run.first_row, run.rows)};
+  }
+  make_even(*this);
+}
+
+Product::Product(const PackedWeight& weight, Activations activations, DType x_type,
+                 const cpu::Level& level)
     : matrices_(weight),
       rounds_(rounds_to_int8(activations, matrices_.format)),
       level_(level),
       kernels_(cpu::kernels_for<Kernels>(base_of(level.isa))),
-      gemm_(gemm::choose(level, {.may_round_to_bf16 = x_type == DType::bf16 && !rounds_})) {}
+      gemm_(gemm::choose(level, {.may_round_to_bf16 = x_type == DType::bf16 && !rounds_})) {
+  // Rounded x promises the same bits in every batch, so it keeps to one way.
+  if (rounds_ || matrices_.format.has_codes()) return;
+  const DType type = matrices_.format.floats;
+  const bool has_unit = gemm_.operand == DType::bf16 && gemm_.needs != cpu::kAvx512Bf16;
+  most_streamed_ = has_unit ? kMostStreamedBesideUnit : kMostStreamedTokens;
+  streams_in_bf16_ =
+      gemm_.needs == cpu::kAvx512Bf16 && (type == DType::bf16 || type == DType::fp8_e4m3fn);
+}
 
-// Rounded x promises the same bits in every batch, so it keeps to one way.
-bool Product::streams(int64_t batch) const {
-  return batch <= kMostStreamedTokens && !rounds_ && !matrices_.format.has_codes();
+const Kernels& Product::kernels_for(DType operand) const {
+  return operand == DType::bf16 ? cpu::kernels_for<Kernels>(level_.isa) : kernels_;
 }
 
 int64_t Product::token_bytes() const {
@@ -45,10 +72,6 @@ int64_t Product::token_bytes() const {
   if (is_integer()) return blocks * int64_t{sizeof(RoundedBlock)};
   // An odd number of cache lines spreads the tokens over all of a cache's sets.
   return blocks * kBlockColumns * int64_t{sizeof(float)} + cpu::kLineBytes;
-}
-
-std::byte* Product::take_tiles(Arena& arena, int64_t tokens) const {
-  return arena.take(tokens * token_bytes() + kRoundedSlack * int64_t{sizeof(RoundedBlock)});
 }
 
 void Product::write_blocks(const TokenTile& tile, int token, int64_t first_block, int64_t blocks,
@@ -68,7 +91,8 @@ void Product::write_blocks(const TokenTile& tile, int token, int64_t first_block
                  tile.data + token * token_bytes() + first_block * kBlockColumns * size_of(type));
 }
 
-void Product::write_token(const TokenTile& tile, int token, const Tensor& x, const std::byte* row) const {
+void Product::write_token(const TokenTile& tile, int token, const Tensor& x,
+                          const std::byte* row) const {
   constexpr int64_t kPiece = 2048;
   alignas(cpu::kLineBytes) std::array<float, kPiece> values;
   for (int64_t first = 0; first < matrices_.columns; first += kPiece) {
@@ -80,8 +104,26 @@ void Product::write_token(const TokenTile& tile, int token, const Tensor& x, con
   }
 }
 
+void Product::store(const PlacedStrip& strip, const float* sums, int tokens, const Tensor* bias,
+                    const Tensor& out, int64_t first_token) const {
+  std::array<float, kSumsPitch> biases;
+  if (bias != nullptr) {
+    for (const PlacedStrip::Run& run : strip.runs())
+      cpu::read_floats(
+          *bias, static_cast<const std::byte*>(bias->data) + run.first_row * byte_stride(*bias, -1),
+          run.rows, &biases[run.column]);
+  }
+  RowWalk<1> walk({&out}, first_token);
+  for (int t = 0; t < tokens; ++t, walk.advance(1), sums += kSumsPitch) {
+    for (const PlacedStrip::Run& run : strip.runs()) {
+      kernels_.store(sums + run.column, bias != nullptr ? &biases[run.column] : nullptr, run.rows,
+                     out.dtype, walk.row(0) + run.first_row * size_of(out.dtype));
+    }
+  }
+}
+
 Multiplier::Multiplier(const Product& product, int most_tokens, Arena& arena)
-    : product_(product), sums_(arena.take<float>((most_tokens + 1) * kSumsPitch)) {
+    : product_(product), sums_(arena.take<float>(most_tokens * kSumsPitch)) {
   if (product.is_integer()) return;
   decoded_ = arena.take<float>(int64_t{gemm::kMaxKc} / 2 * gemm::kMaxPanel);
   panel_sums_ = arena.take<float>(round_up(most_tokens, gemm::kMaxStep) * kSumsPitch);
@@ -99,59 +141,82 @@ MultiplyStrip Multiplier::integer_kernel(int tokens) const {
   no_kernel_for("an integer product with no tokens");
 }
 
-const float* Multiplier::multiply(const Strip& strip, const Strip& next, const TokenTile& tile, int first, int count) {
-  const Matrices& matrices = product_.matrices_;
-  std::fill_n(sums_, count * kSumsPitch, 0);
-  if (matrices.columns == 0) return sums_;
-  const std::byte* const floats = tile.data + first * product_.token_bytes();
-  if (product_.is_integer()) {
-    integer_kernel(count)({matrices.format, matrices.layout, strip, next,
-                           reinterpret_cast<const RoundedBlock*>(tile.data) + first, tile.size, count, sums_});
-  } else if (product_.streams(tile.batch)) {
-    product_.kernels_.stream(matrices.format)({matrices.format, matrices.layout, strip, next, floats,
-                                               product_.token_bytes() / int64_t{sizeof(float)}, count, sums_});
-  } else {
-    multiply_blocked(strip, next, floats, count);
+const float* Multiplier::multiply(const Strip& strip, const Strip& next, const TokenTile& tile) {
+  if (!is_memory_bound(tile.size)) {
+    multiply_into(strip, next, tile, sums_);
+    return sums_;
+  }
+  // Two streams at a time. With more, one load instruction would take turns at several, and Zen 5's
+  // stride prefetcher would then waste a quarter of the bandwidth.
+  const auto pair_at = [](const Strip& from, int first) {
+    return first < from.count ? Strip{{from.panels[first], from.panels[first + 1]}, 2} : Strip{};
+  };
+  for (int first = 0; first < strip.count; first += 2) {
+    multiply_into(pair_at(strip, first),
+                  first + 2 < strip.count ? pair_at(strip, first + 2) : pair_at(next, 0), tile,
+                  sums_ + int64_t{first} * kPanelRows);
   }
   return sums_;
 }
 
+void Multiplier::multiply_into(const Strip& strip, const Strip& next, const TokenTile& tile,
+                               float* sums) {
+  const Matrices& matrices = product_.matrices_;
+  const bool is_integer = product_.is_integer();
+  if (!is_integer && !product_.streams(tile.batch) && matrices.columns > 0)
+    return multiply_blocked(strip, next, tile, sums);
+  for (int t = 0; t < tile.size; ++t)
+    std::fill_n(sums + t * kSumsPitch, strip.count * kPanelRows, 0);
+  if (matrices.columns == 0) return;
+  if (std::exchange(kernel_tokens_, tile.size) != tile.size)
+    kernel_ = is_integer
+                  ? integer_kernel(tile.size)
+                  : product_.kernels_for(product_.operand(tile.batch)).stream(matrices.format);
+  kernel_({matrices.format, matrices.layout, strip, next, tile.data, product_.token_bytes(),
+           tile.size, sums});
+}
+
 // The matrix kernel's B: as many rows as it takes, from first_row on.
-void Multiplier::decode(const Strip& strip, int first_row, int64_t first_block, int64_t blocks) const {
+void Multiplier::decode(const Strip& strip, int first_row, int64_t first_block,
+                        int64_t blocks) const {
   const gemm::Kernel& kernel = product_.gemm_;
   const Matrices& matrices = product_.matrices_;
-  const Kernels& kernels =
-      kernel.operand == DType::bf16 ? cpu::kernels_for<Kernels>(product_.level_.isa) : product_.kernels_;
-  const DecodePanel decode_panel = kernels.decode(matrices.format);
+  const DecodePanel decode_panel = product_.kernels_for(kernel.operand).decode(matrices.format);
   for (int row = 0; row < kernel.max_n; row += kPanelRows) {
     decode_panel({matrices.format, matrices.layout, strip.panels[(first_row + row) / kPanelRows],
                   first_row % kPanelRows, std::min(kernel.max_n, kPanelRows), first_block, blocks,
                   decoded_ + row, kernel.max_n});
   }
-  if (kernel.reorder_b != nullptr) kernel.reorder_b(decoded_, kernel.max_n, blocks * kBlockColumns, decoded_);
+  if (kernel.reorder_b != nullptr)
+    kernel.reorder_b(decoded_, kernel.max_n, blocks * kBlockColumns, decoded_);
 }
 
 // Has the matrix kernel prefetch these blocks of the panels that its rows lie in.
-void Multiplier::list_next_piece(const Strip& strip, int first_row, int64_t first_block, int64_t blocks) {
+void Multiplier::list_next_piece(const Strip& strip, int first_row, int64_t first_block,
+                                 int64_t blocks) {
   ahead_.clear();
   if (first_row >= strip.count * kPanelRows || first_row % kPanelRows != 0) return;
   const PanelLayout& layout = product_.matrices_.layout;
   const int64_t begin = layout.header(first_block);
   const int64_t end = std::min(layout.block(first_block + blocks), layout.bytes());
   const auto* const panels = &strip.panels[first_row / kPanelRows];
-  const uintptr_t to_second = product_.gemm_.max_n > kPanelRows
-                                  ? reinterpret_cast<uintptr_t>(panels[1]) - reinterpret_cast<uintptr_t>(panels[0])
-                                  : 0;
+  const uintptr_t to_second =
+      product_.gemm_.max_n > kPanelRows
+          ? reinterpret_cast<uintptr_t>(panels[1]) - reinterpret_cast<uintptr_t>(panels[0])
+          : 0;
   ahead_.add(panels[0] + begin, end - begin, to_second);
 }
 
-void Multiplier::multiply_blocked(const Strip& strip, const Strip& next, const std::byte* x, int count) {
+void Multiplier::multiply_blocked(const Strip& strip, const Strip& next, const TokenTile& tile,
+                                  float* sums) {
+  const int count = tile.size;
   const gemm::Kernel& kernel = product_.gemm_;
   setup_.use(kernel);
   const auto padded = static_cast<int>(round_up(count, kernel.mr));
   std::array<const std::byte*, kMostTileTokens> tokens;
   static_assert(kMostTileTokens % gemm::kMaxStep == 0);
-  for (int t = 0; t < padded; ++t) tokens[t] = x + std::min(t, count - 1) * product_.token_bytes();
+  for (int t = 0; t < padded; ++t)
+    tokens[t] = tile.data + std::min(t, count - 1) * product_.token_bytes();
 
   const int rows = strip.count * kPanelRows;
   const int width = kernel.max_n;
@@ -163,19 +228,22 @@ void Multiplier::multiply_blocked(const Strip& strip, const Strip& next, const s
       decode(strip, row, block, blocks);
       block + step < all_blocks ? list_next_piece(strip, row, block + step, step)
                                 : list_next_piece(next, row, 0, step);
-      kernel.gemm_nt({.a = {tokens.data(), block * kBlockColumns * size_of(kernel.operand), kernel.operand},
-                      .b = decoded_,
-                      .c = {panel_sums_ + int64_t{row} * padded, width},
-                      .m = count,
-                      .n = {0, width},
-                      .k = blocks * kBlockColumns,
-                      .adds = block > 0},
-                     ahead_);
+      kernel.gemm_nt(
+          {.a = {tokens.data(), block * kBlockColumns * size_of(kernel.operand), kernel.operand},
+           .b = decoded_,
+           .c = {panel_sums_ + int64_t{row} * padded, width},
+           .m = count,
+           .n = {0, width},
+           .k = blocks * kBlockColumns,
+           .adds = block > 0},
+          ahead_);
+      ahead_.ask_for_the_rest();  // Few tokens are done before the list is.
     }
   }
   for (int row = 0; row < rows; row += width) {
     for (int64_t t = 0; t < count; ++t)
-      std::copy_n(panel_sums_ + int64_t{row} * padded + t * width, width, sums_ + t * kSumsPitch + row);
+      std::copy_n(panel_sums_ + int64_t{row} * padded + t * width, width,
+                  sums + t * kSumsPitch + row);
   }
 }
 

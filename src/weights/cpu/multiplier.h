@@ -5,6 +5,7 @@
 #include "core/interrupt.h"
 #include "cpu/gemm.h"
 #include "weights/cpu/kernels.h"
+#include "weights/cpu/tiling.h"
 #include "weights/matrix.h"
 
 namespace latentops::weights {
@@ -23,9 +24,25 @@ struct TokenTile {
 };
 
 // Adds the panels that hold these rows. Returns the first row's column in the strip's sums.
-int add_rows(Strip& strip, const Matrices& matrices, int64_t expert, int64_t first_row, int64_t rows);
+int add_rows(Strip& strip, const Matrices& matrices, int64_t expert, int64_t first_row,
+             int64_t rows);
 // Repeats the last panel if need be, as kernels take them in pairs.
 void make_even(Strip& strip);
+
+// One of the `strips` of a matrix's rows from first_row on, and where its results go.
+struct PlacedStrip : Strip {
+  void place(const Matrices& matrices, int64_t expert, int64_t first_row, const Strips& strips,
+             int64_t number, int tokens);
+
+  struct Run : Strips::Run {
+    int column;  // in the sums
+  };
+  std::span<const Run> runs() const { return std::span(runs_).first(run_count_); }
+
+ private:
+  std::array<Run, 4> runs_;
+  size_t run_count_ = 0;
+};
 
 // How one call multiplies by one weight. There are three ways:
 //
@@ -34,7 +51,8 @@ void make_even(Strip& strip);
 //   blocked   anything else: a piece of the weights is decoded into L1, for the matrix layer
 class Product {
  public:
-  Product(const PackedWeight& weight, Activations activations, DType x_type, const cpu::Level& level);
+  Product(const PackedWeight& weight, Activations activations, DType x_type,
+          const cpu::Level& level);
 
   const Matrices& matrices() const { return matrices_; }
   const Kernels& kernels() const { return kernels_; }
@@ -43,24 +61,35 @@ class Product {
 
   // These two hold for every instruction set.
   int64_t token_bytes() const;
-  std::byte* take_tiles(Arena& arena, int64_t tokens) const;
+  int64_t tiles_bytes(int64_t tokens) const {
+    return tokens * token_bytes() + kRoundedSlack * int64_t{sizeof(RoundedBlock)};
+  }
 
   // Sets blocks of a token from fp32 values, which it may overwrite.
-  void write_blocks(const TokenTile& tile, int token, int64_t first_block, int64_t blocks, float* values) const;
+  void write_blocks(const TokenTile& tile, int token, int64_t first_block, int64_t blocks,
+                    float* values) const;
   // Sets the whole token from a row of x.
   void write_token(const TokenTile& tile, int token, const Tensor& x, const std::byte* row) const;
+  // Writes a strip's sums, plus the bias if it is not null, to rows of `out` from first_token on.
+  void store(const PlacedStrip& strip, const float* sums, int tokens, const Tensor* bias,
+             const Tensor& out, int64_t first_token) const;
 
  private:
   friend class Multiplier;
 
-  bool streams(int64_t batch) const;
-  DType operand(int64_t batch) const { return streams(batch) ? DType::fp32 : gemm_.operand; }
+  bool streams(int64_t batch) const { return batch <= most_streamed_; }
+  DType operand(int64_t batch) const {
+    return streams(batch) && !streams_in_bf16_ ? DType::fp32 : gemm_.operand;
+  }
+  const Kernels& kernels_for(DType operand) const;
 
   Matrices matrices_;
   bool rounds_;
   const cpu::Level& level_;
   const Kernels& kernels_;
   const cpu::gemm::Kernel& gemm_;
+  bool streams_in_bf16_ = false;
+  int most_streamed_ = 0;  // tokens
 };
 
 // One thread's buffers.
@@ -68,9 +97,9 @@ class Multiplier {
  public:
   Multiplier(const Product& product, int most_tokens, Arena& arena);
 
-  // Tokens [first, first + count) of the tile, times the strip. The result is fp32
-  // [count][kSumsPitch], and lasts until the next call. `next` is the strip to prefetch, or empty.
-  const float* multiply(const Strip& strip, const Strip& next, const TokenTile& tile, int first, int count);
+  // The result is fp32 [the tile's size][kSumsPitch], and lasts until the next call. `next` is the
+  // strip to prefetch, or empty.
+  const float* multiply(const Strip& strip, const Strip& next, const TokenTile& tile);
 
   // Throws Interrupted at Ctrl-C.
   void check(const InterruptCheck& interrupt) const {
@@ -79,12 +108,15 @@ class Multiplier {
 
  private:
   MultiplyStrip integer_kernel(int tokens) const;
-  void multiply_blocked(const Strip& strip, const Strip& next, const std::byte* x, int count);
+  void multiply_into(const Strip& strip, const Strip& next, const TokenTile& tile, float* sums);
+  void multiply_blocked(const Strip& strip, const Strip& next, const TokenTile& tile, float* sums);
   void decode(const Strip& strip, int first_row, int64_t first_block, int64_t blocks) const;
   void list_next_piece(const Strip& strip, int first_row, int64_t first_block, int64_t blocks);
 
   const Product& product_;
   float* sums_;
+  MultiplyStrip kernel_ = nullptr;  // the last one chosen,
+  int kernel_tokens_ = 0;           // for so many tokens
   // Only the blocked product has these.
   float* decoded_ = nullptr;
   float* panel_sums_ = nullptr;

@@ -9,7 +9,8 @@ LATENTOPS_ISA_BEGIN
 
 inline constexpr int kBlockVectors = kBlockColumns / kLanes;
 
-inline void round_blocks(const float* x, int64_t blocks, Coding coding, RoundedBlock* to, int64_t stride) {
+inline void round_blocks(const float* x, int64_t blocks, Coding coding, RoundedBlock* to,
+                         int64_t stride) {
   for (int64_t block = 0; block < blocks; ++block, x += kBlockColumns, to += stride) {
     const float largest = largest_magnitude(x, kBlockColumns);
     if (!(largest >= weights::kLeastRounded && largest < kInfinity)) [[unlikely]] {
@@ -42,7 +43,8 @@ inline void round_blocks(const float* x, int64_t blocks, Coding coding, RoundedB
   }
 }
 
-inline void apply_gate(const float* gate, const float* up, int tokens, float limit, float* hidden) {
+inline void apply_gate(const float* gate, const float* up, int64_t half, int tokens, float limit,
+                       float* hidden) {
   const int vectors = tokens * kBlockVectors;
   for (int first = 0; first < vectors; first += kChains) {
     Real gates;
@@ -50,11 +52,14 @@ inline void apply_gate(const float* gate, const float* up, int tokens, float lim
     LATENTOPS_UNROLLED
     for (int i = 0; i < kChains; ++i) {
       const int v = std::min(first + i, vectors - 1);
-      const int64_t at = v / kBlockVectors * weights::kSumsPitch + v % kBlockVectors * kLanes;
+      const int64_t column = v % kBlockVectors * kLanes;
+      const int64_t at = v / kBlockVectors * weights::kSumsPitch + column / kPanelRows * half +
+                         column % kPanelRows;
       gates.v[i] = load(gate + at);
       ups.v[i] = load(up + at);
     }
-    const Real result = activate<Activation::silu>(at_most(gates, filled(limit))) * within(ups, -limit, limit);
+    const Real result =
+        activate<Activation::silu>(at_most(gates, filled(limit))) * within(ups, -limit, limit);
     LATENTOPS_UNROLLED
     for (int i = 0; i < kChains; ++i) {
       if (first + i < vectors) store(hidden + (first + i) * kLanes, result.v[i]);
@@ -71,11 +76,13 @@ LATENTOPS_INLINE void store_sums(const float* sums, const float* bias, int64_t a
 template <class T>
 void store_sums_as(const float* sums, const float* bias, int64_t count, std::byte* to) {
   int64_t at = 0;
-  for (; at + kRealLanes <= count; at += kRealLanes) store_sums(sums, bias, at, Whole{}, reinterpret_cast<T*>(to));
+  for (; at + kRealLanes <= count; at += kRealLanes)
+    store_sums(sums, bias, at, Whole{}, reinterpret_cast<T*>(to));
   if (at < count) store_sums(sums, bias, at, count, reinterpret_cast<T*>(to));
 }
 
-inline void store_sums_in(const float* sums, const float* bias, int64_t count, DType type, std::byte* to) {
+inline void store_sums_in(const float* sums, const float* bias, int64_t count, DType type,
+                          std::byte* to) {
   visit_float(type, []<class T>(T) { return store_sums_as<T>; })(sums, bias, count, to);
 }
 

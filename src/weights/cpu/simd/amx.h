@@ -52,7 +52,8 @@ class TileProduct {
         const float x_scale = token->scale;
         const float x_sum = token->sum;
         add_scaled(sums[0][t], kept[0], kCoding.parts == 1 ? 0 : part, x_scale, x_sum, row);
-        add_scaled(sums[1][t], kept[1], kCoding.parts == 1 ? 0 : part, x_scale, x_sum, row + kLanes);
+        add_scaled(sums[1][t], kept[1], kCoding.parts == 1 ? 0 : part, x_scale, x_sum,
+                   row + kLanes);
       }
     }
   };
@@ -61,7 +62,8 @@ class TileProduct {
   // the steps take turns with the first six.
   static void configure() {
     TileConfig config;
-    config.rows = {kTileRows, kTileRows, kTileRows, kTileRows, kTileRows, kTileRows, kPartWords, kPartWords};
+    config.rows = {kTileRows, kTileRows, kTileRows,  kTileRows,
+                   kTileRows, kTileRows, kPartWords, kPartWords};
     config.row_bytes = {64, 64, 64, 64, 4 * kPartWords, 4 * kPartWords, 64, 64};
     tile_configure(&config);
   }
@@ -95,7 +97,7 @@ class TileProduct {
         Step& step = steps_[turn_];
         step.scales[0] = scales[0];
         step.scales[1] = scales[1];
-        step.x = static_cast<const RoundedBlock*>(job.x) + block * job.x_stride + first;
+        step.x = static_cast<const RoundedBlock*>(job.x) + block * job.tokens + first;
         step.to = job.sums + first * weights::kSumsPitch + row;
         step.part = part;
         step.tokens = std::min(job.tokens - first, kTileRows);

@@ -1,48 +1,85 @@
-// Decodes blocks of any format into the matrix layer's operand: bf16 in a bf16 set, or else fp32.
+// Decodes blocks of any format, two columns at a time. A sink says what becomes of them.
 #pragma once
 
 #include "weights/cpu/simd/dots.h"
 
 LATENTOPS_ISA_BEGIN
 
-inline constexpr bool kDecodesToBf16 = kThisIsa != kBaseIsa;
+// Stores the matrix layer's operand: bf16 in a bf16 set, or else fp32.
+struct StoringSink {
+  static constexpr bool kTakesBf16 = kThisIsa != kBaseIsa;
 
-template <int... kLane>
-LATENTOPS_INLINE Shorts zip_halves(Shorts v, std::integer_sequence<int, kLane...> /*lanes*/) {
-  return shuffle<(kLane / 2 + kLane % 2 * kLanes)...>(v, v);
-}
+  LATENTOPS_INLINE StoringSink(const weights::DecodeJob& job, int row)
+      : to(job.to + row), pitch(job.pitch) {}
 
-// Stores two neighbouring columns, and moves on.
-LATENTOPS_INLINE void put_column_pair(Two columns, int64_t pitch, float*& to) {
-  if constexpr (kDecodesToBf16) {
-    store(to, zip_halves(Shorts(pack<Bf16>(columns)), std::make_integer_sequence<int, 2 * kLanes>{}));
+  template <int... kLane>
+  LATENTOPS_INLINE static Words zip_halves(Shorts v,
+                                           std::integer_sequence<int, kLane...> /*lanes*/) {
+    return Words(shuffle<(kLane / 2 + kLane % 2 * kLanes)...>(v, v));
+  }
+
+  LATENTOPS_INLINE void put(Words pairs) {
+    store(to, pairs);
     to += pitch;
-  } else {
-    store(to, columns.a);
-    store(to + pitch, columns.b);
-    to += 2 * pitch;
+  }
+
+  LATENTOPS_INLINE void put(Two columns) {
+    if constexpr (kTakesBf16)
+      return put(
+          zip_halves(Shorts(pack<Bf16>(columns)), std::make_integer_sequence<int, 2 * kLanes>{}));
+    put(Words(columns.a));
+    put(Words(columns.b));
+  }
+
+  float* to;
+  int64_t pitch;
+};
+
+// Adds each row times its x to a vector of sums for each column.
+struct AddingSink {
+  static constexpr bool kTakesBf16 = false;
+
+  LATENTOPS_INLINE AddingSink(const weights::DecodeJob& job, int row)
+      : to(job.to), x(load(job.x + row)) {}
+
+  LATENTOPS_INLINE void put(Two columns) {
+    store(to, fma(columns.a, x, load(to)));
+    store(to + kLanes, fma(columns.b, x, load(to + kLanes)));
+    to += 2 * kLanes;
+  }
+
+  float* to;
+  Vec x;
+};
+
+// Sums the lanes of each of AddingSink's vectors, and clears them.
+inline void take_lane_sums(float* vectors, int64_t count, float* to) {
+  for (int64_t i = 0; i < count; i += 4, vectors += 4 * kLanes) {
+    store(to + i, sums(load(vectors), load(vectors + kLanes), load(vectors + 2 * kLanes),
+                       load(vectors + 3 * kLanes)));
+    std::memset(vectors, 0, 4 * kVectorBytes);
   }
 }
 
 template <class T>
 struct FloatDecoder {
-  LATENTOPS_INLINE static Vec with_nan(Vec v) {
-    return Vec(Words(v) & 0x7fffffff) == kFp8NanRead ? splat(NAN) : v;
-  }
+  static constexpr int64_t kBlockBytes = kPanelRows * kBlockColumns * sizeof(T);
 
-  LATENTOPS_INLINE static void block(weights::Scales /*kind*/, BlockRows at, int64_t pitch, float*& to) {
-    const auto header = sizeof(T) == 1 ? load_as<weights::Fp8Header>(at.header) : weights::Fp8Header{};
-    const Vec scale = splat(header.scale * 256);
+  template <class Sink>
+  LATENTOPS_INLINE static void block(weights::Scales /*kind*/, BlockRows at, int64_t number,
+                                     Sink& sink) {
+    WidenedFp8 fp8;
+    const float scale = sizeof(T) == 1 ? fp8_scale(at) : 1;
+    if constexpr (sizeof(T) == 1) at = fp8.widen(at, number);
 #pragma GCC unroll 4
     for (int pair = 0; pair < kBlockColumns / 2; ++pair) {
-      if constexpr (kDecodesToBf16 && std::is_same_v<T, Bf16>) {
-        store(to, load_line(at, pair));
-        to += pitch;
+      if constexpr (sizeof(T) == 1) {
+        const Two columns = load_column_pair<Bf16>(at, pair);
+        sink.put(Two{columns.a * scale, columns.b * scale});
+      } else if constexpr (Sink::kTakesBf16 && std::is_same_v<T, Bf16>) {
+        sink.put(load_line(at, pair));
       } else {
-        Two columns = load_column_pair<T>(at, pair);
-        if (header.rows_with_nan != 0) [[unlikely]] columns = {with_nan(columns.a), with_nan(columns.b)};
-        if constexpr (sizeof(T) == 1) columns = {columns.a * scale, columns.b * scale};
-        put_column_pair(columns, pitch, to);
+        sink.put(load_column_pair<T>(at, pair));
       }
     }
   }
@@ -50,43 +87,51 @@ struct FloatDecoder {
 
 template <Coding kCoding>
 struct CodeDecoder {
-  LATENTOPS_INLINE static Vec value(Words signed_codes, int byte, const BlockScales<kCoding>& scales, int part) {
+  static constexpr int64_t kBlockBytes = (kCoding.bits + 1) * kWordLineBytes;
+
+  LATENTOPS_INLINE static Vec value(Words signed_codes, int byte,
+                                    const BlockScales<kCoding>& scales, int part) {
     const Vec code = __builtin_convertvector(Ints(signed_codes << (24 - 8 * byte)) >> 24, Vec);
     // With minima the product is exact, so it does not matter whether this is fused.
-    return kCoding.has_minima ? fma(code, scales.scale[part], scales.minimum) : code * scales.scale[part];
+    return kCoding.has_minima ? fma(code, scales.scale[part], scales.minimum)
+                              : code * scales.scale[part];
   }
 
-  LATENTOPS_INLINE static void block(weights::Scales kind, BlockRows at, int64_t pitch, float*& to) {
+  template <class Sink>
+  LATENTOPS_INLINE static void block(weights::Scales kind, BlockRows at, int64_t /*number*/,
+                                     Sink& sink) {
     BlockScales<kCoding> scales;
     scales.read(kind, at);
     LATENTOPS_UNROLLED
     for (int word = 0; word < weights::kBlockWords; ++word) {
       const auto codes = Words(Bytes(load_codes<kCoding>(at, word)) - uint8_t{kCoding.offset});
       const int part = word * kCoding.parts / weights::kBlockWords;
-      put_column_pair({value(codes, 0, scales, part), value(codes, 1, scales, part)}, pitch, to);
-      put_column_pair({value(codes, 2, scales, part), value(codes, 3, scales, part)}, pitch, to);
+      sink.put(Two{value(codes, 0, scales, part), value(codes, 1, scales, part)});
+      sink.put(Two{value(codes, 2, scales, part), value(codes, 3, scales, part)});
     }
   }
 };
 
-template <class Decoder>
+template <class Decoder, class Sink>
 void decode_panel(const weights::DecodeJob& given) {
   const weights::DecodeJob job = given;  // The stores cannot alias a copy.
   for (int row = 0; row < job.rows; row += kLanes) {
-    float* to = job.to + row;
+    Sink sink(job, row);
     for (int64_t block = job.first_block; block < job.first_block + job.blocks; ++block) {
-      Decoder::block(job.format.scales,
-                     {job.panel + job.layout.header(block), job.panel + job.layout.block(block), job.first_row + row},
-                     job.pitch, to);
+      const BlockRows at{job.panel + job.layout.header(block), job.panel + job.layout.block(block),
+                         job.first_row + row};
+      if (job.ahead != 0 && row == 0) prefetch<Decoder::kBlockBytes>(at.block, job.ahead);
+      Decoder::block(job.format.scales, at, block, sink);
     }
   }
 }
 
-inline weights::DecodePanel pick_panel_decoder(const weights::Format& format) {
+template <class Sink>
+weights::DecodePanel pick_panel_decoder(const weights::Format& format) {
   if (!format.has_codes())
-    return visit_floats(format, []<class T>(T) { return decode_panel<FloatDecoder<T>>; });
+    return visit_floats(format, []<class T>(T) { return decode_panel<FloatDecoder<T>, Sink>; });
   return visit_coding<weights::DecodePanel>(
-      format, []<Coding kCoding>() { return decode_panel<CodeDecoder<kCoding>>; });
+      format, []<Coding kCoding>() { return decode_panel<CodeDecoder<kCoding>, Sink>; });
 }
 
 LATENTOPS_ISA_END

@@ -1,8 +1,8 @@
 // The ways to multiply a block's codes by some tokens' rounded x, one for each kind of instruction.
 //
 // A dot keeps the codes of kVectors vectors of rows, and takes up to kTokens tokens at once, which
-// together about fill the registers. add() gives the exact sums of (code - offset) * x over one part
-// of the block.
+// together about fill the registers. add() gives the exact sums of (code - offset) * x over one
+// part of the block.
 #pragma once
 
 #include <bit>
@@ -34,11 +34,11 @@ LATENTOPS_INLINE Ints correction_of(const RoundedBlock& x, int part) {
 template <Coding kCoding>
 struct PairDot {
   static constexpr int kVectors = 2;
-  static constexpr int kTokens = 4;
+  static constexpr int kTokens = 2;
   static constexpr int kPlanes = kCoding.bits == 8 ? 2 : 1;
   static constexpr int kPartWords = weights::kBlockWords / kCoding.parts;
-  static constexpr int kRun =
-      std::bit_floor<unsigned>(INT16_MAX / (2 * 127 * (kPlanes == 2 ? 15 : kCoding.largest_code())));
+  static constexpr int kRun = std::bit_floor<unsigned>(
+      INT16_MAX / (2 * 127 * (kPlanes == 2 ? 15 : kCoding.largest_code())));
 
   Words codes[kPlanes][kVectors][weights::kBlockWords];
 
@@ -60,7 +60,8 @@ struct PairDot {
         for (int i = 0; i < kCount * kVectors; ++i) {
           SignedShorts& sum = pairs[i / kVectors][i % kVectors];
           // Left free, a compiler makes a tree of these additions, and spills its branches.
-          sum = in_register(sum + multiply_pairs(codes[plane][i % kVectors][word], splat_word(x[i / kVectors], word)));
+          sum = in_register(sum + multiply_pairs(codes[plane][i % kVectors][word],
+                                                 splat_word(x[i / kVectors], word)));
         }
       }
       LATENTOPS_UNROLLED
@@ -101,7 +102,8 @@ struct VnniDot {
   }
 };
 #elif defined(LATENTOPS_ISA_NEON)
-// Arm's dots take signed bytes. Codes below 128 serve as they are, and 8-bit ones lose their offset.
+// Arm's dots take signed bytes. Codes below 128 serve as they are, and 8-bit ones lose their
+// offset.
 template <Coding kCoding>
 LATENTOPS_INLINE Words as_signed(Words codes) {
   return kCoding.bits == 8 ? codes ^ 0x80808080 : codes;

@@ -24,26 +24,24 @@ LATENTOPS_INLINE void prefetch_blocks(const Lookahead& ahead, unsigned first_row
   if (kRows < kPanelRows && first_row % kPanelRows != 0) return;
   LATENTOPS_UNROLLED
   for (unsigned row = 0; row < kRows; row += kPanelRows)
-    prefetch<(kCoding.bits + 1) * kWordLineBytes>(ahead.in_panel((first_row + row) / kPanelRows), 0);
+    prefetch<(kCoding.bits + 1) * kWordLineBytes>(ahead.in_panel((first_row + row) / kPanelRows),
+                                                  0);
 }
 
 template <template <Coding> class DotFor, Coding kCoding>
 struct IntegerProduct {
   using Dot = DotFor<kCoding>;
   static constexpr int kVectors = Dot::kVectors;
+  static constexpr int kRows = kVectors * kLanes;
 
   Dot dot;
   BlockScales<kCoding> scales[kVectors];
 
-  LATENTOPS_INLINE void unpack(const weights::StripJob& job, int64_t block, unsigned first_row) {
+  LATENTOPS_INLINE void unpack(weights::Scales kind, int v, BlockRows at) {
     LATENTOPS_UNROLLED
-    for (int v = 0; v < kVectors; ++v) {
-      const BlockRows at = rows_of(job, block, first_row + v * kLanes);
-      scales[v].read(job.format.scales, at);
-      LATENTOPS_UNROLLED
-      for (int word = 0; word < weights::kBlockWords; ++word)
-        dot.keep(v, word, load_codes<kCoding>(at, word));
-    }
+    for (int word = 0; word < weights::kBlockWords; ++word)
+      dot.keep(v, word, load_codes<kCoding>(at, word));
+    scales[v].read(kind, at);
   }
 
   template <int kCount>
@@ -58,35 +56,67 @@ struct IntegerProduct {
         const float x_sum = x[t].sum;
         LATENTOPS_UNROLLED
         for (int v = 0; v < kVectors; ++v)
-          add_scaled(sums[t][v], scales[v], part, x_scale, x_sum, to + t * weights::kSumsPitch + v * kLanes);
+          add_scaled(sums[t][v], scales[v], part, x_scale, x_sum,
+                     to + t * weights::kSumsPitch + v * kLanes);
       }
     }
   }
 
-  // For one token, a compiler can use each code as it is unpacked, and need not keep it.
-  template <bool kIsOneToken>
-  static void run(const weights::StripJob& given) {
+  static void multiply_tile(const weights::StripJob& given) {
     const weights::StripJob job = given;  // The sums' stores cannot alias a copy.
     const unsigned rows = job.strip.count * kPanelRows;
     Lookahead ahead(job);
     for (int64_t block = 0; block < job.layout.blocks(); ++block, ahead.advance()) {
       ahead.wrap();
-      for (unsigned row = 0; row < rows; row += kVectors * kLanes) {
-        prefetch_blocks<kCoding, kVectors * kLanes>(ahead, row);
+      for (unsigned row = 0; row < rows; row += kRows) {
+        prefetch_blocks<kCoding, kRows>(ahead, row);
         IntegerProduct product;
-        product.unpack(job, block, row);
-        const RoundedBlock* x = static_cast<const RoundedBlock*>(job.x) + block * job.x_stride;
+        LATENTOPS_UNROLLED
+        for (int v = 0; v < kVectors; ++v)
+          product.unpack(job.format.scales, v, rows_of(job, block, row + v * kLanes));
+        const RoundedBlock* x = static_cast<const RoundedBlock*>(job.x) + block * job.tokens;
         float* to = job.sums + row;
-        int left = kIsOneToken ? 1 : job.tokens;
-        for (; left >= Dot::kTokens; left -= Dot::kTokens, x += Dot::kTokens, to += Dot::kTokens * weights::kSumsPitch)
+        int left = job.tokens;
+        for (; left >= Dot::kTokens;
+             left -= Dot::kTokens, x += Dot::kTokens, to += Dot::kTokens * weights::kSumsPitch)
           product.template add_tokens<Dot::kTokens>(x, to);
-        for (; left > 0; --left, ++x, to += weights::kSumsPitch) product.template add_tokens<1>(x, to);
+        for (; left > 0; --left, ++x, to += weights::kSumsPitch)
+          product.template add_tokens<1>(x, to);
       }
     }
   }
 
+  // One token by two panels. Each code is used as it is unpacked, and the sums stay in registers.
+  // A vector of each panel goes at a time, so that each load instruction follows one stream.
+  static void multiply_token(const weights::StripJob& given) {
+    static_assert(kVectors == 2);
+    const weights::StripJob job = given;
+    const weights::Scales kind = job.format.scales;
+    const std::byte* const panels[] = {job.strip.panels[0], job.strip.panels[1]};
+    Vec totals[kPanelRows / kLanes][kVectors] = {};
+    Lookahead ahead(job);
+    for (int64_t block = 0; block < job.layout.blocks(); ++block, ahead.advance()) {
+      ahead.wrap();
+      prefetch_blocks<kCoding, 2 * kPanelRows>(ahead, 0);
+#pragma GCC unroll 2
+      for (int i = 0; i < kPanelRows / kLanes; ++i) {
+        IntegerProduct product;
+        LATENTOPS_UNROLLED
+        for (int v = 0; v < kVectors; ++v)
+          product.unpack(kind, v,
+                         {panels[v] + job.layout.header(block), panels[v] + job.layout.block(block),
+                          i * kLanes});
+        product.template add_tokens<1>(static_cast<const RoundedBlock*>(job.x) + block,
+                                       reinterpret_cast<float*>(totals[i]));
+      }
+    }
+    LATENTOPS_UNROLLED
+    for (int row = 0; row < 2 * kPanelRows; row += kLanes)
+      store(job.sums + row, totals[row % kPanelRows / kLanes][row / kPanelRows]);
+  }
+
   static void multiply(const weights::StripJob& job) {
-    job.tokens == 1 ? run<true>(job) : run<false>(job);
+    job.tokens == 1 && job.strip.count == 2 ? multiply_token(job) : multiply_tile(job);
   }
 };
 

@@ -1,101 +1,128 @@
-// The product of a few tokens with float weights, which are widened in registers as they stream by.
+// The product of a few tokens with float weights, which are converted in registers as they stream
+// by. A bf16 set multiplies pairs of bf16, and the others fp32.
 #pragma once
 
+#include "cpu/gemm/vector.h"
 #include "weights/cpu/simd/dots.h"
 
 LATENTOPS_ISA_BEGIN
 
-template <class T>
+template <class T, class Operand>
 struct StreamProduct {
+  static constexpr bool kIsBf16 = std::is_same_v<Operand, Bf16>;
+  static constexpr bool kIsFp8 = sizeof(T) == 1;
   static constexpr int kVectors = 2;
   static constexpr int kRows = kVectors * kLanes;
-#if defined(__x86_64__) && LATENTOPS_VECTOR_BYTES < 64
-  static constexpr int kTokens = 2;  // 16 registers
-#else
-  static constexpr int kTokens = 4;
-#endif
+  static constexpr int kTokens = kAccumulators >= 16 ? 8 : 4;
   // Columns are taken in pairs, and so many pairs fill two cache lines of a panel.
   static constexpr int kPairsInStep = 4 / sizeof(T);
   static constexpr int64_t kStepBytes = 2 * kLineBytes;
 
-  // fp8's scale. A row with a NaN in these columns gets NaN.
-  LATENTOPS_INLINE static Vec scale_of(BlockRows at) {
-    const auto header = load_as<weights::Fp8Header>(at.header);
-    Vec scale = splat(header.scale * 256);
-    if (header.rows_with_nan != 0) [[unlikely]] {
-      for (int lane = 0; lane < kLanes; ++lane) {
-        if ((header.rows_with_nan >> (at.row + lane) & 1) != 0) scale[lane] = NAN;
-      }
-    }
-    return scale;
+  // A block of two vectors of rows, and the lines to prefetch for each. The first is null for none.
+  struct Piece {
+    BlockRows at[kVectors];
+    const std::byte* ahead[kVectors];
+  };
+
+  // In bf16, both columns are in the first vector.
+  template <class Stored>
+  LATENTOPS_INLINE static Two operands_of(BlockRows at, int64_t pair) {
+    return kIsBf16 ? Two{Vec(load_bf16_pairs<Stored>(at, pair)), Vec{}}
+                   : load_column_pair<Stored>(at, pair);
   }
 
-  // The even and the odd columns have their own sums, which halves the chain of one token.
-  template <int kCount>
-  LATENTOPS_INLINE static void add_tokens(const BlockRows (&at)[kVectors], const std::byte* const (&ahead)[kVectors],
-                                          const float* x, int64_t x_stride, float* to) {
-    Two sums[kCount][kVectors] = {};
-#pragma GCC unroll 2
+  // One or two tokens would wait for their own sums. So they have two of each, which take turns.
+  template <class Stored, int kCount>
+  LATENTOPS_INLINE static void add_tokens(const Piece& piece, const std::byte* x, int64_t x_bytes,
+                                          float* to) {
+    constexpr int kWords = kIsBf16 ? 1 : 2;  // in a pair of columns
+    constexpr int kTurns = kCount <= 2 ? 2 : 1;
+    Vec sums[kTurns][kCount][kVectors] = {};
     for (int64_t step = 0; step < kBlockColumns / 2 / kPairsInStep; ++step) {
-      if (ahead[0] != nullptr) {
-        prefetch<kStepBytes>(ahead[0], step * kStepBytes);
-        if constexpr (kRows > kPanelRows) prefetch<kStepBytes>(ahead[1], step * kStepBytes);
+      if (piece.ahead[0] != nullptr) {
+        prefetch<kStepBytes>(piece.ahead[0], step * kStepBytes);
+        if constexpr (kRows > kPanelRows) prefetch<kStepBytes>(piece.ahead[1], step * kStepBytes);
       }
       LATENTOPS_UNROLLED
-      for (int i = 0; i < kPairsInStep * kVectors; ++i) {
-        const int64_t pair = step * kPairsInStep + i / kVectors;
-        const Two w = load_column_pair<T>(at[i % kVectors], pair);
+      for (int p = 0; p < kPairsInStep; ++p) {
+        const Two w[] = {operands_of<Stored>(piece.at[0], step * kPairsInStep + p),
+                         operands_of<Stored>(piece.at[1], step * kPairsInStep + p)};
         LATENTOPS_UNROLLED
-        for (int t = 0; t < kCount; ++t) {
-          Two& sum = sums[t][i % kVectors];
-          sum.a = fma(w.a, splat(x[t * x_stride + 2 * pair]), sum.a);
-          sum.b = fma(w.b, splat(x[t * x_stride + 2 * pair + 1]), sum.b);
+        for (int i = 0; i < kWords * kCount; ++i) {
+          const int word = p * kWords + i / kCount;
+          const std::byte* const value =
+              x + i % kCount * x_bytes + (step * kPairsInStep * kWords + word) * gemm::kWordBytes;
+          Vec(&sum)[kVectors] = sums[word % kTurns][i % kCount];
+          sum[0] = multiply_add<Operand>(value, i < kCount ? w[0].a : w[0].b, sum[0]);
+          sum[1] = multiply_add<Operand>(value, i < kCount ? w[1].a : w[1].b, sum[1]);
         }
       }
     }
     LATENTOPS_UNROLLED
     for (int v = 0; v < kVectors; ++v) {
-      const Vec scale = sizeof(T) == 1 ? scale_of(at[v]) : Vec{};
+      const Vec scale = splat(kIsFp8 ? fp8_scale(piece.at[v]) : 1);
       LATENTOPS_UNROLLED
       for (int t = 0; t < kCount; ++t) {
         float* const total = to + t * weights::kSumsPitch + v * kLanes;
-        const Vec sum = sums[t][v].a + sums[t][v].b;
-        store(total, sizeof(T) == 1 ? fma(sum, scale, load(total)) : load(total) + sum);
+        const Vec sum = kTurns == 1 ? sums[0][t][v] : sums[0][t][v] + sums[kTurns - 1][t][v];
+        store(total, kIsFp8 ? fma(sum, scale, load(total)) : load(total) + sum);
       }
+    }
+  }
+
+  // Takes the tokens kCount at a time, and what is left in halves of that.
+  template <class Stored, int kCount>
+  LATENTOPS_INLINE static void add_all(Piece& piece, const std::byte* x, int64_t x_bytes,
+                                       int tokens, float* to) {
+    for (; tokens >= kCount;
+         tokens -= kCount, x += kCount * x_bytes, to += kCount * weights::kSumsPitch) {
+      add_tokens<Stored, kCount>(piece, x, x_bytes, to);
+      piece.ahead[0] = nullptr;
+    }
+    if constexpr (kCount > 1) add_all<Stored, kCount / 2>(piece, x, x_bytes, tokens, to);
+  }
+
+  // fp8 goes by way of L1 if it has special codes, or many tokens to share the work.
+  LATENTOPS_INLINE static void add_piece(Piece& piece, int64_t block, const std::byte* x,
+                                         int64_t x_bytes, int tokens, float* to) {
+    if constexpr (kIsFp8) {
+      if (tokens <= 4 && !has_special_codes(piece.at[0], block) &&
+          !has_special_codes(piece.at[1], block)) [[likely]]
+        return add_all<T, 4>(piece, x, x_bytes, tokens, to);
+      WidenedFp8 widened[kVectors];
+      piece.at[0] = widened[0].widen(piece.at[0], block);
+      piece.at[1] = widened[1].widen(piece.at[1], block);
+      add_all<Bf16, kTokens>(piece, x, x_bytes, tokens, to);
+    } else {
+      add_all<T, kTokens>(piece, x, x_bytes, tokens, to);
     }
   }
 
   static void multiply(const weights::StripJob& given) {
     const weights::StripJob job = given;  // The sums' stores cannot alias a copy.
     const unsigned rows = job.strip.count * kPanelRows;
-    Lookahead lookahead(job);
-    for (int64_t block = 0; block < job.layout.blocks(); ++block, lookahead.advance()) {
-      lookahead.wrap();
+    Lookahead ahead(job);
+    for (int64_t block = 0; block < job.layout.blocks(); ++block, ahead.advance()) {
+      ahead.wrap();
+      const std::byte* const x =
+          static_cast<const std::byte*>(job.x) + block * kBlockColumns * sizeof(Operand);
       for (unsigned row = 0; row < rows; row += kRows) {
-        const BlockRows at[] = {rows_of(job, block, row), rows_of(job, block, row + kLanes)};
-        const std::byte* ahead[] = {row % kPanelRows == 0 ? lookahead.in_panel(row / kPanelRows) : nullptr,
-                                    lookahead.in_panel((row + kLanes) / kPanelRows)};
-        for (int t = 0; t < job.tokens; ahead[0] = nullptr) {
-          const float* const x = static_cast<const float*>(job.x) + t * job.x_stride + block * kBlockColumns;
-          float* const to = job.sums + t * weights::kSumsPitch + row;
-          if (job.tokens - t >= kTokens) {
-            add_tokens<kTokens>(at, ahead, x, job.x_stride, to);
-            t += kTokens;
-          } else if (kTokens > 2 && job.tokens - t >= 2) {
-            add_tokens<2>(at, ahead, x, job.x_stride, to);
-            t += 2;
-          } else {
-            add_tokens<1>(at, ahead, x, job.x_stride, to);
-            t += 1;
-          }
-        }
+        Piece piece{{rows_of(job, block, row), rows_of(job, block, row + kLanes)},
+                    {row % kPanelRows == 0 ? ahead.in_panel(row / kPanelRows) : nullptr,
+                     ahead.in_panel((row + kLanes) / kPanelRows)}};
+        add_piece(piece, block, x, job.x_bytes, job.tokens, job.sums + row);
       }
     }
   }
 };
 
 inline weights::MultiplyStrip pick_stream_product(const weights::Format& format) {
-  return visit_floats(format, []<class T>(T) { return StreamProduct<T>::multiply; });
+#if defined(LATENTOPS_BF16_PRODUCTS)
+  return format.floats == DType::bf16 ? StreamProduct<Bf16, Bf16>::multiply
+                                      : StreamProduct<Fp8E4M3, Bf16>::multiply;
+#else
+  return visit_floats(format, []<class T>(T) { return StreamProduct<T, float>::multiply; });
+#endif
 }
 
 LATENTOPS_ISA_END
