@@ -42,8 +42,9 @@ class Race:
 
 
 def lower_isas() -> list[str]:
-    """`amx` changes nothing in a write, so the level below it is the best."""
-    return [isa for isa in lo.info()["available_isas"] if isa != "amx"][:-1]
+    """The levels for matrix units and for int8 change nothing in a write."""
+    same = ("amx", "avx_vnni", "avx512_vnni", "neon_dot", "neon_i8mm")
+    return [isa for isa in lo.info()["available_isas"] if isa not in same][:-1]
 
 
 def write_contestants(native: Native, tokens: int, shuffled: bool) -> list[Contestant]:

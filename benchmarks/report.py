@@ -105,4 +105,4 @@ def finish(
     else:
         save(figures, facts, results.path_for(facts["cpu"]))
         results.update_docs()
-        console.print(f"Updated {results.DOCS}")
+        console.print("Updated the docs' tables")

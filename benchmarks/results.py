@@ -1,4 +1,4 @@
-"""Keeps each CPU's last figures, and makes the tables of docs/performance.md from them.
+"""Keeps each CPU's last figures, and makes the docs' tables from them.
 
 A file in results/ maps each table's name to its figures, and to the facts of their run.
 Run this script to make the tables again.
@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = Path(__file__).with_name("results")
-DOCS = Path(__file__).parents[1] / "docs" / "performance.md"
+PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("performance.md", "weights.md")]
+GRID = " / "
 _TABLE = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -46,14 +47,41 @@ def as_text(value: float) -> str:
     return f"{value:,.0f}" if value >= 20 else f"{value:.1f}" if value >= 4 else f"{value:.2f}"
 
 
+def _markdown(lines: list[list[str]]) -> str:
+    return "".join(
+        f"| {' | '.join(cell.replace('|', '&#124;') for cell in line)} |\n" for line in lines
+    )
+
+
+def _heading(run: Mapping[str, Any]) -> str:
+    return f"{run['cpu']}, `{run['isa']}`"
+
+
+def _grid(run: Mapping[str, Any]) -> str:
+    cells = {tuple(name.split(GRID)): as_text(value) for name, value in run["figures"].items()}
+    rows, columns = (dict.fromkeys(cell[i] for cell in cells) for i in (0, 1))
+    return _markdown(
+        [
+            [f"{_heading(run)}, {run['measured']}", *columns],
+            ["---", *["---:"] * len(columns)],
+            *([row, *(cells.get((row, column), "") for column in columns)] for row in rows),
+        ]
+    )
+
+
 def table_of(name: str, runs: list[dict[str, Any]]) -> str:
-    """A column for each CPU that has run it. The one with the most rows comes first."""
+    """A column for each CPU that has run it. The one with the most rows comes first.
+
+    If the figures are named by a row, GRID and a column, each CPU has such a table of its own.
+    """
     columns = sorted((run[name] for run in runs if name in run), key=lambda c: -len(c["figures"]))
     if not columns:
         return "Nothing has been measured yet.\n"
+    if all(GRID in row for row in columns[0]["figures"]):
+        return "\n".join(map(_grid, columns))
     rows = dict.fromkeys(row for column in columns for row in column["figures"])
     lines = [
-        ["", *(f"{column['cpu']}, `{column['isa']}`" for column in columns)],
+        ["", *map(_heading, columns)],
         ["---", *["---:"] * len(columns)],
         *(
             [row, *(as_text(c["figures"][row]) if row in c["figures"] else "" for c in columns)]
@@ -61,9 +89,7 @@ def table_of(name: str, runs: list[dict[str, Any]]) -> str:
         ),
         ["Measured", *(column["measured"] for column in columns)],
     ]
-    return "".join(
-        f"| {' | '.join(cell.replace('|', '&#124;') for cell in line)} |\n" for line in lines
-    )
+    return _markdown(lines)
 
 
 def with_tables(page: str, folder: Path = FOLDER) -> str:
@@ -72,7 +98,8 @@ def with_tables(page: str, folder: Path = FOLDER) -> str:
 
 
 def update_docs() -> None:
-    _write(DOCS, with_tables(DOCS.read_text(encoding="utf-8")))
+    for page in PAGES:
+        _write(page, with_tables(page.read_text(encoding="utf-8")))
 
 
 if __name__ == "__main__":

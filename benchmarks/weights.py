@@ -24,7 +24,8 @@ import report
 from ggml_peer import Ggml
 from native import Native
 from report import Figure, console
-from turns import Timer, Turns, seconds_of, take_turns, timers
+from results import GRID
+from turns import Run, Timer, Turns, seconds_of, take_turns, timers
 from weight_sources import FORMATS, GGUF, INTEGERS, random_source
 
 ROWS = (2048, 4096, 10944)
@@ -170,33 +171,39 @@ def target_of(format: str, tokens: int) -> float | None:
     return None if lo.info()["isa"] == "amx" else 55 if format in INTEGERS else 80
 
 
+def tokens_text(tokens: int) -> str:
+    return f"{tokens} token" + "s" * (tokens > 1)
+
+
 def figures_of(shares: Mapping[tuple[str, str, int, str], list[float]]) -> Iterator[Figure]:
-    names = {"torch": "torch's speed", "ik": "ik_llama.cpp's speed", "linear": "linear's speed"}
+    names = {"roofline": "% of the roofline", "ik": "times ik_llama.cpp"}
     for (work, format, tokens, against), values in shares.items():
-        value, count = geometric_mean(values), f"{tokens} token" + "s" * (tokens > 1)
-        if against == "roofline":
-            target = target_of(format, tokens) if work == "linear" else None
-            yield Figure(work, f"`{format}`, {count}: % of the roofline", value, target)
-            continue
-        is_amx_prompt = lo.info()["isa"] == "amx" and (against, tokens) == ("torch", 512)
-        target = 0.85 if against == "linear" else 1 if is_amx_prompt else None
-        yield Figure(work, f"`{format}`, {count}: times {names[against]}", value, target)
+        target: float | None = 0.85 if against == "linear" else None
+        if (work, against) == ("linear", "roofline"):
+            target = target_of(format, tokens)
+        elif (lo.info()["isa"], against, tokens) == ("amx", "torch", 512):
+            target = 1
+        what, count = names.get(against, f"times {against}"), tokens_text(tokens)
+        if work == "moe":
+            table, row = "moe", f"`{format}`, {count}{GRID}{what}"
+        else:
+            table, row = f"linear-{against}", f"`{format}`{GRID}{count}: {what}"
+        yield Figure(table, row, geometric_mean(values), target)
 
 
 def packing(formats: list[str], rounds: int) -> Iterator[Figure]:
     """Into fresh memory, on one thread."""
     lo.set_num_threads(1)
+    floats = random_source("bf16", ROWS[-1], WIDTH).values
     for format in formats:
         source = random_source(format, ROWS[-1], WIDTH)
-        runs = {"pack": (source.pack, source.nbytes)}
+        runs: dict[str, tuple[Run, int]] = {"repacking": (source.pack, source.nbytes)}
         if format in ("q8_0", "q4_0"):
-            floats = random_source("bf16", ROWS[-1], WIDTH)
-            runs["round bf16"] = partial(lo.PackedWeight.pack, floats.values, format), floats.nbytes
+            runs["rounding bf16"] = partial(lo.PackedWeight.pack, floats, format), floats.nbytes
         turns = take_turns(timers({name: run for name, (run, _) in runs.items()}), rounds, 0)
         for name, (_, size) in runs.items():
-            yield Figure(
-                "packing", f"`{format}`, {name}: GB/s of source", size / turns.median(name) / 1e9, 1
-            )
+            rate = size / turns.median(name) / 1e9
+            yield Figure("packing", f"`{format}`{GRID}{name}: GB/s of source", rate, 1)
 
 
 def main() -> None:
@@ -233,7 +240,7 @@ def main() -> None:
         "% of roofline",
     )
     table = Table(*columns, "torch / ours", "ik / ours", "linear / ours", box=box.SIMPLE_HEAD)
-    shares = defaultdict(list)
+    shares, figures = defaultdict(list), []
     for make, threads in product(makers, options.threads):
         torch.set_num_threads(threads)
         case = make()
@@ -247,7 +254,10 @@ def main() -> None:
             f"{found[peer]:.2f}" if peer in found else "" for peer in ("torch", "ik", "linear")
         ]
         table.add_row(case.work, case.format, str(case.tokens), case.shape, str(threads), *cells)
-    figures = list(figures_of(shares))
+        if (case.shape, threads) == (str(ROWS[1]), options.threads[-1]):
+            row = f"`{case.format}`{GRID}{tokens_text(case.tokens)}: microseconds"
+            figures.append(Figure("formats", row, seconds * 1e6))
+    figures += figures_of(shares)
     if "packing" in options.only:
         figures += packing(options.formats, options.rounds)
     console.print(table)

@@ -36,7 +36,7 @@ def _untouched_bytes(shape: tuple[int, ...]) -> NDArray[np.uint8]:
         raise MemoryError(f"cannot allocate {size} bytes for a packed weight") from error
     memory = np.frombuffer(mapping, np.uint8)
     start = -memory.ctypes.data % _HUGE_PAGE
-    # Only whole huge pages, so that the last wastes nothing. Linux may have been built without them.
+    # Only whole huge pages, so that the last wastes nothing. A kernel may have none.
     with contextlib.suppress(OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
     return memory[start:][:size].reshape(shape)
@@ -175,7 +175,7 @@ class PackedWeight:
         return self._tensor, *self._options
 
     def unpack(self) -> Any:
-        """Return its values in fp32: in a torch tensor if it was made from one, or else an array."""
+        """Return its values in fp32: a torch tensor if it was made from one, or else an array."""
         values = _unpack_weight(self._array, *self._options, None).reshape(self._shape)
         return (
             importlib.import_module("torch").from_numpy(values) if self._is_from_torch else values

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <exception>
@@ -12,6 +13,7 @@
 #include "core/cpus.h"
 #include "core/progress.h"
 #include "core/spin.h"
+#include "latentops/runtime.h"
 
 namespace latentops {
 namespace {
@@ -20,11 +22,14 @@ namespace {
 constexpr std::chrono::microseconds kPoll{100};
 
 // One job at a time, as numbered tickets. The caller takes tickets too, so a job ends even if no
-// helper ever turns up. A pool and its helpers last as long as the process.
+// helper ever turns up. Each helper tries its own number first, so that from call to call it finds
+// its share of the work in its own caches and memory node. A pool and its helpers last as long as
+// the process.
 class Pool {
  public:
   void run(int workers, void (*work)(void*, int), void* job) {
-    if (is_busy_.exchange(true)) {  // The helpers work for another call.
+    // A plug-in may ask for any number of workers. If the pool is busy, it works for another call.
+    if (workers > kMaxThreads || is_busy_.exchange(true)) {
       for (int worker = 0; worker < workers; ++worker) work(job, worker);
       return;
     }
@@ -33,13 +38,16 @@ class Pool {
     job_ = job;
     has_spare_cpus_ = workers <= cpus_;
     finished_.reset();
+    workers_ = workers;
+    for (int worker = 1; worker < workers; ++worker)
+      is_taken_[worker].store(false, std::memory_order_relaxed);
     tickets_ = workers - 1;
     if (sleepers_ > 0) {
       const std::scoped_lock lock(sleep_);
       for (int helper = 1; helper < workers; ++helper) wake_.notify_one();
     }
     work(job, 0);
-    take_tickets();
+    take_tickets(0);
     finished_.wait_for(workers - 1, patience());
     is_busy_ = false;
   }
@@ -54,9 +62,9 @@ class Pool {
       const UsableCpus usable;
       cpus_ = usable.count();
       for (; helpers_ < helpers; ++helpers_) {
-        std::thread([this, usable] {
+        std::thread([this, usable, number = helpers_ + 1] {
           usable.allow_this_thread();
-          help();
+          help(number);
         }).detach();
       }
     } catch (const std::exception&) {
@@ -64,17 +72,25 @@ class Pool {
     }
   }
 
-  // work_ and job_ cannot change while a ticket that was taken is unfinished.
-  void take_tickets() {
+  // A ticket is the right to one of the numbers that are left, so the search ends.
+  int take_number(int own) {
+    int number = own > 0 && own < workers_ ? own : workers_ - 1;
+    while (is_taken_[number] || is_taken_[number].exchange(true))
+      number = number > 1 ? number - 1 : workers_ - 1;
+    return number;
+  }
+
+  // The job cannot change while a ticket that was taken is unfinished.
+  void take_tickets(int own) {
     for (int ticket = tickets_; ticket > 0;) {
       if (!tickets_.compare_exchange_weak(ticket, ticket - 1)) continue;
-      work_(job_, ticket);
+      work_(job_, take_number(own));
       finished_.advance();
       ticket = tickets_;
     }
   }
 
-  [[noreturn]] void help() {
+  [[noreturn]] void help(int number) {
     pthread_setname_np(pthread_self(), "latentops");
     const auto has_work = [&] { return tickets_ > 0; };
     for (;;) {
@@ -85,7 +101,7 @@ class Pool {
         if (!has_work()) wake_.wait(lock);  // NOLINT(bugprone-spuriously-wake-up-functions)
         --sleepers_;
       }
-      take_tickets();
+      take_tickets(number);
     }
   }
 
@@ -95,11 +111,13 @@ class Pool {
   int cpus_ = 1;
   void (*work_)(void*, int) = nullptr;
   void* job_ = nullptr;
+  int workers_ = 0;
   std::atomic<int> tickets_ = 0;
   Progress finished_;
   std::atomic<int> sleepers_ = 0;
   std::mutex sleep_;
   std::condition_variable wake_;
+  std::array<std::atomic<bool>, kMaxThreads> is_taken_{};
 };
 
 std::atomic<Pool*> current_pool = nullptr;

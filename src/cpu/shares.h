@@ -12,11 +12,6 @@
 
 namespace latentops::cpu {
 
-// The first task of a worker's share, if all tasks cost the same.
-inline int64_t even_share_start(int64_t tasks, int workers, int worker) {
-  return tasks * worker / workers;
-}
-
 class Shares {
  public:
   Shares(int most_workers, Arena& arena) : shares_(arena.take<Share>(most_workers)) {}

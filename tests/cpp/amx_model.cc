@@ -60,11 +60,27 @@ float flushed(double exact) {
   return std::abs(value) < 0x1p-126F ? std::copysign(0.0F, value) : value;
 }
 
-// The products of the even and of the odd values are summed apart, from zero, and then added to c.
-void multiply(Tile& c, const Tile& left, const Tile& right) {
+void expect_a_product(const Tile& c, const Tile& left, const Tile& right) {
   expect(&c != &left && &c != &right && &left != &right, "three different tiles");
   expect(c.rows == left.rows && c.row_bytes == right.row_bytes && left.row_bytes == 4 * right.rows,
          "shapes that fit a product");
+}
+
+void multiply_bytes(Tile& c, const Tile& left, const Tile& right) {
+  expect_a_product(c, left, right);
+  for (int i = 0; i < c.rows; ++i) {
+    for (int j = 0; j < c.row_bytes / 4; ++j) {
+      for (int k = 0; k < 4 * right.rows; ++k) {
+        c.words[i][j] += static_cast<int8_t>(left.words[i][k / 4] >> k % 4 * 8) *
+                         static_cast<int8_t>(right.words[k / 4][j] >> k % 4 * 8);
+      }
+    }
+  }
+}
+
+// The products of the even and of the odd values are summed apart, from zero, and then added to c.
+void multiply(Tile& c, const Tile& left, const Tile& right) {
+  expect_a_product(c, left, right);
   const auto even = [](uint32_t word) -> double {
     return flushed(std::bit_cast<float>(word << 16));
   };
@@ -139,6 +155,8 @@ void execute(const Instruction& op) {
     const Tile& tile = configured(op.reg);
     for (int r = 0; r < tile.rows; ++r)
       std::memcpy(op.address + r * op.stride, &tile.words[r], tile.row_bytes);
+  } else if (op.operation == 0x35e) {  // tdpbssd
+    multiply_bytes(configured(op.reg), configured(op.rm), configured(op.vvvv));
   } else {
     expect(op.operation == 0x25c, "a known instruction");  // tdpbf16ps
     multiply(configured(op.reg), configured(op.rm), configured(op.vvvv));

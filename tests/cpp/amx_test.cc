@@ -128,7 +128,7 @@ TEST(AmxRefused, LeavesAvx512) {
               << " amx";
     std::_Exit(0);
   };
-  EXPECT_EXIT(report(), testing::ExitedWithCode(0), "chose avx512, of 0 amx");
+  EXPECT_EXIT(report(), testing::ExitedWithCode(0), "chose avx512_vnni, of 0 amx");
 }
 
 }  // namespace

@@ -104,6 +104,18 @@ inline uint16_t to_bf16(float value) {
   return by_halves<__m256i>([](auto... v) { return _mm256_packs_epi32(v...); }, a, b);
 }
 
+[[gnu::noinline]] inline __m512i maddubs_epi16(__m512i a, __m512i b) {
+  return by_halves<__m256i>([](auto... v) { return _mm256_maddubs_epi16(v...); }, a, b);
+}
+
+[[gnu::noinline]] inline __m512i madd_epi16(__m512i a, __m512i b) {
+  return by_halves<__m256i>([](auto... v) { return _mm256_madd_epi16(v...); }, a, b);
+}
+
+[[gnu::noinline]] inline __m512i shuffle_epi8(__m512i a, __m512i b) {
+  return by_halves<__m256i>([](auto... v) { return _mm256_shuffle_epi8(v...); }, a, b);
+}
+
 [[gnu::noinline]] inline __m512 cvtph_ps(__m256i v) {
   return join<__m512>(_mm256_cvtph_ps(half<__m128i>(v, 0)), _mm256_cvtph_ps(half<__m128i>(v, 1)));
 }
@@ -168,6 +180,8 @@ inline void stream(void* to, __m512i v) {
 }  // namespace latentops::emulated
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
+#define _mm512_broadcast_i32x4(v) \
+  emulated::join<__m512i>(_mm256_set_m128i(v, v), _mm256_set_m128i(v, v))
 #define _mm512_castps512_ps256(v) emulated::half<__m256>(v, 0)
 #define _mm512_castsi256_si512(v) emulated::join<__m512i>(v, __m256i{})
 #define _mm512_castsi512_si256(v) emulated::half<__m256i>(v, 0)
@@ -186,6 +200,8 @@ inline void stream(void* to, __m512i v) {
 #define _mm512_extracti64x4_epi64 emulated::half<__m256i>
 #define _mm512_fmadd_ps emulated::fmadd
 #define _mm512_inserti64x4(v, high, one) emulated::join<__m512i>(_mm512_castsi512_si256(v), high)
+#define _mm512_madd_epi16 emulated::madd_epi16
+#define _mm512_maddubs_epi16 emulated::maddubs_epi16
 #define _mm512_mask_add_epi16 emulated::mask_add_epi16
 #define _mm512_mask_storeu_epi8 emulated::store_bytes
 #define _mm512_maskz_loadu_epi8 emulated::load_bytes
@@ -199,5 +215,6 @@ inline void stream(void* to, __m512i v) {
 #define _mm512_permutex2var_epi16(a, picks, b) emulated::permute<uint16_t>(~0U, a, picks, b)
 #define _mm512_permutexvar_epi32(picks, v) emulated::permute<uint32_t>(~0U, v, picks, v)
 #define _mm512_set1_epi16(value) __m512i(__v32hi{} + static_cast<short>(value))
+#define _mm512_shuffle_epi8 emulated::shuffle_epi8
 #define _mm512_stream_si512 emulated::stream
 // NOLINTEND(bugprone-reserved-identifier)

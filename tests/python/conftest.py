@@ -20,11 +20,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-VECTOR_ISAS = {
-    "x86_64": ["avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx"],
-    "aarch64": ["neon", "neon_dot", "neon_i8mm", "neon_bf16"],
-}
+VECTOR_ISAS = {"x86_64": ["avx2", "avx512", "avx512_bf16", "amx"], "aarch64": ["neon", "neon_bf16"]}
 ISAS = ["portable", *VECTOR_ISAS.get(platform.machine(), [])]
+# These change only the integer products.
+INT8_LEVELS = {"x86_64": ["avx_vnni", "avx512_vnni"], "aarch64": ["neon_dot", "neon_i8mm"]}
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -50,6 +49,12 @@ def _use_isa(name):
 
 @pytest.fixture(params=ISAS)
 def isa(request):
+    _use_isa(request.param)
+    return request.param
+
+
+@pytest.fixture(params=[*ISAS, *INT8_LEVELS.get(platform.machine(), [])])
+def level(request):
     _use_isa(request.param)
     return request.param
 

@@ -15,7 +15,7 @@ def _on_the_path(monkeypatch):
 def test_the_docs_tables_are_those_of_the_saved_results():
     import results
 
-    page = results.DOCS.read_text()
+    page = "".join(path.read_text() for path in results.PAGES)
     assert results.with_tables(page) == page, "run python benchmarks/results.py"
     for path in results.FOLDER.glob("*.json"):
         assert all(f"<!-- table: {name} -->" in page for name in json.loads(path.read_text()))
@@ -47,6 +47,19 @@ def test_a_run_replaces_only_its_own_tables_in_its_own_column(tmp_path):
         "| kept | 1,234 |",
         "| Measured | then |",
         "<!-- end -->",
+    ]
+
+
+def test_figures_with_a_row_and_a_column_make_a_grid(tmp_path):
+    import results
+
+    facts = {"cpu": "Zen 3", "isa": "avx2", "measured": "now"}
+    results.replace_tables(tmp_path / "a.json", facts, {"a": {"r / x": 1, "r / y": 2, "s / y": 3}})
+    assert results.with_tables("<!-- table: a -->\n<!-- end -->", tmp_path).splitlines()[1:-1] == [
+        "| Zen 3, `avx2`, now | x | y |",
+        "| --- | ---: | ---: |",
+        "| r | 1.00 | 2.00 |",
+        "| s |  | 3.00 |",
     ]
 
 

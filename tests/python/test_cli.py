@@ -15,13 +15,26 @@ def test_the_demo_checks_and_times_each_step(capsys):
     assert main(["demo"]) == 0
     printed = capsys.readouterr().out
     assert all(
-        words in printed for words in (lo.info()["isa"], "decode", "prefill", "fp8_ds_mla", "OK")
+        words in printed
+        for words in (
+            lo.info()["isa"],
+            "decode",
+            "prefill",
+            "fp8_ds_mla",
+            "q4_0",
+            "bandwidth",
+            "OK",
+        )
     )
 
 
 @pytest.mark.parametrize(
     ("name", "fault"),
-    [("kv_rmsnorm_rope_cache", {"epsilon": 0.01}), ("mla_attention", {"scale": 0.04})],
+    [
+        ("kv_rmsnorm_rope_cache", {"epsilon": 0.01}),
+        ("mla_attention", {"scale": 0.04}),
+        ("linear", {"bias": np.ones(10944, np.float32)}),
+    ],
 )
 def test_the_demo_fails_on_a_wrong_result(capsys, monkeypatch, name, fault):
     right = getattr(lo, name)

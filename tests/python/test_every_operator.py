@@ -192,6 +192,9 @@ OPERATORS = {
 
 def test_every_operator_is_listed():
     opaque = {"pack_conv2d_3x3"}  # whose result only conv2d_3x3 can judge
+    # These make or take a PackedWeight, or choose among near ties, and have files of their own.
+    opaque |= {"pack_weight", "pack_blocks", "pack_scaled", "unpack_weight"}
+    opaque |= {"linear", "head_linear", "gated_mlp", "moe", "route"}
     assert {name.removesuffix("_backward") for name in BUILT_INS} == set(OPERATORS) | opaque
 
 

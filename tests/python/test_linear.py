@@ -1,5 +1,7 @@
 """linear and head_linear, against float64 on independently decoded weights."""
 
+from itertools import product
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -33,7 +35,7 @@ def random_shape(random, source):
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_products_are_within_their_bounds(isa, source):
+def test_products_are_within_their_bounds(level, source):
     random = np.random.default_rng(0)
     for tokens in TOKENS:
         weight = random_weight(random, source, random_shape(random, source))
@@ -56,17 +58,17 @@ def test_products_are_within_their_bounds(isa, source):
 
 
 @pytest.mark.parametrize("source", ["fp32", "bf16", "q4_0"])
-def test_a_very_long_sum_keeps_its_bound(isa, source):
+def test_a_very_long_sum_keeps_its_bound(level, source):
     random = np.random.default_rng(1)
     weight = random_weight(random, source, (20, 2**17))
-    for tokens in (1, 9):
+    for tokens in (1, 65):
         x = random.normal(size=(tokens, 2**17)).astype(np.float32)
         got = lo.linear(x, weight.packed, activations="exact")
         assert error_of(got, x.astype(np.float64) @ weight.values.T) < EXACT_ERRORS["fp32"]
 
 
 @pytest.mark.parametrize("source", GGUF)
-def test_integer_sums_at_their_largest_do_not_overflow(isa, source):
+def test_integer_sums_at_their_largest_do_not_overflow(level, source):
     """Row r has r in each byte of its codes, so some row has each extreme code throughout."""
     blocks = random_blocks(np.random.default_rng(2), source, (256, 512))
     codes = {
@@ -85,7 +87,7 @@ def test_integer_sums_at_their_largest_do_not_overflow(isa, source):
             assert np.all(np.abs(difference) <= 1e-5 * np.abs(weight.values).sum(1))
 
 
-def test_every_fp16_scale(isa):
+def test_every_fp16_scale(level):
     blocks = random_blocks(np.random.default_rng(3), "q8_0", (2**16, 32))
     blocks[:, 0, :2] = np.arange(2**16, dtype=np.uint16)[:, None].view(np.uint8)
     weight = from_gguf("q8_0", blocks)
@@ -98,7 +100,7 @@ def test_every_fp16_scale(isa):
         assert np.all(np.abs(got[is_finite] - values.sum(1)) <= 1e-5 * np.abs(values).sum(1))
 
 
-def test_every_e8m0_scale(isa):
+def test_every_e8m0_scale(level):
     blocks = random_blocks(np.random.default_rng(4), "mxfp4", (253, 32))  # Larger ones overflow.
     blocks[:, 0, 0] = np.arange(253)
     weight = from_gguf("mxfp4", blocks)
@@ -108,22 +110,35 @@ def test_every_e8m0_scale(isa):
         assert np.all((np.abs(got - values.sum(1)) <= 1e-5 * np.abs(values).sum(1))[rows])
 
 
-def test_every_fp8_code(isa):
+def test_every_fp8_code(level):
     codes = np.zeros((256, 200), np.uint8)
     codes[np.arange(256), np.arange(256) % 200] = np.arange(256)
     scales = np.array([[1, 2], [4, 8]], np.float32)
     weight = from_scaled("fp8_block", codes.view(ml_dtypes.float8_e4m3fn), scales)
-    for tokens, dtype in ((1, np.float32), (9, np.float32), (9, TYPES["bf16"])):
+    for tokens, dtype in product((1, 9, 70), (np.float32, TYPES["bf16"])):
         got = lo.linear(np.ones((tokens, 200), dtype), weight.packed)
         np.testing.assert_array_equal(got[-1].astype(np.float32), weight.values.sum(1))
 
 
+def test_each_fp8_code_among_ordinary_ones(level):
+    """Blocks without a zero, a subnormal number or NaN take a shorter way."""
+    codes = np.full((256 * 32, 32), 0x08, np.uint8)
+    codes[np.arange(256) * 32 + 3, np.arange(256) % 32] = np.arange(256)
+    weight = from_scaled(
+        "fp8_block", codes.view(ml_dtypes.float8_e4m3fn), np.ones((64, 1), np.float32)
+    )
+    np.testing.assert_array_equal(weight.packed.unpack(), weight.values)
+    for tokens in (1, 4, 5, 70):
+        got = lo.linear(np.ones((tokens, 32), np.float32), weight.packed)
+        np.testing.assert_array_equal(got[-1], weight.values.sum(1))
+
+
 @pytest.mark.parametrize("source", ["bf16", "fp8_block", "q4_0", "q4_k", "q6_k"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_nan_or_infinity_spoils_only_its_row(isa, source, bad):
+def test_nan_or_infinity_spoils_only_its_row(level, source, bad):
     random = np.random.default_rng(5)
     weight = random_weight(random, source, (50, 256)).packed
-    for tokens in (3, 20):
+    for tokens in (3, 20, 70):
         x = random.normal(size=(tokens, 256)).astype(np.float32)
         spoilt = x.copy()
         spoilt[1, 100] = bad
@@ -134,7 +149,7 @@ def test_nan_or_infinity_spoils_only_its_row(isa, source, bad):
 
 
 @pytest.mark.parametrize("size", [0, 1e-30, 1e30])
-def test_rounding_follows_the_size_of_x(isa, size):
+def test_rounding_follows_the_size_of_x(level, size):
     random = np.random.default_rng(6)
     weight = random_weight(random, "q4_k", (40, 256))
     x = (random.normal(size=(2, 256)) * size).astype(np.float32)
@@ -147,7 +162,7 @@ def test_rounding_follows_the_size_of_x(isa, size):
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_int8_bits_do_not_depend_on_the_batch(isa, source):
+def test_int8_bits_do_not_depend_on_the_batch(level, source):
     random = np.random.default_rng(7)
     weight = random_weight(random, source, (70, 512)).packed
     x = random.normal(size=(135, 512)).astype(np.float32)
@@ -177,17 +192,17 @@ def test_any_axes_and_strides_give_the_same_bits(source):
 
 @pytest.mark.parametrize("format", ["fp16", "q8_0"])
 def test_empty_sizes(format):
-    def product(tokens, rows, columns):
+    def result(tokens, rows, columns):
         weight = lo.PackedWeight.pack(np.ones((rows, columns), np.float32), format)
         return lo.linear(np.ones((tokens, columns), np.float32), weight, np.ones(rows, np.float32))
 
-    assert product(0, 5, 32).shape == (0, 5)
-    assert product(3, 0, 32).shape == (3, 0)
-    assert product(3, 5, 0).tolist() == product(9, 5, 0)[:3].tolist() == [[1] * 5] * 3
+    assert result(0, 5, 32).shape == (0, 5)
+    assert result(3, 0, 32).shape == (3, 0)
+    assert result(3, 5, 0).tolist() == result(9, 5, 0)[:3].tolist() == [[1] * 5] * 3
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_both_absorptions_from_one_packed_weight(isa, source):
+def test_both_absorptions_from_one_packed_weight(level, source):
     random = np.random.default_rng(9)
     for tokens, heads, nope, value, rank, is_stacked in (
         (1, 4, 128, 128, 512, True),
@@ -283,6 +298,6 @@ def test_a_layer_compiles_whole_for_any_number_of_tokens():
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     x = torch.randn(9, 64)
-    assert torch.equal(compiled(x[:5]), layer(x[:5]))
+    assert torch.equal(compiled(x[:5].clone()), layer(x[:5]))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert torch.equal(compiled(x), layer(x))

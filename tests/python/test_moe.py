@@ -45,7 +45,7 @@ def routing(random, tokens, count, top_k):
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_experts_are_within_twice_the_bounds_of_linear(isa, source):
+def test_experts_are_within_twice_the_bounds_of_linear(level, source):
     random = np.random.default_rng(0)
     width, hidden = {1: (203, 77), 32: (224, 160), 256: (256, 256)}[step_of(source)]
     gate_up, down = experts(random, source, 5, width, hidden)
@@ -62,7 +62,7 @@ def test_experts_are_within_twice_the_bounds_of_linear(isa, source):
 @pytest.mark.parametrize(
     ("first", "second"), [("q4_k", "q5_0"), ("q4_k", "bf16"), ("bf16", "q8_0")]
 )
-def test_the_two_weights_may_differ_in_format(isa, first, second):
+def test_the_two_weights_may_differ_in_format(level, first, second):
     random = np.random.default_rng(1)
     gate_up, down = experts(random, first, 3, 256, 96, second)
     ids, weights = routing(random, 40, 3, 2)
@@ -72,7 +72,7 @@ def test_the_two_weights_may_differ_in_format(isa, first, second):
 
 
 @pytest.mark.parametrize("hidden", [1, 15, 16, 33, 50])
-def test_gated_mlp_with_a_limit(isa, hidden):
+def test_gated_mlp_with_a_limit(level, hidden):
     random = np.random.default_rng(hidden)
     gate_up, down = (
         random_weight(random, "fp32", shape) for shape in ((2 * hidden, 70), (70, hidden))
@@ -88,7 +88,7 @@ def test_gated_mlp_with_a_limit(isa, hidden):
 
 
 @pytest.mark.parametrize("source", ["q4_0", "bf16"])
-def test_int8_bits_do_not_depend_on_the_batch(isa, source):
+def test_int8_bits_do_not_depend_on_the_batch(level, source):
     random = np.random.default_rng(2)
     weights = [each.packed for each in experts(random, source, 4, 64, 32)]
     ids, shares = routing(random, 2100, 4, 3)  # two waves
@@ -100,7 +100,7 @@ def test_int8_bits_do_not_depend_on_the_batch(isa, source):
 
 
 @pytest.mark.parametrize("source", ["q4_0", "bf16"])
-def test_nan_spoils_only_its_token_and_a_skipped_pair_spoils_nothing(isa, source):
+def test_nan_spoils_only_its_token_and_a_skipped_pair_spoils_nothing(level, source):
     random = np.random.default_rng(3)
     weights = [each.packed for each in experts(random, source, 2, 64, 32)]
     x = random.normal(size=(20, 64)).astype(np.float32)

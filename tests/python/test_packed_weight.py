@@ -97,6 +97,18 @@ def test_torch_tensors_as_checkpoints_hold_them():
     assert fp4.unpack()[0, 30:34].tolist() == [0.5, 3, 4, 24]
 
 
+def test_a_source_may_have_any_strides():
+    random = np.random.default_rng(7)
+    blocks = random_blocks(random, "q5_k", (20, 512)).reshape(20, -1)
+    values, scales = random.integers(0, 2**31, (20, 72), np.int32), np.ones((20, 18), np.float16)
+    for make, sources, format in (
+        (Packed.from_blocks, [blocks], "q5_k"),
+        (Packed.from_scaled, [values, scales], "int4_g32"),
+    ):
+        strided = make(*map(np.asfortranarray, sources), format)
+        assert same_bits(strided.unpack(), make(*sources, format).unpack())
+
+
 def test_packing_makes_no_float_copy():
     blocks = random_blocks(np.random.default_rng(5), "q4_k", (1024, 1024)).reshape(1024, -1)
     tracemalloc.start()
@@ -139,7 +151,7 @@ def test_the_stored_layout_has_not_changed():
         Packed.from_scaled(rows[:, :200].view(ml_dtypes.float8_e4m3fn), floats[:1, :2], "fp8_block")
     )
     digest = hashlib.sha256(b"".join(each.arguments(rows)[0].tobytes() for each in weights))
-    assert digest.hexdigest()[:16] == "b4ba7bf5bef6e94f"
+    assert digest.hexdigest()[:16] == "d29158bc5fc2beb3"
 
 
 def _with_a_flipped_bit(data):
@@ -189,7 +201,6 @@ FP8 = np.zeros((576, 256), ml_dtypes.float8_e4m3fn)
         (lambda: Packed.pack(np.broadcast_to(FLOATS[0, 0], (2**25, 1))), ValueError, "at most"),
         (lambda: Packed.from_blocks(BYTES, "q4_0"), ValueError, "blocks: .* of 18 bytes each"),
         (lambda: Packed.from_blocks(BYTES.T[:, :0], "fp16"), ValueError, "format: expected"),
-        (lambda: Packed.from_blocks(BYTES[:, :36:2], "q4_0"), ValueError, "a dense last axis"),
         (
             lambda: Packed.from_blocks(FLOATS, "q4_0"),
             TypeError,

@@ -49,10 +49,14 @@ def linux_grants_amx():
 
 def test_the_instruction_sets_are_those_that_linux_reports():
     needs = {"portable": set(), "neon": {"asimd"}, "avx2": {"avx2", "fma", "f16c"}}
+    needs["avx_vnni"] = needs["avx2"] | {"avx_vnni"}
     needs["avx512"] = needs["avx2"] | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-    needs["avx512_bf16"] = needs["avx512"] | {"avx512_bf16"}
+    needs["avx512_vnni"] = needs["avx512"] | {"avx512_vnni"}
+    needs["avx512_bf16"] = needs["avx512_vnni"] | {"avx512_bf16"}
     needs["amx"] = needs["avx512_bf16"] | {"amx_bf16"} if linux_grants_amx() else {"a refusal"}
-    needs["neon_bf16"] = {"asimd", "bf16"}
+    needs["neon_dot"] = {"asimd", "asimddp"}
+    needs["neon_i8mm"] = needs["neon_dot"] | {"i8mm"}
+    needs["neon_bf16"] = needs["neon_i8mm"] | {"bf16"}
     reported = set(Path("/proc/cpuinfo").read_text().split())
     assert lo.info()["available_isas"] == [isa for isa in needs if needs[isa] <= reported]
 

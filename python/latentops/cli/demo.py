@@ -1,4 +1,4 @@
-"""`latentops demo`: the fused write and attention at DeepSeek's sizes, checked and timed."""
+"""`latentops demo`: the fused write, attention and a linear layer, checked and timed."""
 
 import itertools
 import statistics
@@ -13,7 +13,7 @@ from rich.table import Table
 import latentops as lo
 from latentops import _reference
 from latentops._reference import Array
-from latentops.cli import demo_decode
+from latentops.cli import demo_decode, demo_linear
 
 PAGES, PAGE_SIZE, LATENT, ROTARY = 576, 128, 512, 64
 SLOTS = PAGES * PAGE_SIZE
@@ -22,6 +22,7 @@ SENTINEL = 1234.0
 # Each step's name, batch and sequence length.
 STEPS = (("decode, batch 64", 64, 1), ("prefill, 4,096 tokens", 1, 4096))
 FORMATS = ("fp16", "fp8_ds_mla")
+WEIGHT_FORMATS = ("q8_0", "q4_0")
 
 
 class Step:
@@ -91,9 +92,12 @@ def _table(title: str) -> Table:
     return table
 
 
-def _times(*calls: Callable[[], object]) -> list[str]:
-    ours, theirs = map(_median_seconds, calls)
+def _compared(ours: float, theirs: float) -> list[str]:
     return [f"{ours * 1e6:,.1f} us", f"{theirs * 1e6:,.1f} us", f"{theirs / ours:.1f}x"]
+
+
+def _times(*calls: Callable[[], object]) -> list[str]:
+    return _compared(*map(_median_seconds, calls))
 
 
 def _show_writes(console: Console) -> bool:
@@ -129,6 +133,29 @@ def _show_attention(console: Console) -> bool:
     return all_right
 
 
+def _show_linear(console: Console) -> bool:
+    console.print(
+        f"A linear layer, one token: {demo_linear.ROWS:,} x {demo_linear.COLUMNS:,}, from memory",
+        highlight=False,
+    )
+    table, all_right = _table("weights"), True
+    table.add_column("reads", justify="right")
+    layer = demo_linear.Layer()
+    bandwidth = layer.bytes_to_scan / _median_seconds(layer.scan) / 1e9
+    all_copies = [demo_linear.Copies(layer, format) for format in WEIGHT_FORMATS]
+    # NumPy comes last, as its threads go on spinning after a product.
+    times = [_median_seconds(copies.with_latentops) for copies in all_copies]
+    theirs = _median_seconds(layer.with_numpy)
+    for format, copies, ours in zip(WEIGHT_FORMATS, all_copies, times, strict=True):
+        error = copies.error()
+        all_right &= error <= demo_linear.TOLERANCE
+        name, rate = f"{format}, {copies.nbytes / 2**20:.1f} MiB", copies.nbytes / ours / 1e9
+        table.add_row(name, *_compared(ours, theirs), f"{error:.1e}", f"{rate:.0f} GB/s")
+    table.add_row("bandwidth", *[""] * 4, f"{bandwidth:.0f} GB/s")
+    console.print(table)
+    return all_right
+
+
 def run_demo(console: Console) -> int:
     """Print the results, and return the exit status."""
     facts = lo.info()
@@ -136,9 +163,10 @@ def run_demo(console: Console) -> int:
         f"latentops {facts['version']}, instruction set {facts['isa']}, threads {facts['threads']}",
         highlight=False,
     )
-    if _show_writes(console) & _show_attention(console):
+    if _show_writes(console) & _show_attention(console) & _show_linear(console):
         console.print(
-            "[green]OK[/]: against float64, rows are within one fp16 step (ulp) and attention 1e-3."
+            "[green]OK[/]: against float64, rows are within one fp16 step (ulp), attention 1e-3"
+            " and products 1e-2."
         )
         return 0
     console.print("[red]FAILED[/]: a result differs from NumPy's float64.")

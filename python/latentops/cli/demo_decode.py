@@ -1,4 +1,4 @@
-"""The demo's second half: attention for a decode step, straight from the cache."""
+"""The demo's second part: attention for a decode step, straight from the cache."""
 
 from typing import Any
 

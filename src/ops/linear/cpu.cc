@@ -110,10 +110,8 @@ void run_on_cpu(const Heads& heads, const Context& context) {
     Arena arena(context.workspace);
     Wave wave(heads, product, first, context.threads, arena);
     fill_tiles(wave, context);
-    const int workers = wave.schedule.workers;
-    wave.shares.deal(workers, [&](int worker) {
-      return cpu::even_share_start(wave.schedule.tasks(), workers, worker);
-    });
+    wave.shares.deal(wave.schedule.workers,
+                     [&](int worker) { return wave.schedule.share_start(worker); });
     weights::run_tasks<LinearWorker>(wave, wave.shares, arena, context);
   }
 }

@@ -32,13 +32,6 @@ Tensor as_matrices(std::string_view name, Tensor tensor) {
   return tensor;
 }
 
-Tensor with_dense_rows(std::string_view name, const Tensor& tensor) {
-  const Tensor matrices = as_matrices(name, tensor);
-  require(tensor.shape[-1] <= 1 || tensor.strides[-1] == 1 || tensor.elements() == 0, name,
-          "a dense last axis", tensor.strides);
-  return matrices;
-}
-
 // What each operator's arguments come to. Making one checks them.
 struct Packing {
   Packing(std::string_view name, const Source& given, WeightFormat format, int64_t width)
@@ -59,7 +52,7 @@ Packing packing_of(const PackWeightArgs& args) {
 
 Packing packing_of(const PackBlocksArgs& args) {
   const Format& format = format_of(args.format);
-  const Tensor blocks = with_dense_rows("blocks", args.blocks);
+  const Tensor blocks = as_matrices("blocks", args.blocks);
   if (format.gguf_bytes == 0 || blocks.shape[2] % format.gguf_bytes != 0) {
     refuse(ErrorKind::value, "blocks",
            text("rows of whole ", format.name, " blocks, of ", format.gguf_bytes, " bytes each"),
@@ -91,7 +84,7 @@ void check_scaled_types(const PackScaledArgs& args) {
 
 Packing packing_of(const PackScaledArgs& args) {
   check_scaled_types(args);
-  const Tensor values = with_dense_rows("values", args.values);
+  const Tensor values = as_matrices("values", args.values);
   const bool is_fp8 = args.format == WeightFormat::fp8_block;
   const int64_t columns = values.shape[2] * (is_fp8 ? 1 : 2 * size_of(values.dtype));
   Packing packing("values", {Source::Kind::scaled, values}, args.format, columns);

@@ -116,9 +116,9 @@ struct RowPacker {
     interleave_units<4>(halves.data(), ceil_div(columns, 2), lane, block_at(0));
   }
 
-  void pack_fp8() const {
+  void pack_fp8(const std::byte* values) const {
     std::array<uint32_t, kPackedColumns / 4> words{};
-    std::memcpy(words.data(), address_in(source.values, expert, row, first_column), columns);
+    std::memcpy(words.data(), values, columns);
     for (uint32_t& word : words)
       word = (word & 0xff0000ff) | (word >> 8 & 0xff00) | (word << 8 & 0xff0000);
     for (int64_t block = 0; block < blocks; ++block)
@@ -146,17 +146,36 @@ struct RowPacker {
     }
   }
 
+  // So many columns take this many bytes of the source's values, unless those are floats.
+  int64_t source_bytes(int64_t count) const {
+    if (source.kind == Source::Kind::gguf)
+      return count / kFormat.column_step() * kFormat.gguf_bytes;
+    return kFormat.has_codes() ? count / 2 : count;
+  }
+
+  using Gathered = std::array<std::byte, 2 * kPackedColumns>;
+  const std::byte* dense_values(Gathered& room) const {
+    const int64_t size = size_of(source.values.dtype);
+    const int64_t stride = byte_stride(source.values, -1);
+    const std::byte* const first = address_in(source.values, expert, row);
+    if (stride == size) return first + source_bytes(first_column);
+    for (int64_t at = 0; at < std::min(source_bytes(columns), std::ssize(room)); at += size)
+      std::copy_n(first + (source_bytes(first_column) + at) / size * stride, size,
+                  room.data() + at);
+    return room.data();
+  }
+
   void pack() const {
-    const std::byte* const values = address_in(source.values, expert, row);
+    if (kFormat.is_made_from_floats() && source.kind == Source::Kind::floats) return pack_floats();
+    Gathered room;
+    const std::byte* const values = dense_values(room);
     if constexpr (kName == WeightFormat::fp8_block) {
-      pack_fp8();
-    } else if (kFormat.is_made_from_floats() && source.kind == Source::Kind::floats) {
-      pack_floats();
+      pack_fp8(values);
     } else if (kFormat.is_made_from_blocks() && source.kind == Source::Kind::gguf) {
-      put_blocks([&](int64_t block) { return from_gguf(kName, values, first_block + block); });
+      put_blocks([&](int64_t block) { return from_gguf(kName, values, block); });
     } else if (kFormat.is_made_from_scaled()) {
       put_blocks([&](int64_t block) {
-        RowBlock result = from_nibbles(values + (first_block + block) * kBlockColumns / 2);
+        RowBlock result = from_nibbles(values + block * kBlockColumns / 2);
         std::memcpy(&result.scales, address_in(source.scales, expert, row, first_block + block),
                     (kFormat.block_bytes() - kFormat.value_bytes()) / kPanelRows);
         return result;

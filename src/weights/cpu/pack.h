@@ -11,7 +11,7 @@ struct Source {
   enum class Kind { floats, gguf, scaled };
 
   Kind kind;
-  Tensor values;    // with a dense last axis, unless they are floats
+  Tensor values;
   Tensor scales{};  // of `scaled`
 };
 
