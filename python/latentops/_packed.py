@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 
 from latentops import _dispatch, _native
 from latentops._ops import Tensor
-from latentops._results import short_name, torch_for
+from latentops._results import long_name, numpy_type, short_name, torch_for
 from latentops._schema import Schema
 
 _PICKLE_VERSION = 1
 _HUGE_PAGE = 2 << 20
 _LINE_BYTES = 64
 _GGUF_BLOCKS: dict[str, tuple[int, int]] = _native.GGUF_BLOCKS  # their values and their bytes
+
+_GGUF_FLOATS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}
 
 _unpack_weight = _dispatch.operator("unpack_weight")
 
@@ -51,6 +53,8 @@ def _plain(operator: str, name: str, tensor: Any) -> Any:
         raise TypeError(f"[{operator}] {name}: expected a NumPy array or a torch tensor, got {got}")
     elif tensor.device.type != "cpu":
         raise TypeError(f"[{operator}] {name}: expected device cpu, got {tensor.device}")
+    elif tensor.layout != torch_for(tensor).strided:
+        raise TypeError(f"[{operator}] {name}: expected a strided tensor, got {tensor.layout}")
     else:
         tensor = tensor.detach()
         is_aligned = tensor.data_ptr() % tensor.itemsize == 0
@@ -59,7 +63,17 @@ def _plain(operator: str, name: str, tensor: Any) -> Any:
 
 
 def _viewed_as(tensor: Any, dtype: str) -> Any:
-    return tensor.view(getattr(torch_for(tensor) or np, dtype))
+    torch = torch_for(tensor)
+    return tensor.view(numpy_type(dtype) if torch is None else getattr(torch, long_name(dtype)))
+
+
+def _as_floats(rows: Any, dtype: str) -> Any:
+    if short_name(rows.dtype) != "uint8":
+        return rows
+    if rows.ndim == 0 or rows.shape[-1] % _native.TYPES[dtype]["bytes"]:
+        expected = f"rows of whole {dtype} values"
+        raise ValueError(f"[pack_blocks] blocks: expected {expected}, got {list(rows.shape)} bytes")
+    return _viewed_as(rows.contiguous() if torch_for(rows) else np.ascontiguousarray(rows), dtype)
 
 
 class PackedWeight:
@@ -92,9 +106,12 @@ class PackedWeight:
     def from_blocks(cls, blocks: Tensor, format: str) -> "PackedWeight":
         """Repack a GGUF tensor, uint8 [(E,) N, the bytes of a row], without loss.
 
-        `format` is q8_0, q4_0, q5_0, q4_k, q5_k, q6_k or mxfp4, in either case.
+        `format` is q8_0, q4_0, q5_0, q4_k, q5_k, q6_k or mxfp4, in upper or lower case. It
+        may also be GGUF's f32, f16 or bf16, whose rows may be bytes or floats.
         """
         rows = _plain("pack_blocks", "blocks", blocks)
+        if floats := _GGUF_FLOATS.get(str(format).lower()):
+            return cls.pack(_as_floats(rows, floats), floats)
         native, shape = cls._checked("pack_blocks", [rows], format)
         values, size = _GGUF_BLOCKS[native]
         return cls._filled("pack_blocks", [rows], native, shape, rows.shape[-1] // size * values)
@@ -112,10 +129,16 @@ class PackedWeight:
         factors = _plain("pack_scaled", "scales", scales)
         format = Schema("pack_scaled").option("format", format)
         scale_type = short_name(factors.dtype)
-        if format == "int4_g32" and scale_type in ("fp16", "fp32"):
-            format = f"int4_g32_{scale_type}"
-        elif scale_type == "float8_e8m0fnu" and format == "mxfp4":
-            factors = _viewed_as(factors, "uint8")
+        if format == "int4_g32":
+            if scale_type not in ("bf16", "fp16", "fp32"):
+                raise TypeError(
+                    f"[pack_scaled] scales: expected bf16, fp16 or fp32, got {scale_type}"
+                )
+            format += "" if scale_type == "bf16" else f"_{scale_type}"
+        elif format == "mxfp4":
+            factors = _viewed_as(factors, "uint8") if scale_type == "float8_e8m0fnu" else factors
+            is_fp4 = short_name(codes.dtype) == "float4_e2m1fn_x2"
+            codes = _viewed_as(codes, "uint8") if is_fp4 else codes
         elif scale_type == "float8_e8m0fnu":
             factors = factors.float() if torch_for(factors) else factors.astype(np.float32)
         native, shape = cls._checked("pack_scaled", [codes, factors], format)

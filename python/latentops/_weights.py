@@ -62,15 +62,25 @@ def head_linear(
         weight: [H * R, K] or [H, R, K]. W[h] is N of head h's R rows.
         first_row: The first of those N.
         rows: N. By default they run up to R; transposed, N is x's width.
-        transposed: Sums over the rows. x is then never rounded.
+        transposed: Sums over the rows. x is then never rounded, and "int8" is refused.
         activations: As for `linear`.
         out: A tensor to fill, [..., H, N]; transposed, [..., H, K].
     """
     packed = _packed("head_linear", "weight", weight, x)
+    # The operator refuses an x that has no heads, and a first_row that is no integer.
+    heads, width = (1, 0, *getattr(x, "shape", ()))[-2:]
+    if (
+        len(weight.shape) == 3
+        and weight.shape[0] == 1
+        and len(getattr(x, "shape", ())) > 1
+        and heads != 1
+    ):
+        expected = f"a matrix for each of x's {heads} heads"
+        raise ValueError(
+            f"[head_linear] weight: expected {expected}, got shape {list(weight.shape)}"
+        )
     if rows is None:
-        # The operator refuses an x that has no heads, and a first_row that is no integer.
-        heads, width = (1, 0, *getattr(x, "shape", ()))[-2:]
-        own = weight.shape[-2] // (max(heads, 1) if packed[0].shape[0] == 1 else 1)
+        own = weight.shape[-2] // (max(heads, 1) if len(weight.shape) == 2 else 1)
         rows = width if transposed else own - (first_row if isinstance(first_row, Integral) else 0)
     result: T = _head_linear(x, *packed, first_row, rows, transposed, activations, out)
     return result

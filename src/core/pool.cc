@@ -2,18 +2,18 @@
 
 #include <pthread.h>
 
-#include <array>
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <exception>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "core/cpus.h"
 #include "core/progress.h"
 #include "core/spin.h"
-#include "latentops/runtime.h"
 
 namespace latentops {
 namespace {
@@ -21,15 +21,14 @@ namespace {
 // Waking a sleeping thread takes about 60 us, so a thread polls for about that long first.
 constexpr std::chrono::microseconds kPoll{100};
 
-// One job at a time, as numbered tickets. The caller takes tickets too, so a job ends even if no
-// helper ever turns up. Each helper tries its own number first, so that from call to call it finds
-// its share of the work in its own caches and memory node. A pool and its helpers last as long as
-// the process.
+// One job at a time. The caller is worker 0 and helper n is worker n, so from call to call each
+// finds its share of the work in its own caches and memory node. The caller then does the shares
+// that have not been started, so a job ends even if no helper ever turns up. A pool and its helpers
+// last as long as the process.
 class Pool {
  public:
   void run(int workers, void (*work)(void*, int), void* job) {
-    // A plug-in may ask for any number of workers. If the pool is busy, it works for another call.
-    if (workers > kMaxThreads || is_busy_.exchange(true)) {
+    if (is_busy_.exchange(true)) {  // The helpers work for another call.
       for (int worker = 0; worker < workers; ++worker) work(job, worker);
       return;
     }
@@ -38,86 +37,82 @@ class Pool {
     job_ = job;
     has_spare_cpus_ = workers <= cpus_;
     finished_.reset();
-    workers_ = workers;
-    for (int worker = 1; worker < workers; ++worker)
-      is_taken_[worker].store(false, std::memory_order_relaxed);
-    tickets_ = workers - 1;
-    if (sleepers_ > 0) {
-      const std::scoped_lock lock(sleep_);
-      for (int helper = 1; helper < workers; ++helper) wake_.notify_one();
-    }
+    const int helping = std::min(workers - 1, static_cast<int>(helpers_.size()));
+    for (int i = 0; i < helping; ++i) helpers_[i]->offer();
     work(job, 0);
-    take_tickets(0);
-    finished_.wait_for(workers - 1, patience());
+    for (int worker = helping + 1; worker < workers; ++worker) work(job, worker);
+    for (int i = helping - 1; i >= 0; --i) take(*helpers_[i], i + 1);
+    finished_.wait_for(helping, patience());
     is_busy_ = false;
   }
 
  private:
+  // On a cache line of its own, which its thread polls.
+  struct alignas(64) Helper {
+    void offer() {
+      has_offer = true;
+      if (!is_asleep) return;
+      const std::scoped_lock lock(sleep);
+      wake.notify_one();
+    }
+
+    std::atomic<bool> has_offer = false;
+    std::atomic<bool> is_asleep = false;
+    std::mutex sleep;
+    std::condition_variable wake;
+  };
+
   // With more threads than CPUs, one that polls only keeps another from its work.
   std::chrono::microseconds patience() const { return has_spare_cpus_ ? kPoll : kPoll.zero(); }
 
   void hire(int helpers) {
-    if (helpers_ >= helpers) return;
+    if (std::ssize(helpers_) >= helpers) return;
     try {
       const UsableCpus usable;
       cpus_ = usable.count();
-      for (; helpers_ < helpers; ++helpers_) {
-        std::thread([this, usable, number = helpers_ + 1] {
+      helpers_.reserve(helpers);
+      while (std::ssize(helpers_) < helpers) {
+        auto helper = std::make_unique<Helper>();
+        std::thread([this, usable, own = helper.get(), worker = std::ssize(helpers_) + 1] {
           usable.allow_this_thread();
-          help(number);
+          help(*own, static_cast<int>(worker));
         }).detach();
+        helpers_.push_back(std::move(helper));
       }
     } catch (const std::exception&) {
       return;  // The system has no more threads or memory to give; the job needs no helper.
     }
   }
 
-  // A ticket is the right to one of the numbers that are left, so the search ends.
-  int take_number(int own) {
-    int number = own > 0 && own < workers_ ? own : workers_ - 1;
-    while (is_taken_[number] || is_taken_[number].exchange(true))
-      number = number > 1 ? number - 1 : workers_ - 1;
-    return number;
+  // work_ and job_ cannot change while an offer that was taken is unfinished.
+  void take(Helper& helper, int worker) {
+    if (!helper.has_offer || !helper.has_offer.exchange(false)) return;
+    work_(job_, worker);
+    finished_.advance();
   }
 
-  // The job cannot change while a ticket that was taken is unfinished.
-  void take_tickets(int own) {
-    for (int ticket = tickets_; ticket > 0;) {
-      if (!tickets_.compare_exchange_weak(ticket, ticket - 1)) continue;
-      work_(job_, take_number(own));
-      finished_.advance();
-      ticket = tickets_;
-    }
-  }
-
-  [[noreturn]] void help(int number) {
+  [[noreturn]] void help(Helper& own, int worker) {
     pthread_setname_np(pthread_self(), "latentops");
-    const auto has_work = [&] { return tickets_ > 0; };
+    const auto has_work = [&] { return own.has_offer.load(); };
     for (;;) {
       if (!spin_until(patience(), has_work)) {
-        std::unique_lock lock(sleep_);
-        ++sleepers_;
+        std::unique_lock lock(own.sleep);
+        own.is_asleep = true;
         // One wait only: a helper that wakes too late for this job should poll for the next.
-        if (!has_work()) wake_.wait(lock);  // NOLINT(bugprone-spuriously-wake-up-functions)
-        --sleepers_;
+        if (!has_work()) own.wake.wait(lock);  // NOLINT(bugprone-spuriously-wake-up-functions)
+        own.is_asleep = false;
       }
-      take_tickets(number);
+      take(own, worker);
     }
   }
 
   std::atomic<bool> is_busy_ = false;
   std::atomic<bool> has_spare_cpus_ = true;
-  int helpers_ = 0;
   int cpus_ = 1;
   void (*work_)(void*, int) = nullptr;
   void* job_ = nullptr;
-  int workers_ = 0;
-  std::atomic<int> tickets_ = 0;
   Progress finished_;
-  std::atomic<int> sleepers_ = 0;
-  std::mutex sleep_;
-  std::condition_variable wake_;
-  std::array<std::atomic<bool>, kMaxThreads> is_taken_{};
+  std::vector<std::unique_ptr<Helper>> helpers_;
 };
 
 std::atomic<Pool*> current_pool = nullptr;

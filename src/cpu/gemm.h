@@ -28,9 +28,9 @@ inline constexpr int64_t kWordBytes = 4;
 // Bounds on every kernel's blocking. Workspaces are sized by these, and so suit any kernel.
 inline constexpr int kMaxLanes = 16;
 inline constexpr int kMaxPanel = 32;
-inline constexpr int kMaxStep = 32;  // of `mr` and `kr`
-inline constexpr int kMaxKc = 1024;
-inline constexpr int kMaxTnDepth = 192;  // of k in gemm_tn
+inline constexpr int kMaxStep = 32;          // of `mr` and `kr`
+inline constexpr int64_t kMaxKcWords = 512;  // of `kc` values of the operand
+inline constexpr int kMaxTnDepth = 192;      // of k in gemm_tn
 
 // Rows of `width` words, a whole number of vectors, with a lane for each n.
 struct Panel {
@@ -113,6 +113,7 @@ struct Kernel {
   Features needs = 0;
 
   DType operand = DType::fp32;  // what is multiplied: fp32 or bf16
+  bool is_matrix_unit = false;  // and so several times as fast as any vector kernel
   bool widens = false;          // A may also be fp16 or bf16, and is widened in registers
 
   int mr = 0;         // gemm_nt computes m in steps of this

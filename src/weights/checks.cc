@@ -34,7 +34,8 @@ void check_weight(std::string_view name, const PackedWeight& weight) {
 
 void check_matrix(std::string_view name, const PackedWeight& weight) {
   check_weight(name, weight);
-  require(weight.data.shape[0] == 1, name, "one matrix", weight.data.shape[0]);
+  if (weight.data.shape[0] != 1)
+    refuse(ErrorKind::value, name, "one matrix", text(weight.data.shape[0], " of them"));
 }
 
 void check_width(const Tensor& x, std::string_view name, const PackedWeight& weight) {

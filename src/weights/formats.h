@@ -41,7 +41,7 @@ enum class Scales : uint8_t {
   // The scale is d * s, and dmin * m is taken from every value.
   with_minima,
   // A header for 8 blocks has an fp16 array d, and a block has an int8 array s for each 16 columns.
-  in_halves,
+  per_16_columns,
   fp8_header,  // An Fp8Header for 4 blocks.
 };
 
@@ -69,8 +69,14 @@ struct Coding {
 inline constexpr std::array<uint8_t, 16> kE2m1Codes = {12, 13, 14, 15, 16, 18, 20, 24,
                                                        12, 11, 10, 9,  8,  6,  4,  0};
 
+// What pack_weight, pack_blocks and pack_scaled take.
+inline constexpr unsigned kFromFloats = 1;
+inline constexpr unsigned kFromBlocks = 2;
+inline constexpr unsigned kFromScaled = 4;
+
 struct Format {
   std::string_view name;
+  unsigned sources;
   DType floats;  // the type of its values; none if they are integer codes
   Scales scales = Scales::none;
   int code_bits = 0;
@@ -80,22 +86,18 @@ struct Format {
   constexpr bool has_codes() const { return floats == DType::none; }
   constexpr Coding coding() const {
     return {code_bits, code_offset, scales == Scales::e8m0, scales == Scales::with_minima,
-            scales == Scales::in_halves ? 2 : 1};
+            scales == Scales::per_16_columns ? 2 : 1};
   }
 
-  constexpr bool is_made_from_floats() const {
-    return scales == Scales::none || name == "q8_0" || name == "q4_0";
-  }
-  constexpr bool is_made_from_blocks() const { return gguf_bytes > 0; }
-  constexpr bool is_made_from_scaled() const {
-    return name == "mxfp4" || (scales != Scales::none && gguf_bytes == 0);
-  }
+  constexpr bool is_made_from_floats() const { return (sources & kFromFloats) != 0; }
+  constexpr bool is_made_from_blocks() const { return (sources & kFromBlocks) != 0; }
+  constexpr bool is_made_from_scaled() const { return (sources & kFromScaled) != 0; }
 
   // A header serves 2^header_shift() blocks.
   constexpr int header_shift() const { return scales == Scales::fp8_header ? 2 : 3; }
   constexpr int64_t header_bytes() const {
     if (scales == Scales::with_minima) return 64;
-    return scales == Scales::in_halves || scales == Scales::fp8_header ? 32 : 0;
+    return scales == Scales::per_16_columns || scales == Scales::fp8_header ? 32 : 0;
   }
   constexpr int64_t value_bytes() const {
     return kWordLineBytes * (has_codes() ? code_bits : 8 * size_of(floats));
@@ -112,20 +114,20 @@ struct Format {
 
 // In the order of WeightFormat.
 inline constexpr std::array<Format, 14> kFormats = {{
-    {"fp32", DType::fp32},
-    {"fp16", DType::fp16},
-    {"bf16", DType::bf16},
-    {"q8_0", DType::none, Scales::fp16, 8, 128, 34},
-    {"q4_0", DType::none, Scales::fp16, 4, 8, 18},
-    {"q5_0", DType::none, Scales::fp16, 5, 16, 22},
-    {"q4_k", DType::none, Scales::with_minima, 4, 0, 144},
-    {"q5_k", DType::none, Scales::with_minima, 5, 0, 176},
-    {"q6_k", DType::none, Scales::in_halves, 6, 32, 210},
-    {"mxfp4", DType::none, Scales::e8m0, 4, 12, 17},
-    {"int4_g32", DType::none, Scales::bf16, 4, 8},
-    {"int4_g32_fp16", DType::none, Scales::fp16, 4, 8},
-    {"int4_g32_fp32", DType::none, Scales::fp32, 4, 8},
-    {"fp8_block", DType::fp8_e4m3fn, Scales::fp8_header},
+    {"fp32", kFromFloats, DType::fp32},
+    {"fp16", kFromFloats, DType::fp16},
+    {"bf16", kFromFloats, DType::bf16},
+    {"q8_0", kFromFloats | kFromBlocks, DType::none, Scales::fp16, 8, 128, 34},
+    {"q4_0", kFromFloats | kFromBlocks, DType::none, Scales::fp16, 4, 8, 18},
+    {"q5_0", kFromBlocks, DType::none, Scales::fp16, 5, 16, 22},
+    {"q4_k", kFromBlocks, DType::none, Scales::with_minima, 4, 0, 144},
+    {"q5_k", kFromBlocks, DType::none, Scales::with_minima, 5, 0, 176},
+    {"q6_k", kFromBlocks, DType::none, Scales::per_16_columns, 6, 32, 210},
+    {"mxfp4", kFromBlocks | kFromScaled, DType::none, Scales::e8m0, 4, 12, 17},
+    {"int4_g32", kFromScaled, DType::none, Scales::bf16, 4, 8},
+    {"int4_g32_fp16", kFromScaled, DType::none, Scales::fp16, 4, 8},
+    {"int4_g32_fp32", kFromScaled, DType::none, Scales::fp32, 4, 8},
+    {"fp8_block", kFromScaled, DType::fp8_e4m3fn, Scales::fp8_header},
 }};
 
 constexpr const Format& format_of(WeightFormat format) {

@@ -51,7 +51,7 @@ inline bool rounds_to_int8(Activations activations, const Format& format) {
          (activations == Activations::automatic && format.has_codes());
 }
 
-// Of a weight that has been checked.
+// The sizes and addresses of a weight that has been checked.
 struct Matrices {
   explicit Matrices(const PackedWeight& weight)
       : format(format_of(weight.format)),
@@ -65,7 +65,7 @@ struct Matrices {
     return static_cast<std::byte*>(data_.data) + expert * data_.strides[0] +
            number * data_.strides[1];
   }
-  // Of so many rows.
+  // What so many rows of one matrix take.
   int64_t bytes(int64_t count) const { return ceil_div(count, kPanelRows) * layout.bytes(); }
 
   const Format& format;

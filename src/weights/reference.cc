@@ -69,7 +69,7 @@ float value_at(const Matrices& matrices, int64_t expert, int64_t row, int64_t co
     case Scales::with_minima:
       return entry_of<Fp16>(header, row) * entry_of<uint8_t>(scales, row) * code -
              entry_of<Fp16>(header, kPanelRows + row) * entry_of<uint8_t>(scales, kPanelRows + row);
-    case Scales::in_halves:
+    case Scales::per_16_columns:
       return entry_of<Fp16>(header, row) *
              entry_of<int8_t>(scales, column / 16 * kPanelRows + row) * code;
     default: return code * entry_of<float>(scales, row);

@@ -5,15 +5,41 @@
 #include <ctime>
 #include <filesystem>
 #include <fstream>
+#include <latch>
 #include <map>
 #include <thread>
 #include <vector>
 
 #include "core/cpus.h"
+#include "core/pool.h"
 #include "core/progress.h"
 
 namespace latentops::test {
 namespace {
+
+// Each worker waits for all the others, so the caller cannot do their shares.
+TEST(Pool, GivesEachWorkerTheSameThreadInEveryJob) {
+  struct Job {
+    std::latch all_started;
+    std::map<int, std::thread::id> threads{};
+  };
+  const auto threads_of = [](int workers) {
+    Job job{std::latch(workers)};
+    for (int worker = 0; worker < workers; ++worker) job.threads[worker] = {};
+    run_on_own_pool(
+        nullptr, workers,
+        [](void* erased, int worker) {
+          static_cast<Job*>(erased)->threads.at(worker) = std::this_thread::get_id();
+          static_cast<Job*>(erased)->all_started.arrive_and_wait();
+        },
+        &job);
+    return job.threads;
+  };
+  const auto first = threads_of(8);
+  EXPECT_EQ(first.at(0), std::this_thread::get_id());
+  for (const int workers : {3, 8, 2, 5})
+    EXPECT_TRUE(std::ranges::includes(first, threads_of(workers)));
+}
 
 // More threads than a futex has bits, each of which sleeps at once.
 TEST(Progress, GivesSleepingThreadsTheirTurnsInOrder) {

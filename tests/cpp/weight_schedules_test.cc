@@ -23,8 +23,12 @@ double balance_of(const std::vector<int64_t>& loads) {
 
 TEST(LinearSchedule, KeepsEveryThreadEquallyBusy) {
   for (const int threads : {64, 256}) {
-    for (const auto& [rows, columns] :
-         {std::pair{7168, 16384}, {24576, 1536}, {129280, 7168}, {10944, 2048}}) {
+    for (const auto& [rows, columns] : {std::pair{7168, 16384},
+                                        {24576, 1536},
+                                        {129280, 7168},
+                                        {10944, 2048},
+                                        {2048, 10944},
+                                        {576, 7168}}) {
       for (const int64_t tokens : {1, 16, 100, 512, 2048}) {
         const auto bytes = static_cast<int64_t>(kQ4Bytes * rows * columns);
         const ops::linear::LinearSchedule schedule(1, tokens, rows, bytes, 64, threads);

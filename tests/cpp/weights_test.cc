@@ -269,19 +269,32 @@ TEST_P(Weights, BitsDoNotDependOnTheThreads) {
   for_each_seed(10, [](Random& random) {
     const auto format = random.pick(
         {WeightFormat::q4_k, WeightFormat::q8_0, WeightFormat::bf16, WeightFormat::fp8_block});
-    const int64_t tokens = random.pick({35, 50, 99});
+    const int64_t tokens = random.pick({1, 3, 35, 50, 99});
     const RandomWeight gate_up(format, 2, 512, 256, random);
     const RandomWeight down(format, 2, 256, 256, random);
     const Array x = random_array(random.pick({DType::fp32, DType::bf16}), {tokens, 2, 256}, random);
     const Array rows = random_array(x.dtype, {tokens, 256}, random);
-    expect_the_same_bits_on_any_threads(HeadLinearArgs{.x = x, .weight = gate_up, .rows = 500}, 8);
+    const RandomWeight one(format, 1, 512, 256, random);
+    const RandomWeight other(format, 1, 256, 256, random);
+    expect_the_same_bits_on_any_threads(GatedMlpArgs{x, one, other}, 1);
+    expect_the_same_bits_on_any_threads(HeadLinearArgs{.x = x, .weight = gate_up, .rows = 500},
+                                        tokens > 3 ? 8 : 2);
     expect_the_same_bits_on_any_threads(
-        HeadLinearArgs{.x = x, .weight = gate_up, .rows = 256, .transposed = true}, 2);
+        HeadLinearArgs{.x = x, .weight = gate_up, .rows = 256, .transposed = true}, 1);
     expect_the_same_bits_on_any_threads(
         MoeArgs{rows, gate_up, down, random_ids(tokens, 2, 2, random),
                 random_array(DType::fp32, {tokens, 2}, random)},
-        8);
+        tokens > 3 ? 8 : 2);
   });
+}
+
+TEST_P(Weights, BitsOfSeveralWavesDoNotDependOnTheThreads) {
+  Random random(3);
+  const RandomWeight gate_up(WeightFormat::fp16, 1, 32, 8, random);
+  const RandomWeight down(WeightFormat::fp16, 1, 8, 16, random);
+  const Array x = random_array(DType::fp32, {2051, 8}, random);
+  expect_the_same_bits_on_any_threads(LinearArgs{.x = x, .weight = gate_up}, 2);
+  expect_the_same_bits_on_any_threads(GatedMlpArgs{x, gate_up, down}, 2);
 }
 
 // A layer this large takes every one of 256 threads, even for one token.

@@ -107,7 +107,17 @@ def convolution(case):
     }
 
 
+def routing(case):
+    given = {
+        "logits": case.normal(case.rows, 4 * case.width),
+        "bias": case.normal(4 * case.width) / 20,
+    }
+    scoring = ("softmax", "sigmoid", "sqrt_softplus")[case.rows % 3]
+    return given | {"top_k": 3, "groups": 4, "top_groups": 3, "scoring": scoring, "normalize": True}
+
+
 OPERATORS = {
+    "route": {"arguments": routing, "sizes": SMALL},
     "silu": {"reference": by_torch(functional.silu)},
     "gelu": {"reference": by_torch(lambda x, by: functional.gelu(x, approximate=by))},
     "layer_norm": {"reference": by_torch(layer_norm), "arguments": affine, "sizes": SMALL},
@@ -192,9 +202,9 @@ OPERATORS = {
 
 def test_every_operator_is_listed():
     opaque = {"pack_conv2d_3x3"}  # whose result only conv2d_3x3 can judge
-    # These make or take a PackedWeight, or choose among near ties, and have files of their own.
+    # These make or take a PackedWeight, and have files of their own.
     opaque |= {"pack_weight", "pack_blocks", "pack_scaled", "unpack_weight"}
-    opaque |= {"linear", "head_linear", "gated_mlp", "moe", "route"}
+    opaque |= {"linear", "head_linear", "gated_mlp", "moe"}
     assert {name.removesuffix("_backward") for name in BUILT_INS} == set(OPERATORS) | opaque
 
 
@@ -207,7 +217,9 @@ def test_on_each_instruction_set(op):
     check_op(op, **OPERATORS[op], dtypes=types_of(op), backends=lo.info()["available_isas"])
 
 
-@pytest.mark.parametrize("op", [op for op in OPERATORS if op not in ("attention", "conv2d_3x3")])
+@pytest.mark.parametrize(
+    "op", [op for op in OPERATORS if op not in ("attention", "conv2d_3x3", "route")]
+)
 def test_on_cuda(op, cuda):
     check_op(op, **OPERATORS[op] | {"sizes": SMALL}, dtypes=types_of(op), backends=["cuda"])
 

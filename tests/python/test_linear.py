@@ -252,6 +252,7 @@ X = np.ones((2, 3, 64), np.float32)
         (lambda: lo.linear(X, WEIGHT, out=X[..., :24]), ValueError, "out: expected no byte shared"),
         (lambda: lo.head_linear(X[0, 0], WEIGHT), ValueError, r"x: expected shape \[..., H"),
         (lambda: lo.head_linear(X[:, [0] * 5], WEIGHT), ValueError, "weight: .* x's 5 heads"),
+        (lambda: lo.head_linear(X, lo.PackedWeight.pack(X[:1])), ValueError, "weight: .* 3 heads"),
         (lambda: lo.head_linear(X, WEIGHT, first_row=9), ValueError, "first_row: expected 0 to 8"),
         (lambda: lo.head_linear(X, WEIGHT, first_row="1"), TypeError, "first_row: expected"),
         (lambda: lo.head_linear(X, WEIGHT, first_row=2, rows=7), ValueError, "rows: .* 0 to 6"),

@@ -93,8 +93,26 @@ def test_torch_tensors_as_checkpoints_hold_them():
     powers = torch.tensor([[126, 129]], dtype=torch.uint8).view(torch.float8_e8m0fnu)
     fp8 = Packed.from_scaled(torch.ones(1, 256).to(torch.float8_e4m3fn), powers, "fp8_block")
     assert fp8.unpack()[0, ::128].tolist() == [0.5, 4]
-    fp4 = Packed.from_scaled(torch.full((1, 32), 0x72, dtype=torch.int8), powers, "mxfp4")
+    fp4 = Packed.from_scaled(
+        torch.full((1, 32), 0x72, dtype=torch.int8).view(torch.float4_e2m1fn_x2), powers, "mxfp4"
+    )
     assert fp4.unpack()[0, 30:34].tolist() == [0.5, 3, 4, 24]
+
+
+def test_every_tensor_of_a_gguf_file(tmp_path):
+    values = np.random.default_rng(8).normal(size=(2, 20, 64)).astype(np.float32)
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "deepseek2")
+    for name in ("f32", "f16", "bf16", "q8_0", "q5_0", "mxfp4"):
+        writer.add_tensor(name, gguf.quantize(values, gguf_type(name)), raw_dtype=gguf_type(name))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors:
+        packed = Packed.from_blocks(tensor.data, tensor.tensor_type.name)
+        np.testing.assert_array_equal(
+            packed.unpack(), gguf.dequantize(tensor.data, tensor.tensor_type)
+        )
 
 
 def test_a_source_may_have_any_strides():
@@ -195,6 +213,9 @@ FP8 = np.zeros((576, 256), ml_dtypes.float8_e4m3fn)
             "weight: .* multiple of 32 for q8_0, got 48",
         ),
         (lambda: Packed.pack(FLOATS[0]), ValueError, "weight: expected 2 axes"),
+        (lambda: Packed.pack(torch.eye(2).to_sparse()), TypeError, "expected a strided tensor"),
+        (lambda: Packed.from_blocks(BYTES[:, :3], "F16"), ValueError, "whole fp16 values"),
+        (lambda: Packed.from_scaled(BYTES, BYTES, "int4_g32"), TypeError, "bf16, fp16 or fp32"),
         (lambda: Packed.pack(BYTES), TypeError, "weight: expected a tensor of fp16"),
         (lambda: Packed.pack([[1.0]]), TypeError, "weight: expected a NumPy array or a torch"),
         (lambda: Packed.pack(torch.ones(4, 4, device="meta")), TypeError, "expected device cpu"),

@@ -1,4 +1,5 @@
 // The declarations of the matrix kernels that each instruction set adds.
+#include <algorithm>
 #include <array>
 
 #include "cpu/gemm.h"
@@ -72,10 +73,11 @@ constexpr std::array<gemm::Kernel, 4> kGemmKernels = {{
     {.name = "amx",
      .needs = kAmx,
      .operand = DType::bf16,
+     .is_matrix_unit = true,
      .mr = kTileRows,
      .nr = kLanes,
      .kr = kTileDepth,
-     .kc = gemm::kMaxKc,
+     .kc = 1024,
      .max_n = kPanelWidth,
      .wins_from = 9,
      .tn_input = gemm::TnInput::packed,
@@ -97,6 +99,7 @@ constexpr std::array<gemm::Kernel, 1> kGemmKernels = {{
     {.name = "bfmmla",
      .needs = kNeonBf16,
      .operand = DType::bf16,
+     .is_matrix_unit = true,
      .mr = kShortest,
      .nr = kLanes,
      .kr = 4,
@@ -175,6 +178,10 @@ constexpr std::array<gemm::Kernel, kLanes == 16 ? 4 : 2> kGemmKernels = {{
      .peak_probe = peak_probe<float>},
 }};
 #endif
+
+static_assert(std::ranges::all_of(kGemmKernels, [](const gemm::Kernel& kernel) {
+  return kernel.kc * size_of(kernel.operand) <= gemm::kMaxKcWords * gemm::kWordBytes;
+}));
 
 }  // namespace
 }  // namespace latentops::cpu::LATENTOPS_ISA_NAME

@@ -16,8 +16,8 @@ using SignedShorts = int16_t __attribute__((vector_size(kVectorBytes)));
 //
 //   widen_bytes      one signed byte for each lane
 //   look_up_bytes    table[byte], for bytes below 16
-//   multiply_pairs   a[2i] * b[2i] + a[2i + 1] * b[2i + 1], for bytes a below 128 and signed bytes
-//   b add_pairs        (v[2i] + v[2i + 1]) * kFactor
+//   multiply_pairs   a[2i] * b[2i] + a[2i + 1] * b[2i + 1], for a below 128 and signed b
+//   add_pairs        (v[2i] + v[2i + 1]) * kFactor
 #if LATENTOPS_VECTOR_BYTES == 64
 LATENTOPS_INLINE Ints widen_bytes(const void* from) {
   return Ints(_mm512_cvtepi8_epi32(load_as<__m128i>(from)));
@@ -99,13 +99,6 @@ LATENTOPS_INLINE Ints vpdpbusd(Words a, Words b, Ints sum) {
   return sum;
 }
 #elif defined(LATENTOPS_ISA_NEON)
-// An assembler has to be told of an extension. Clang's forgets this after the statement.
-#if defined(__clang__)
-#define LATENTOPS_ALLOW(extension) ".arch armv8.6-a\n\t"
-#else
-#define LATENTOPS_ALLOW(extension) ".arch_extension " extension "\n\t"
-#endif
-
 // Adds to each lane the dot product of its four signed bytes of a with word kWord of b.
 template <int kWord>
 LATENTOPS_INLINE Ints sdot(Words a, Words b, Ints sum) {

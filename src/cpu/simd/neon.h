@@ -25,17 +25,22 @@ LATENTOPS_INLINE Two load_two(const int8_t* from, int64_t at, Whole /*end*/) {
   return {vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts))), vcvtq_f32_s32(vmovl_high_s16(shorts))};
 }
 
-#if defined(LATENTOPS_BF16_PRODUCTS)
+// Lets the assembler take an extension's instruction. Clang's forgets this after the statement.
+// GNU's does not, so it must lose nothing that the compiler may use, and its older versions add an
+// extension only to Armv8.2 or later.
 #if defined(__clang__)
-#define LATENTOPS_ALLOW_BF16  // Its assembler goes by the function's features.
+#define LATENTOPS_ALLOW(extension) ".arch armv8.6-a\n\t"
+#elif defined(__ARM_FEATURE_DOTPROD)
+#define LATENTOPS_ALLOW(extension) ".arch_extension " extension "\n\t"
 #else
-#define LATENTOPS_ALLOW_BF16 ".arch_extension bf16\n\t"
+#define LATENTOPS_ALLOW(extension) ".arch armv8.6-a+crypto+fp16+sve\n\t"
 #endif
 
+#if defined(LATENTOPS_BF16_PRODUCTS)
 // Adds a b^T to a 2 x 2 matrix of fp32, where a and b are 2 x 4 matrices of bf16. All three lie row
 // after row. Not every compiler offers the intrinsic without a flag for the whole file.
 LATENTOPS_INLINE Vec bfmmla(Packed a, Packed b, Vec sum) {
-  asm(LATENTOPS_ALLOW_BF16 "bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+  asm(LATENTOPS_ALLOW("bf16") "bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
   return sum;
 }
 #endif

@@ -66,6 +66,12 @@
 
 #define LATENTOPS_INLINE [[gnu::always_inline]] inline
 
+#if defined(NDEBUG)
+#define LATENTOPS_UNROLLED _Pragma("GCC unroll 16")
+#else
+#define LATENTOPS_UNROLLED  // With sanitizers it would take minutes to compile.
+#endif
+
 LATENTOPS_ISA_BEGIN
 
 inline constexpr Isa kThisIsa = Isa::LATENTOPS_ISA_NAME;

@@ -9,13 +9,18 @@ namespace {
 
 using weights::TokenTile;
 
+// Each head has its own x, so with more heads a wave has fewer tokens.
+int64_t wave_tokens(const Heads& heads) {
+  return std::max<int64_t>(weights::kWaveTokens / heads.count() / 4 * 4, weights::kMostTileTokens);
+}
+
 // Tokens [first_token, first_token + tokens) of a call.
 struct Wave {
   Wave(const Heads& given, const weights::Product& way, int64_t first, int threads, Arena& arena)
       : heads(given),
         product(way),
         first_token(first),
-        tokens(std::min(heads.tokens() - first, weights::kWaveTokens)),
+        tokens(std::min(heads.tokens() - first, wave_tokens(heads))),
         schedule(heads.count(), tokens, heads.rows, product.matrices().bytes(heads.rows),
                  product.most_tile_tokens(), threads),
         tiles(arena.take(product.tiles_bytes(heads.count() * tokens))),
@@ -99,14 +104,14 @@ size_t cpu_workspace(const Heads& heads, const Context& context) {
     return arena.size() + wave.schedule.workers * cpu::bytes_of<LinearWorker>(wave);
   };
   // A last wave that is shorter may be cut differently.
-  const int64_t last = heads.tokens() / weights::kWaveTokens * weights::kWaveTokens;
+  const int64_t last = heads.tokens() / wave_tokens(heads) * wave_tokens(heads);
   return last == 0 ? bytes_from(0) : std::max(bytes_from(0), bytes_from(last));
 }
 
 void run_on_cpu(const Heads& heads, const Context& context) {
   if (heads.out.elements() == 0) return;
   const weights::Product product = product_of(heads);
-  for (int64_t first = 0; first < heads.tokens(); first += weights::kWaveTokens) {
+  for (int64_t first = 0; first < heads.tokens(); first += wave_tokens(heads)) {
     Arena arena(context.workspace);
     Wave wave(heads, product, first, context.threads, arena);
     fill_tiles(wave, context);

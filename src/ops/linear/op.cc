@@ -41,7 +41,7 @@ void check_head_linear(const HeadLinearArgs& args) {
     refuse(ErrorKind::value, "first_row", text("0 to ", all, ", the rows of a head"),
            text(args.first_row));
   if (args.rows < 0 || args.rows > all - args.first_row) {
-    refuse(ErrorKind::value, "rows",
+    refuse(ErrorKind::value, args.transposed ? "x's width, or rows" : "rows",
            text("0 to ", all - args.first_row, ", which a head has from first_row on"),
            text(args.rows));
   }

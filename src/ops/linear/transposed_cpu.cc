@@ -1,8 +1,11 @@
 // x W for each head, as in MLA's absorption of the key projection.
 //
-// The sum now runs over the weight's rows, which lie in the lanes. Decoded, a block's columns are
-// thus plain rows along the sum: just what the matrix layer takes as A, with the tokens as B. Very
-// few tokens do better without: each sums in the lanes as it decodes, and across them at the end.
+// The sum now runs over the weight's rows, which lie in the lanes. Once they are decoded, a block's
+// columns are thus plain rows along the sum. The matrix layer takes those as A, and the tokens as
+// B.
+//
+// For up to three tokens that copy does not pay. Each token then multiplies the weights as they are
+// decoded, keeps a vector of sums for each column, and adds up its lanes at the end.
 #include <algorithm>
 #include <array>
 
@@ -123,7 +126,7 @@ class TransposedWorker {
     const weights::Matrices& matrices = plan_.matrices;
     const Tensor x = heads.head_of(heads.x, head_);
     const Tensor out = heads.head_of(heads.out, head_);
-    const weights::DecodePanel add_rows = kernels_.add_rows(matrices.format);
+    const weights::DecodePanel accumulate = kernels_.accumulate_transposed(matrices.format);
     // The sums of so many blocks stay in L1. The same blocks of the next head are prefetched.
     constexpr int64_t kBlocks = 4;
     const int64_t next = std::min(head_ + 1, heads.count() - 1);
@@ -137,9 +140,9 @@ class TransposedWorker {
       for (int64_t block = 0; block < blocks_; block += kBlocks) {
         const int64_t blocks = std::min(kBlocks, blocks_ - block);
         for (int64_t row = 0; row < heads.rows; row += weights::kPanelRows) {
-          add_rows({matrices.format, matrices.layout, panel_of(heads.first_row_of(head_) + row), 0,
-                    weights::kPanelRows, first_block_ + block, blocks, sums_, 0,
-                    token == 0 ? ahead : 0, x_ + row});
+          accumulate({matrices.format, matrices.layout, panel_of(heads.first_row_of(head_) + row),
+                      0, weights::kPanelRows, first_block_ + block, blocks, sums_, 0,
+                      token == 0 ? ahead : 0, x_ + row});
         }
         kernels_.take_lane_sums(sums_, blocks * weights::kBlockColumns,
                                 row_ + block * weights::kBlockColumns);

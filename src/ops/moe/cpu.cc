@@ -83,6 +83,27 @@ struct MoeWave {
   float* expert_weights;  // [tokens][top_k]
 };
 
+// Writes a row of x into the tile of each of its experts.
+void send_token(const MoeWave& wave, int64_t token, const std::byte* row) {
+  const Product& product = wave.gate_up.product;
+  const int64_t top_k = top_k_of(wave.args);
+  TokenTile last_tile;
+  int last_place = 0;
+  for (int64_t j = 0; j < top_k; ++j) {
+    const int32_t pair = wave.schedule.pair_of(token * top_k + j);
+    if (pair == MoeSchedule::kSkipped) continue;
+    const TokenTile tile = wave.gate_up.tile(wave.schedule.tile_of(pair));
+    const auto place = static_cast<int>(pair - wave.schedule.tile_of(pair).first_pair);
+    if (last_tile.size > 0 && product.is_integer()) {
+      product.copy_rounded(last_tile, last_place, tile, place);
+    } else {
+      product.write_token(tile, place, wave.args.x, row);
+    }
+    last_tile = tile;
+    last_place = place;
+  }
+}
+
 void group_tokens(MoeWave& wave, const Context& context) {
   const MoeArgs& args = wave.args;
   const int64_t top_k = top_k_of(args);
@@ -94,15 +115,7 @@ void group_tokens(MoeWave& wave, const Context& context) {
   const int workers = cpu::workers_for(wave.tokens, top_k * args.down.rows * 8, context.threads);
   parallel_for(context, workers, wave.tokens, [&](int /*worker*/, int64_t begin, int64_t end) {
     RowWalk<1> walk({&args.x}, wave.first_token + begin);
-    for (int64_t token = begin; token < end; ++token, walk.advance(1)) {
-      for (int64_t j = 0; j < top_k; ++j) {
-        const int32_t pair = wave.schedule.pair_of(token * top_k + j);
-        if (pair == MoeSchedule::kSkipped) continue;
-        const ExpertTile& tile = wave.schedule.tile_of(pair);
-        wave.gate_up.product.write_token(
-            wave.gate_up.tile(tile), static_cast<int>(pair - tile.first_pair), args.x, walk.row(0));
-      }
-    }
+    for (; begin < end; ++begin, walk.advance(1)) send_token(wave, begin, walk.row(0));
   });
 }
 
@@ -113,7 +126,8 @@ struct GateWorker {
     int64_t block;  // of the hidden values
     int64_t rows;
     Strip strip;
-    // Then the gate's panels and up's take turns, so that memory is read in two unbroken streams.
+    // Whether the panels are gate, up, gate, up, which few tokens read as two unbroken streams.
+    // Otherwise the gate's come first.
     bool takes_turns;
     int up_column;  // in the strip's sums, which start with the gate's
   };
@@ -135,8 +149,9 @@ struct GateWorker {
     task.strip.count = 0;
     const int64_t step = task.takes_turns ? kPanelRows : task.rows;
     for (int64_t row = first; row < first + task.rows; row += step) {
-      add_rows(task.strip, matrices, task.tokens->expert, row, step);
-      const int column = add_rows(task.strip, matrices, task.tokens->expert, width + row, step);
+      append_panels(task.strip, matrices, task.tokens->expert, row, step);
+      const int column =
+          append_panels(task.strip, matrices, task.tokens->expert, width + row, step);
       if (row == first) task.up_column = column;
     }
     make_even(task.strip);
@@ -211,26 +226,26 @@ void sum_results(const MoeWave& wave, const Context& context) {
                   wave.schedule.pairs(), wave.expert_weights);
   const int workers = cpu::workers_for(wave.tokens * spans, top_k * kSpan * int64_t{sizeof(float)},
                                        context.threads);
-  parallel_for(context, workers, wave.tokens * spans,
-               [&](int /*worker*/, int64_t begin, int64_t end) {
-                 for (int64_t item = begin; item < end; ++item) {
-                   const int64_t token = item / spans;
-                   const int64_t first = item % spans * kSpan;
-                   const int64_t count = std::min(kSpan, args.down.rows - first);
-                   std::array<float, kSpan> total{};
-                   for (int64_t source = token * top_k; source < (token + 1) * top_k; ++source) {
-                     const int32_t pair = wave.schedule.pair_of(source);
-                     if (pair == MoeSchedule::kSkipped) continue;
-                     const float* const result = wave.result_of(pair) + first;
-                     const float weight = wave.expert_weights[source];
-                     for (int64_t d = 0; d < count; ++d) total[d] += weight * result[d];
-                   }
-                   std::byte* const row = static_cast<std::byte*>(args.out.data) +
-                                          (wave.first_token + token) * byte_stride(args.out, -2);
-                   wave.down.product.kernels().store(total.data(), nullptr, count, args.out.dtype,
-                                                     row + first * size_of(args.out.dtype));
-                 }
-               });
+  const auto sum_spans = [&](int /*worker*/, int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) {
+      const int64_t token = item / spans;
+      const int64_t first = item % spans * kSpan;
+      const int64_t count = std::min(kSpan, args.down.rows - first);
+      std::array<float, kSpan> total{};
+      for (int64_t source = token * top_k; source < (token + 1) * top_k; ++source) {
+        const int32_t pair = wave.schedule.pair_of(source);
+        if (pair == MoeSchedule::kSkipped) continue;
+        const float* const result = wave.result_of(pair) + first;
+        const float weight = wave.expert_weights[source];
+        for (int64_t d = 0; d < count; ++d) total[d] += weight * result[d];
+      }
+      std::byte* const row = static_cast<std::byte*>(args.out.data) +
+                             (wave.first_token + token) * byte_stride(args.out, -2);
+      wave.down.product.kernels().store(total.data(), nullptr, count, args.out.dtype,
+                                        row + first * size_of(args.out.dtype));
+    }
+  };
+  parallel_for(context, workers, wave.tokens * spans, sum_spans);
 }
 
 }  // namespace

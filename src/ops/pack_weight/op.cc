@@ -69,7 +69,8 @@ void check_scaled_types(const PackScaledArgs& args) {
   const Scales scales = format_of(args.format).scales;
   if (scales == Scales::fp8_header) {
     check_type("values", args.values, DType::fp8_e4m3fn);
-    if (!is_floating(args.scales.dtype)) check_type("scales", args.scales, DType::fp32);
+    if (!is_floating(args.scales.dtype))
+      refuse(ErrorKind::type, "scales", "fp32, fp16 or bf16", text(args.scales.dtype));
   } else if (scales == Scales::e8m0) {
     if (args.values.dtype != DType::int8) check_type("values", args.values, DType::uint8);
     check_type("scales", args.scales, DType::uint8);

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <functional>
 
+#include "core/interrupt.h"
 #include "cpu/parallel.h"
 #include "ops/route/op.h"
 #include "rows/cpu/float_rows.h"
@@ -39,11 +40,11 @@ class Router {
         groups_(arena.take<Ranked>(args.groups)),
         candidates_(arena.take<Ranked>(experts_)) {}
 
-  void run(int64_t begin, int64_t end) {
+  void run(int64_t begin, int64_t end, const InterruptCheck& interrupt) {
     std::fill_n(bias_, experts_, 0);
     if (args_.bias) cpu::fill_table(args_.bias, experts_, bias_);
     RowWalk<3> walk({&args_.logits, &args_.expert_ids, &args_.expert_weights}, begin);
-    for (; begin < end; ++begin, walk.advance(1)) {
+    for (; begin < end; ++begin, walk.advance(1), interrupt()) {
       cpu::read_floats(args_.logits, walk.row(0), scores_);
       score();
       choose();
@@ -130,7 +131,9 @@ void run_on_cpu(const RouteArgs& args, const Context& context) {
   cpu::parallel_with<Router>(
       args, Arena(context.workspace), context, routers_for(args, context),
       weights::tokens_of(args.logits),
-      [](Router& router, int64_t begin, int64_t end) { router.run(begin, end); });
+      [interrupt = InterruptCheck()](Router& router, int64_t begin, int64_t end) {
+        router.run(begin, end, interrupt);
+      });
 }
 
 }  // namespace latentops::ops::route

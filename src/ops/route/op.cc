@@ -1,8 +1,13 @@
 #include "ops/route/op.h"
 
+#include <algorithm>
 #include <array>
+#include <functional>
+#include <numeric>
 
 #include "core/builtins.h"
+#include "core/elements.h"
+#include "latentops/loops.h"
 #include "weights/matrix.h"
 
 namespace latentops::ops::route {
@@ -32,6 +37,57 @@ void check_route(const RouteArgs& args) {
   require(std::isfinite(args.scale), "scale", "a finite number", args.scale);
 }
 
+// The numbers of the values, the largest first and NaN before all.
+std::vector<int64_t> best_first(const Row& values) {
+  std::vector<int64_t> order(values.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{}, [&](int64_t i) {
+    return std::pair(std::isnan(values[i]), std::isnan(values[i]) ? 0 : values[i]);
+  });
+  return order;
+}
+
+Row scores_of(Row logits, RouterScoring scoring) {
+  const double largest = std::ranges::max(logits);
+  double sum = 0;
+  for (const double logit : logits) sum += std::exp(logit - largest);
+  for (double& x : logits) {
+    x = scoring == RouterScoring::softmax   ? std::exp(x - largest) / sum
+        : scoring == RouterScoring::sigmoid ? 1 / (1 + std::exp(-x))
+                                            : std::sqrt(x > 40 ? x : std::log1p(std::exp(x)));
+  }
+  return logits;
+}
+
+void route_reference(const RouteArgs& args) {
+  const int64_t size = args.logits.shape[-1] / args.groups;
+  for (int64_t token = 0; token < row_count(args.logits); ++token) {
+    const Row scores = scores_of(read_row(args.logits, token), args.scoring);
+    Row biased = scores;
+    for (int64_t e = 0; args.bias && e < std::ssize(biased); ++e)
+      biased[e] += read_value(args.bias, e);
+    std::vector<int64_t> experts = best_first(biased);
+    Row group_scores(args.groups);
+    std::vector<int> summed(args.groups);
+    for (const int64_t e : experts) {
+      if (summed[e / size]++ < (args.group_score == GroupScore::top2 ? 2 : 1))
+        group_scores[e / size] += biased[e];
+    }
+    const std::vector<int64_t> groups = best_first(group_scores);
+    std::erase_if(experts, [&](int64_t e) {
+      return std::ranges::find(groups, e / size) - groups.begin() >= args.top_groups;
+    });
+    double sum = 1e-20;
+    for (int64_t j = 0; j < args.top_k; ++j) sum += scores[experts[j]];
+    auto* const ids = reinterpret_cast<int64_t*>(RowWalk<1>({&args.expert_ids}, token).row(0));
+    for (int64_t j = 0; j < args.top_k; ++j) {
+      ids[j] = experts[j];
+      write_value(args.expert_weights, token * args.top_k + j,
+                  scores[experts[j]] * args.scale / (args.normalize ? sum : 1));
+    }
+  }
+}
+
 }  // namespace
 
 Declaration declare() {
@@ -54,6 +110,7 @@ Declaration declare() {
                 {schema.all_but_last_axis(args.logits), top_k});
   schema.check(check_route);
   schema.cost([](const Args& given) { return for_each_value(given.logits, 20); });
+  schema.reference(route_reference);
   schema.kernel(DeviceType::cpu, run_on_cpu, cpu_workspace);
   return schema.finish();
 }

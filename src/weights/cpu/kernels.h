@@ -25,8 +25,8 @@ struct RoundedBlock {
 // Smaller blocks count as zeros, since 127 over their largest magnitude could overflow.
 inline constexpr float kLeastRounded = 0x1p-120F;
 
-// The panels that a kernel reads side by side, each a stream from memory. A task has four, or six
-// where its rows start inside a panel.
+// The panels that a kernel reads side by side, each a stream from memory. A task has two or four,
+// and two more if its rows start inside a panel.
 struct Strip {
   static constexpr int kMostPanels = 6;
 
@@ -40,7 +40,7 @@ inline constexpr int64_t kSumsPitch = int64_t{Strip::kMostPanels} * kPanelRows;
 // An integer kernel may read this many RoundedBlocks past the last one.
 inline constexpr int kRoundedSlack = 16;
 
-// sums += x strip^T.
+// sums = x strip^T. They start as zeros.
 struct StripJob {
   const Format& format;
   PanelLayout layout;
@@ -75,7 +75,7 @@ struct DecodeJob {
   float* to;
   int64_t pitch;
   int64_t ahead = 0;  // Unless it is 0, each block prefetches the one so many bytes after it.
-  const float* x = nullptr;  // for add_rows: a value for each row
+  const float* x = nullptr;  // for accumulate_transposed: a value for each row
 };
 using DecodePanel = void (*)(const DecodeJob& job);
 
@@ -91,12 +91,13 @@ struct Kernels {
 
   // These two multiply x by a weight's transpose. The first adds each row times its x to `to`,
   // which has a vector for each column. The second sums the lanes of such vectors, and clears them.
-  DecodePanel (*add_rows)(const Format& format) = nullptr;
+  DecodePanel (*accumulate_transposed)(const Format& format) = nullptr;
   void (*take_lane_sums)(float* vectors, int64_t count, float* to) = nullptr;
   // Block b goes to to[b * stride].
   void (*round)(const float* x, int64_t blocks, Coding coding, RoundedBlock* to,
                 int64_t stride) = nullptr;
-  // hidden[token][32] = silu(gate) * up. Each is 16 columns of the sums, and 16 more `half` after.
+  // hidden[token][32] = silu(gate) * up. Both point into the sums. Of their 32 columns, the last 16
+  // start `half` columns after the first.
   void (*gate)(const float* gate, const float* up, int64_t half, int tokens, float limit,
                float* hidden) = nullptr;
   // to = sums + bias, in `type`. The bias may be null.

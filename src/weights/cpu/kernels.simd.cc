@@ -49,7 +49,7 @@ const weights::Kernels& compiled<weights::Kernels, Isa::LATENTOPS_ISA_NAME>() {
       .stream = isa::pick_stream_product,
 #endif
 #if !defined(LATENTOPS_BF16_PRODUCTS)
-      .add_rows = isa::pick_panel_decoder<isa::AddingSink>,
+      .accumulate_transposed = isa::pick_panel_decoder<isa::AddingSink>,
       .take_lane_sums = isa::take_lane_sums,
       .round = isa::round_blocks,
       .gate = isa::apply_gate,

@@ -18,8 +18,8 @@ constexpr int kMostStreamedBesideUnit = 4;
 
 }  // namespace
 
-int add_rows(Strip& strip, const Matrices& matrices, int64_t expert, int64_t first_row,
-             int64_t rows) {
+int append_panels(Strip& strip, const Matrices& matrices, int64_t expert, int64_t first_row,
+                  int64_t rows) {
   const int column = strip.count * kPanelRows + static_cast<int>(first_row % kPanelRows);
   for (int64_t panel = first_row / kPanelRows; panel * kPanelRows < first_row + rows; ++panel)
     strip.panels.at(strip.count++) = matrices.panel(expert, panel);
@@ -42,7 +42,7 @@ void PlacedStrip::place(const Matrices& matrices, int64_t expert, int64_t first_
     const Strips::Run run = strips.run(number, all_runs, i);
     if (run.rows > 0)
       runs_[run_count_++] = {
-          run, add_rows(*this, matrices, expert, first_row + run.first_row, run.rows)};
+          run, append_panels(*this, matrices, expert, first_row + run.first_row, run.rows)};
   }
   make_even(*this);
 }
@@ -57,10 +57,10 @@ Product::Product(const PackedWeight& weight, Activations activations, DType x_ty
   // Rounded x promises the same bits in every batch, so it keeps to one way.
   if (rounds_ || matrices_.format.has_codes()) return;
   const DType type = matrices_.format.floats;
-  const bool has_unit = gemm_.operand == DType::bf16 && gemm_.needs != cpu::kAvx512Bf16;
-  most_streamed_ = has_unit ? kMostStreamedBesideUnit : kMostStreamedTokens;
-  streams_in_bf16_ =
-      gemm_.needs == cpu::kAvx512Bf16 && (type == DType::bf16 || type == DType::fp8_e4m3fn);
+  most_streamed_ = gemm_.is_matrix_unit ? kMostStreamedBesideUnit : kMostStreamedTokens;
+  // With the matrix kernel's own instruction, if that is a vector one and no weight is rounded.
+  streams_in_bf16_ = gemm_.operand == DType::bf16 && !gemm_.is_matrix_unit &&
+                     (type == DType::bf16 || type == DType::fp8_e4m3fn);
 }
 
 const Kernels& Product::kernels_for(DType operand) const {
@@ -104,6 +104,14 @@ void Product::write_token(const TokenTile& tile, int token, const Tensor& x,
   }
 }
 
+void Product::copy_rounded(const TokenTile& from, int from_token, const TokenTile& to,
+                           int to_token) const {
+  const auto* const source = reinterpret_cast<const RoundedBlock*>(from.data) + from_token;
+  auto* const target = reinterpret_cast<RoundedBlock*>(to.data) + to_token;
+  for (int64_t block = 0; block < matrices_.layout.blocks(); ++block)
+    target[block * to.size] = source[block * from.size];
+}
+
 void Product::store(const PlacedStrip& strip, const float* sums, int tokens, const Tensor* bias,
                     const Tensor& out, int64_t first_token) const {
   std::array<float, kSumsPitch> biases;
@@ -125,7 +133,7 @@ void Product::store(const PlacedStrip& strip, const float* sums, int tokens, con
 Multiplier::Multiplier(const Product& product, int most_tokens, Arena& arena)
     : product_(product), sums_(arena.take<float>(most_tokens * kSumsPitch)) {
   if (product.is_integer()) return;
-  decoded_ = arena.take<float>(int64_t{gemm::kMaxKc} / 2 * gemm::kMaxPanel);
+  decoded_ = arena.take<float>(gemm::kMaxKcWords * gemm::kMaxPanel);
   panel_sums_ = arena.take<float>(round_up(most_tokens, gemm::kMaxStep) * kSumsPitch);
   ahead_ = cpu::PrefetchList(arena);
 }
@@ -147,7 +155,7 @@ const float* Multiplier::multiply(const Strip& strip, const Strip& next, const T
     return sums_;
   }
   // Two streams at a time. With more, one load instruction would take turns at several, and Zen 5's
-  // stride prefetcher would then waste a quarter of the bandwidth.
+  // stride prefetcher would then waste a fifth of the bandwidth.
   const auto pair_at = [](const Strip& from, int first) {
     return first < from.count ? Strip{{from.panels[first], from.panels[first + 1]}, 2} : Strip{};
   };
@@ -197,7 +205,7 @@ void Multiplier::list_next_piece(const Strip& strip, int first_row, int64_t firs
   ahead_.clear();
   if (first_row >= strip.count * kPanelRows || first_row % kPanelRows != 0) return;
   const PanelLayout& layout = product_.matrices_.layout;
-  const int64_t begin = layout.header(first_block);
+  const int64_t begin = first_block == 0 ? 0 : layout.block(first_block);
   const int64_t end = std::min(layout.block(first_block + blocks), layout.bytes());
   const auto* const panels = &strip.panels[first_row / kPanelRows];
   const uintptr_t to_second =

@@ -24,8 +24,8 @@ struct TokenTile {
 };
 
 // Adds the panels that hold these rows. Returns the first row's column in the strip's sums.
-int add_rows(Strip& strip, const Matrices& matrices, int64_t expert, int64_t first_row,
-             int64_t rows);
+int append_panels(Strip& strip, const Matrices& matrices, int64_t expert, int64_t first_row,
+                  int64_t rows);
 // Repeats the last panel if need be, as kernels take them in pairs.
 void make_even(Strip& strip);
 
@@ -70,6 +70,8 @@ class Product {
                     float* values) const;
   // Sets the whole token from a row of x.
   void write_token(const TokenTile& tile, int token, const Tensor& x, const std::byte* row) const;
+  // For an integer product, this is cheaper than rounding the token again.
+  void copy_rounded(const TokenTile& from, int from_token, const TokenTile& to, int to_token) const;
   // Writes a strip's sums, plus the bias if it is not null, to rows of `out` from first_token on.
   void store(const PlacedStrip& strip, const float* sums, int tokens, const Tensor* bias,
              const Tensor& out, int64_t first_token) const;

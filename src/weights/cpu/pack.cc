@@ -9,6 +9,7 @@
 #include "cpu/parallel.h"
 #include "rows/cpu/float_rows.h"
 #include "weights/cpu/kernels.h"
+#include "weights/cpu/quantise.h"
 #include "weights/cpu/sources.h"
 
 namespace latentops::weights {
@@ -59,7 +60,7 @@ template <int kBits>
     case Scales::fp32: return interleave_units<4>(&given.scales, 1, row, arrays);
     case Scales::e8m0: return interleave_units<1>(&given.scales, 1, row, arrays);
     case Scales::with_minima:
-    case Scales::in_halves:
+    case Scales::per_16_columns:
       interleave_units<2>(&given.header, format.scales == Scales::with_minima ? 2 : 1, row, header);
       return interleave_units<1>(&given.scales, 2, row, arrays);
     default: return interleave_units<2>(&given.scales, 1, row, arrays);
@@ -136,8 +137,8 @@ struct RowPacker {
           address_in(source.scales, expert, row / kSide, (first_block + first) / kSharing), 1,
           &header.scale);
       for (int64_t block = first; block < std::min(first + kSharing, blocks); ++block) {
-        uint8_t least =
-            UINT8_MAX;  // Adding 1 turns NaN into 0, and the subnormal numbers into 8 or less.
+        // Adding 1 turns NaN into 0, and the subnormal numbers into 8 or less.
+        uint8_t least = UINT8_MAX;
         for (const std::byte code : std::span(block_at(block), kFormat.value_bytes()))
           least = std::min<uint8_t>(least, (static_cast<uint8_t>(code) + 1) & 0x7f);
         header.special_blocks |= uint32_t{least <= 8} << (block - first);

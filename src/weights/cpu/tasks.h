@@ -12,8 +12,8 @@ namespace latentops::weights {
 
 // A Worker has a `multiplier` and two functions:
 //
-//   void describe(int64_t number, Task& task)       sets task.strip and task.tile, and what else it
-//   needs void finish(const Task& task, const float* sums)
+//   describe(number, task)   sets task.strip and task.tile, and whatever else it needs
+//   finish(task, sums)       puts the product where it belongs
 //
 // Each task is described ahead of its turn, so that the one before can prefetch its weights.
 template <class Worker, class Plan>

@@ -1,9 +1,12 @@
 // What happens to x before a product, and to the sums after it.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
+
 #include "cpu/codec/quantise.h"
 #include "cpu/simd/functions.h"
-#include "weights/cpu/simd/dots.h"
+#include "weights/cpu/simd/blocks.h"
 
 LATENTOPS_ISA_BEGIN
 

@@ -45,6 +45,7 @@ class TileProduct {
     int tokens = 0;
 
     LATENTOPS_INLINE void scale() const {
+      if (tokens == 0) return;  // before the first step
       const BlockScales<kCoding> kept[] = {scales[0], scales[1]};
       const RoundedBlock* token = x;
       float* row = to;

@@ -1,7 +1,7 @@
 // Decodes blocks of any format, two columns at a time. A sink says what becomes of them.
 #pragma once
 
-#include "weights/cpu/simd/dots.h"
+#include "weights/cpu/simd/float_blocks.h"
 
 LATENTOPS_ISA_BEGIN
 

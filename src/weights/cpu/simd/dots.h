@@ -11,14 +11,6 @@
 
 LATENTOPS_ISA_BEGIN
 
-using weights::RoundedBlock;
-
-#if defined(NDEBUG)
-#define LATENTOPS_UNROLLED _Pragma("GCC unroll 16")
-#else
-#define LATENTOPS_UNROLLED  // With sanitizers it would take minutes to compile.
-#endif
-
 // Four codes of x, in every lane.
 LATENTOPS_INLINE Words splat_word(const RoundedBlock& x, int word) {
   return Words{} + load_as<uint32_t>(&x.codes[4 * word]);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "weights/cpu/simd/dots.h"
+#include "weights/cpu/simd/lookahead.h"
 
 LATENTOPS_ISA_BEGIN
 

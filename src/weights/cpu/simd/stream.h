@@ -3,7 +3,8 @@
 #pragma once
 
 #include "cpu/gemm/vector.h"
-#include "weights/cpu/simd/dots.h"
+#include "weights/cpu/simd/float_blocks.h"
+#include "weights/cpu/simd/lookahead.h"
 
 LATENTOPS_ISA_BEGIN
 
