@@ -44,7 +44,10 @@ TEST(LinearSchedule, KeepsEveryThreadEquallyBusy) {
         EXPECT_EQ(schedule.share_start(schedule.workers), schedule.tasks());
         // A worker needs two panels of its own, and 64 KiB to read.
         EXPECT_GE(schedule.workers, std::min<int64_t>({threads, rows / 32, bytes >> 16}));
-        EXPECT_GE(balance_of(loads), tokens > 16 ? 0.8 : 0.65);
+        // No share is a whole task over the mean. A small layer has only a task or two for each.
+        EXPECT_LE(std::ranges::max(loads),
+                  tokens * schedule.strips.count() / schedule.workers + schedule.tile_tokens);
+        EXPECT_GE(balance_of(loads), tokens > 16 && rows >= 7168 ? 0.8 : 0.65);
       }
     }
   }

@@ -131,7 +131,7 @@ class Weights : public OnBackend {
   static void expect_the_same_bits_on_any_threads(Args args, int least_workers) {
     const TensorSpec spec = output_specs(args)[0];
     std::vector<std::byte> first;
-    int most_workers = 0;
+    int most_workers = 1;
     for (const int threads : {1, 3, 64, 256}) {
       const Array out(spec.dtype, spec.shape);
       args.out = out;
