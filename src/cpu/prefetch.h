@@ -17,9 +17,13 @@ template <class... Address>
 }
 
 template <class... Address>
-[[gnu::always_inline]] inline void prefetch_to_best_level(Address... at) {
-  if (!prefetches_to_l1) return prefetch_to_l2(at...);
+[[gnu::always_inline]] inline void prefetch_to_l1(Address... at) {
   (__builtin_prefetch(reinterpret_cast<const void*>(at), /*rw=*/0, /*locality=*/3), ...);
+}
+
+template <class... Address>
+[[gnu::always_inline]] inline void prefetch_to_best_level(Address... at) {
+  prefetches_to_l1 ? prefetch_to_l1(at...) : prefetch_to_l2(at...);
 }
 
 }  // namespace latentops::cpu

@@ -62,6 +62,8 @@ struct Coding {
   int parts = 1;  // of a block, each with its own scale
 
   constexpr bool operator==(const Coding&) const = default;
+  constexpr bool has_header() const { return has_minima || parts == 2; }  // for each 8 blocks
+  constexpr int64_t most_block_bytes() const { return (bits + 1) * kWordLineBytes; }
   constexpr int largest_code() const { return is_e2m1 ? 2 * offset : (1 << bits) - 1; }
 };
 

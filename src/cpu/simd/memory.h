@@ -118,7 +118,10 @@ LATENTOPS_INLINE const T* bytes_after(const T* from, int64_t bytes) {
 template <int... kLine>
 LATENTOPS_INLINE void prefetch_lines(uintptr_t first,
                                      std::integer_sequence<int, kLine...> /*all*/) {
-  prefetch_to_best_level(first + kLine * kLineBytes...);
+  if (!prefetches_to_l1) return prefetch_to_l2(first + kLine * kLineBytes...);
+  // Or GCC computes every address ahead of the branch, each with an instruction of its own.
+  asm("" : "+r"(first));
+  prefetch_to_l1(first + kLine * kLineBytes...);
 }
 
 // Asks for the kCount values that start `offset` bytes after `from`. They need not exist.

@@ -87,7 +87,7 @@ struct FloatDecoder {
 
 template <Coding kCoding>
 struct CodeDecoder {
-  static constexpr int64_t kBlockBytes = (kCoding.bits + 1) * kWordLineBytes;
+  static constexpr int64_t kBlockBytes = kCoding.most_block_bytes();
 
   LATENTOPS_INLINE static Vec value(Words signed_codes, int byte,
                                     const BlockScales<kCoding>& scales, int part) {

@@ -5,6 +5,9 @@
 // whose unpacking costs next to nothing. No unpacked weight is ever stored.
 #pragma once
 
+#include <algorithm>
+#include <utility>
+
 #include "weights/cpu/simd/dots.h"
 #include "weights/cpu/simd/lookahead.h"
 
@@ -25,8 +28,7 @@ LATENTOPS_INLINE void prefetch_blocks(const Lookahead& ahead, unsigned first_row
   if (kRows < kPanelRows && first_row % kPanelRows != 0) return;
   LATENTOPS_UNROLLED
   for (unsigned row = 0; row < kRows; row += kPanelRows)
-    prefetch<(kCoding.bits + 1) * kWordLineBytes>(ahead.in_panel((first_row + row) / kPanelRows),
-                                                  0);
+    prefetch<kCoding.most_block_bytes()>(ahead.in_panel((first_row + row) / kPanelRows), 0);
 }
 
 template <template <Coding> class DotFor, Coding kCoding>
@@ -89,26 +91,44 @@ struct IntegerProduct {
 
   // One token by two panels. Each code is used as it is unpacked, and the sums stay in registers.
   // A vector of each panel goes at a time, so that each load instruction follows one stream.
-  static void multiply_token(const weights::StripJob& given) {
+  //
+  // Even at the speed of memory each instruction counts. So in place of a Lookahead this has one
+  // offset for all, and two spans: in the second, the prefetches have reached the next panels.
+  static void multiply_token(const weights::StripJob& job) {
     static_assert(kVectors == 2);
-    const weights::StripJob job = given;
     const weights::Scales kind = job.format.scales;
+    const int64_t block_bytes = job.format.block_bytes();
+    const int64_t header_bytes = job.format.header_bytes();
+    const int64_t panel_bytes = job.layout.bytes();
+    const int64_t distance = std::min(Lookahead::kDistance, panel_bytes);
     const std::byte* const panels[] = {job.strip.panels[0], job.strip.panels[1]};
+    const auto* const x = static_cast<const RoundedBlock*>(job.x);
     Vec totals[kPanelRows / kLanes][kVectors] = {};
-    Lookahead ahead(job);
-    for (int64_t block = 0; block < job.layout.blocks(); ++block, ahead.advance()) {
-      ahead.wrap();
-      prefetch_blocks<kCoding, 2 * kPanelRows>(ahead, 0);
+    int64_t block = 0;
+    int64_t header = 0;
+    int64_t at = 0;
+    for (const bool is_second : {false, true}) {
+      const weights::Strip& strip = is_second && job.next.count > 0 ? job.next : job.strip;
+      const int64_t shift = is_second ? distance - panel_bytes : distance;
+      const std::byte* const ahead[] = {bytes_after(strip.panels[0], shift),
+                                        bytes_after(strip.panels[1], shift)};
+      for (const int64_t end = is_second ? panel_bytes : panel_bytes - distance; at < end;
+           at += block_bytes, ++block) {
+        prefetch<kCoding.most_block_bytes()>(ahead[0], at);
+        prefetch<kCoding.most_block_bytes()>(ahead[1], at);
+        if (kCoding.has_header() && block % 8 == 0) {
+          prefetch<kLineBytes>(ahead[0], at + kCoding.most_block_bytes());
+          prefetch<kLineBytes>(ahead[1], at + kCoding.most_block_bytes());
+          header = std::exchange(at, at + header_bytes);
+        }
 #pragma GCC unroll 2
-      for (int i = 0; i < kPanelRows / kLanes; ++i) {
-        IntegerProduct product;
-        LATENTOPS_UNROLLED
-        for (int v = 0; v < kVectors; ++v)
-          product.unpack(kind, v,
-                         {panels[v] + job.layout.header(block), panels[v] + job.layout.block(block),
-                          i * kLanes});
-        product.template add_tokens<1>(static_cast<const RoundedBlock*>(job.x) + block,
-                                       reinterpret_cast<float*>(totals[i]));
+        for (int i = 0; i < kPanelRows / kLanes; ++i) {
+          IntegerProduct product;
+          LATENTOPS_UNROLLED
+          for (int v = 0; v < kVectors; ++v)
+            product.unpack(kind, v, {panels[v] + header, panels[v] + at, i * kLanes});
+          product.template add_tokens<1>(x + block, reinterpret_cast<float*>(totals[i]));
+        }
       }
     }
     LATENTOPS_UNROLLED

@@ -28,9 +28,9 @@ class Lookahead {
     return bytes_after(strip_->panels[number], offset_);
   }
 
- private:
-  static constexpr int64_t kDistance = 4096;
+  static constexpr int64_t kDistance = 3072;
 
+ private:
   const weights::Strip* strip_;
   const weights::Strip* next_;
   int64_t panel_bytes_;
