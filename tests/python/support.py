@@ -17,6 +17,11 @@ FLOATS = [np.float16, BF16, np.float32]
 BYTES = [np.int8, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
 STYLES = ["pairs_to_halves", "halves", "pairs"]
 BUILT_INS = set(list_ops())  # before any test loads a plug-in
+WITH_PACKED_WEIGHTS = {
+    *("pack_weight", "pack_blocks", "pack_scaled", "unpack_weight"),
+    *("linear", "head_linear", "gated_mlp", "moe"),
+}
+CPU_ONLY = {"attention", "conv2d_3x3", "pack_conv2d_3x3", "route", *WITH_PACKED_WEIGHTS}
 SENTINEL = 0x5A
 
 

@@ -8,7 +8,7 @@ import latentops as lo
 from latentops import _dispatch
 from latentops._devices import Cpu
 from latentops.cli import demo, main, selftest, selftest_cache, selftest_rows
-from support import BUILT_INS, run
+from support import BUILT_INS, CPU_ONLY, run
 
 
 def test_the_demo_checks_and_times_each_step(capsys):
@@ -50,7 +50,7 @@ def test_the_selftest_passes_every_case(capsys):
 
 
 def test_the_selftest_calls_every_operator_that_has_a_cuda_kernel():
-    with_cuda = BUILT_INS - {"attention", "conv2d_3x3", "pack_conv2d_3x3"}
+    with_cuda = BUILT_INS - CPU_ONLY
     if "cuda" in lo.info()["backends"]:
         assert with_cuda == {op for op in BUILT_INS if "cuda" in lo.list_ops()[op]}
     with lo.profile() as profile:

@@ -14,7 +14,7 @@ import latentops as lo
 from latentops import _native
 from latentops.cli import main, selftest
 from latentops.testing import check_op
-from support import BUILT_INS, run_python
+from support import BUILT_INS, CPU_ONLY, run_python
 
 on_hardware = pytest.mark.skipif(gpu.IS_EMULATED, reason="it needs a real GPU")
 under_emulation = pytest.mark.skipif(not gpu.IS_EMULATED, reason="it needs the CUDA emulator")
@@ -37,10 +37,9 @@ class Step:
         return lo.mla_attention(*q, self.cache, self.table, self.lengths, scale=1)[0][:, 0, 0]
 
 
-def test_every_operator_but_tiled_attention_and_the_convolution_has_a_kernel():
-    cpu_only = {"attention", "conv2d_3x3", "pack_conv2d_3x3"}
+def test_every_operator_but_those_for_the_cpu_alone_has_a_kernel():
     for name, backends in lo.list_ops().items():
-        has_kernel = "cuda" in lo.info()["backends"] and name not in cpu_only
+        has_kernel = "cuda" in lo.info()["backends"] and name not in CPU_ONLY
         assert backends == ["cpu", "cuda"][: 1 + has_kernel]
 
 

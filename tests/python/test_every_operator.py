@@ -8,7 +8,7 @@ from torch.nn import functional
 import latentops as lo
 from latentops import _reference
 from latentops.testing import check_op
-from support import BUILT_INS
+from support import BUILT_INS, CPU_ONLY, WITH_PACKED_WEIGHTS
 
 FLOATS = ["fp16", "bf16", "fp32"]
 SMALL = [(0, 8), (1, 2), (3, 34), (5, 16)]
@@ -202,9 +202,7 @@ OPERATORS = {
 
 def test_every_operator_is_listed():
     opaque = {"pack_conv2d_3x3"}  # whose result only conv2d_3x3 can judge
-    # These make or take a PackedWeight, and have files of their own.
-    opaque |= {"pack_weight", "pack_blocks", "pack_scaled", "unpack_weight"}
-    opaque |= {"linear", "head_linear", "gated_mlp", "moe"}
+    opaque |= WITH_PACKED_WEIGHTS  # which have files of their own
     assert {name.removesuffix("_backward") for name in BUILT_INS} == set(OPERATORS) | opaque
 
 
@@ -217,9 +215,7 @@ def test_on_each_instruction_set(op):
     check_op(op, **OPERATORS[op], dtypes=types_of(op), backends=lo.info()["available_isas"])
 
 
-@pytest.mark.parametrize(
-    "op", [op for op in OPERATORS if op not in ("attention", "conv2d_3x3", "route")]
-)
+@pytest.mark.parametrize("op", [op for op in OPERATORS if op not in CPU_ONLY])
 def test_on_cuda(op, cuda):
     check_op(op, **OPERATORS[op] | {"sizes": SMALL}, dtypes=types_of(op), backends=["cuda"])
 

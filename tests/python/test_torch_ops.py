@@ -42,6 +42,12 @@ SPLIT = lo.LatentCache(sample(2, 4, 8).half(), sample(2, 4, 4).half()).fields
 SLOTS = torch.tensor([5, -1, 2])
 QUERIES = (sample(3, 2, 8), sample(3, 2, 4), *ROWS)
 PAGED = (torch.tensor([[1], [0], [1]]), torch.tensor([4, 1, 2]))
+
+
+def packed(*shape):
+    return lo.PackedWeight.pack(sample(*shape)).arguments(sample(1))
+
+
 CALLS = [
     (OPS.cache_write.default, (*SPLIT, sample(3, 12), None, None, None, SLOTS), {}),
     (OPS.cache_read.default, (*ROWS, SLOTS, "bf16"), {}),
@@ -75,6 +81,24 @@ CALLS = [
     (OPS.add_rms_norm_backward.default, (sample(3, 8), sample(3, 8), sample(8), sample(3, 8)), {}),
     (OPS.pack_conv2d_3x3.default, (sample(2, 4, 3, 3),), {}),
     (OPS.conv2d_3x3.default, (sample(2, 5, 6, 4), sample(2, 4, 3, 3), sample(2), 0), {}),
+    (OPS.pack_weight.default, (sample(2, 5, 32), "q4_0"), {}),
+    (OPS.pack_blocks.default, (torch.ones(5, 68, dtype=torch.uint8), "q8_0"), {}),
+    (
+        OPS.pack_scaled.default,
+        (torch.ones(5, 4, dtype=torch.int32), sample(5, 1).float(), "int4_g32_fp32"),
+        {},
+    ),
+    (OPS.unpack_weight.default, packed(2, 5, 8), {}),
+    (OPS.linear.default, (sample(2, 3, 8), *packed(5, 8), sample(5)), {}),
+    (OPS.linear.out, (sample(3, 8), *packed(5, 8)), {"out": sample(3, 5)}),
+    (OPS.head_linear.default, (sample(3, 2, 4), *packed(10, 8), 1, 4, True), {}),
+    (OPS.gated_mlp.default, (sample(3, 8), *packed(10, 8), *packed(8, 5)), {"limit": 2.0}),
+    (
+        OPS.moe.default,
+        (sample(3, 8), *packed(2, 10, 8), *packed(2, 8, 5), torch.ones(3, 2).long(), sample(3, 2)),
+        {},
+    ),
+    (OPS.route.default, (sample(3, 8), 2, sample(8), "sigmoid"), {}),
 ]
 for name, rest in {
     **dict.fromkeys(["silu", "gelu"], ()),

@@ -16,6 +16,12 @@ constexpr int kMostStreamedTokens = 64;
 // The same against a matrix unit.
 constexpr int kMostStreamedBesideUnit = 4;
 
+// Before each thread's buffers. The sums are written at every block, and a core's stride prefetcher
+// runs on far past their end. If it met another thread's sums there, the two would keep taking
+// those lines from each other: between Zen 5's dies that cost a third of the speed, even 8 KiB
+// apart.
+constexpr size_t kGapBytes = 32 << 10;
+
 }  // namespace
 
 int append_panels(Strip& strip, const Matrices& matrices, int64_t expert, int64_t first_row,
@@ -130,8 +136,9 @@ void Product::store(const PlacedStrip& strip, const float* sums, int tokens, con
   }
 }
 
-Multiplier::Multiplier(const Product& product, int most_tokens, Arena& arena)
-    : product_(product), sums_(arena.take<float>(most_tokens * kSumsPitch)) {
+Multiplier::Multiplier(const Product& product, int most_tokens, Arena& arena) : product_(product) {
+  arena.skip(kGapBytes);
+  sums_ = arena.take<float>(most_tokens * kSumsPitch);
   if (product.is_integer()) return;
   decoded_ = arena.take<float>(gemm::kMaxKcWords * gemm::kMaxPanel);
   panel_sums_ = arena.take<float>(round_up(most_tokens, gemm::kMaxStep) * kSumsPitch);
@@ -150,6 +157,8 @@ MultiplyStrip Multiplier::integer_kernel(int tokens) const {
 }
 
 const float* Multiplier::multiply(const Strip& strip, const Strip& next, const TokenTile& tile) {
+  std::fill_n(sums_, tile.size * kSumsPitch, 0);
+  if (product_.matrices_.columns == 0) return sums_;
   if (!is_memory_bound(tile.size)) {
     multiply_into(strip, next, tile, sums_);
     return sums_;
@@ -171,11 +180,8 @@ void Multiplier::multiply_into(const Strip& strip, const Strip& next, const Toke
                                float* sums) {
   const Matrices& matrices = product_.matrices_;
   const bool is_integer = product_.is_integer();
-  if (!is_integer && !product_.streams(tile.batch) && matrices.columns > 0)
+  if (!is_integer && !product_.streams(tile.batch))
     return multiply_blocked(strip, next, tile, sums);
-  for (int t = 0; t < tile.size; ++t)
-    std::fill_n(sums + t * kSumsPitch, strip.count * kPanelRows, 0);
-  if (matrices.columns == 0) return;
   if (std::exchange(kernel_tokens_, tile.size) != tile.size)
     kernel_ = is_integer
                   ? integer_kernel(tile.size)

@@ -70,18 +70,29 @@ inline void apply_gate(const float* gate, const float* up, int64_t half, int tok
   }
 }
 
-template <class T, class End>
-LATENTOPS_INLINE void store_sums(const float* sums, const float* bias, int64_t at, End end, T* to) {
-  const Real values = load_real(sums, at, end);
-  store_real(to, at, end, bias != nullptr ? values + load_real(bias, at, end) : values);
+template <class End>
+LATENTOPS_INLINE Vec biased_sums(const float* sums, const float* bias, int64_t at, End end) {
+  return bias != nullptr ? load(sums, at, end) + load(bias, at, end) : load(sums, at, end);
 }
 
+// A vector of T.
+template <class T, class End>
+LATENTOPS_INLINE Packed rounded_sums(const float* sums, const float* bias, int64_t at, End end) {
+  const Vec first = biased_sums(sums, bias, at, end);
+  return sizeof(T) == 2 ? pack<T>({first, biased_sums(sums, bias, at + kLanes, end)})
+                        : Packed(first);
+}
+
+// Usually it is one panel's sums, which are too few for a Real.
 template <class T>
 void store_sums_as(const float* sums, const float* bias, int64_t count, std::byte* to) {
+  constexpr int64_t kSize = sizeof(T);
+  constexpr int64_t kStep = kVectorBytes / kSize;
   int64_t at = 0;
-  for (; at + kRealLanes <= count; at += kRealLanes)
-    store_sums(sums, bias, at, Whole{}, reinterpret_cast<T*>(to));
-  if (at < count) store_sums(sums, bias, at, count, reinterpret_cast<T*>(to));
+  for (; at + kStep <= count; at += kStep)
+    store(to + at * kSize, rounded_sums<T>(sums, bias, at, Whole{}));
+  if (at < count)
+    store_first(to + at * kSize, rounded_sums<T>(sums, bias, at, count), (count - at) * kSize);
 }
 
 inline void store_sums_in(const float* sums, const float* bias, int64_t count, DType type,
