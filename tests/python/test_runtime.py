@@ -15,16 +15,27 @@ import latentops as lo
 from latentops._schema import Schema
 from support import assert_written, paged_call, run_python
 
+PACKING = ("pack_weight", "pack_blocks", "pack_scaled", "unpack_weight")
+# These have no default in Python, or one that depends on the other arguments.
+NOT_THE_SCHEMAS = {
+    ("group_norm", "groups"),
+    ("group_norm_silu", "groups"),
+    ("route", "top_k"),
+    ("head_linear", "rows"),
+}
 TYPED = [op for op in lo.list_ops() if op == "sigmoid_backward" or not op.endswith("_backward")]
+TYPED = [op for op in TYPED if op not in PACKING]  # PackedWeight's methods stand for those.
 
 
 @pytest.mark.parametrize("name", TYPED)
 def test_a_function_has_its_schemas_arguments_and_defaults(name):
     parameters = dict(inspect.signature(getattr(lo, name)).parameters)
     schema = Schema(name)
-    inputs = {}
+    inputs, names = {}, [argument.name for argument in schema.inputs]
     for argument in schema.inputs:  # A LatentCache stands for all the arguments with its prefix.
         owner = argument.name.partition("_")[0]
+        if f"{argument.name.rpartition('_')[0]}_columns" in names:  # a part of a PackedWeight
+            continue
         if (
             owner in ("cache", "source", "target")
             and owner in parameters
@@ -38,7 +49,9 @@ def test_a_function_has_its_schemas_arguments_and_defaults(name):
     assert list(parameters) == list(inputs)
     for argument, parameter in parameters.items():
         default = None if parameter.default is parameter.empty else parameter.default
-        assert default == inputs[argument] or (argument, default) == ("groups", None)
+        assert default == inputs[argument] or (
+            default is None and (name, argument) in NOT_THE_SCHEMAS
+        )
 
 
 def linux_grants_amx():

@@ -57,12 +57,12 @@ T read_as(const std::byte* from) {
     const std::byte nibble = from[12 + block % 4] >> 4 * kind & std::byte{15};
     result.scales[kind] = block < 4 ? own & std::byte{63} : nibble | own >> 6 << 4;
   }
+  const auto own_bit = static_cast<uint8_t>(1 << block);
   const std::byte* const nibbles = from + (has_five_bits ? 48 : 16) + block / 2 * 32;
   for (int64_t half = 0; half < 2; ++half) {
     result.codes[half] = split_nibbles(nibbles + 16 * half)[block % 2];
     if (has_five_bits)
-      result.codes[half] |=
-          Sixteen((sixteen_at(from + 16 + 16 * half) & uint8_t(1 << block)) != 0) & 16;
+      result.codes[half] |= Sixteen((sixteen_at(from + 16 + 16 * half) & own_bit) != 0) & 16;
   }
   return result;
 }
