@@ -221,13 +221,16 @@ def main() -> None:
     makers: list[Callable[[], Case]] = []
     if "linear" in options.only:
         makers += [
-            partial(linear_case, *each, options.ggml)
-            for each in product(options.formats, options.tokens, ROWS)
+            partial(linear_case, format, tokens, rows, options.ggml)
+            for format, tokens, rows in product(options.formats, options.tokens, ROWS)
         ]
     if "moe" in options.only:
         formats = [format for format in ("bf16", "q8_0", "q4_0") if format in options.formats]
         counts = [tokens for tokens in options.tokens if tokens in (1, 512)]
-        makers += [partial(moe_case, *each, options.ggml) for each in product(formats, counts)]
+        makers += [
+            partial(moe_case, format, tokens, options.ggml)
+            for format, tokens in product(formats, counts)
+        ]
     columns = (
         "work",
         "format",
