@@ -13,6 +13,7 @@ namespace {
 
 constexpr int64_t kMostTopK = 1024;
 
+// NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): it is never given a temporary
 const MoeArgs& as_moe(const MoeArgs& args) { return args; }
 MoeArgs as_moe(const GatedMlpArgs& args) {
   return {.x = args.x,

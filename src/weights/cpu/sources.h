@@ -40,7 +40,8 @@ T read_as(const std::byte* from) {
 // Byte j is 16 if bit j is set.
 [[gnu::always_inline]] inline Sixteen fifth_bits(uint16_t bits) {
   using Halves [[gnu::vector_size(16)]] = uint64_t;
-  const auto copies = Sixteen(Halves{uint8_t(bits), uint8_t(bits >> 8)} * 0x0101010101010101);
+  const auto copies = Sixteen(Halves{static_cast<uint8_t>(bits), static_cast<uint8_t>(bits >> 8)} *
+                              0x0101010101010101);
   return Sixteen((copies & Sixteen(Halves{} + 0x8040201008040201)) != 0) & 16;
 }
 
@@ -77,7 +78,8 @@ T read_as(const std::byte* from) {
   for (int64_t half = 0; half < 2; ++half) {
     const auto low = split_nibbles(from + block / 4 * 64 + block % 2 * 32 + 16 * half);
     const auto tops = Pairs(sixteen_at(from + 128 + block / 4 * 32 + 16 * half));
-    result.codes[half] = low[block % 4 / 2] | Sixteen((tops >> int(block % 4 * 2) & 0x0303) << 4);
+    result.codes[half] =
+        low[block % 4 / 2] | Sixteen((tops >> static_cast<int>(block % 4 * 2) & 0x0303) << 4);
   }
   return result;
 }

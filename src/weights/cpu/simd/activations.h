@@ -16,7 +16,7 @@ inline void round_blocks(const float* x, int64_t blocks, Coding coding, RoundedB
                          int64_t stride) {
   for (int64_t block = 0; block < blocks; ++block, x += kBlockColumns, to += stride) {
     const float largest = largest_magnitude(x, kBlockColumns);
-    if (!(largest >= weights::kLeastRounded && largest < kInfinity)) [[unlikely]] {
+    if (largest < weights::kLeastRounded || !std::isfinite(largest)) [[unlikely]] {
       *to = {};
       to->scale = largest < kInfinity ? 0 : NAN;
       continue;

@@ -92,8 +92,8 @@ class TileProduct {
         codes[panel][word] = Bytes(load_codes<kCoding>(at, word)) - uint8_t{kCoding.offset};
     }
     for (int part = 0; part < kCoding.parts; ++part) {
-      tile_load<6>(&codes[0][part * kPartWords], kTileRowBytes);
-      tile_load<7>(&codes[1][part * kPartWords], kTileRowBytes);
+      tile_load<6>(&codes[0][int64_t{part} * kPartWords], kTileRowBytes);
+      tile_load<7>(&codes[1][int64_t{part} * kPartWords], kTileRowBytes);
       for (int first = 0; first < job.tokens; first += kTileRows) {
         Step& step = steps_[turn_];
         step.scales[0] = scales[0];

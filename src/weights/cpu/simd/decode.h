@@ -63,7 +63,7 @@ inline void take_lane_sums(float* vectors, int64_t count, float* to) {
 
 template <class T>
 struct FloatDecoder {
-  static constexpr int64_t kBlockBytes = kPanelRows * kBlockColumns * sizeof(T);
+  static constexpr int64_t kBlockBytes = sizeof(T) * kPanelRows * kBlockColumns;
 
   template <class Sink>
   LATENTOPS_INLINE static void block(weights::Scales /*kind*/, BlockRows at, int64_t number,

@@ -13,7 +13,7 @@ LATENTOPS_ISA_BEGIN
 
 // Four codes of x, in every lane.
 LATENTOPS_INLINE Words splat_word(const RoundedBlock& x, int word) {
-  return Words{} + load_as<uint32_t>(&x.codes[4 * word]);
+  return Words{} + load_as<uint32_t>(&x.codes[sizeof(uint32_t) * word]);
 }
 
 template <Coding kCoding>
