@@ -26,12 +26,15 @@ enum class WeightFormat : int32_t {
   int4_g32_fp16,
   int4_g32_fp32,
   fp8_block,
+  plain,  // Not packed: row-major floats, which are read in place.
 };
 
 // E matrices of [rows, columns], as one of the three packing operators has made them. The bytes are
 // the same on every CPU.
 struct PackedWeight {
-  Tensor data{};  // uint8 [E, ceil(rows / 16), the bytes of 16 rows], with a dense last axis
+  // uint8 [E, ceil(rows / 16), the bytes of 16 rows], or if it is `plain`, floats
+  // [(E,) rows, columns]. The last axis is dense.
+  Tensor data{};
   WeightFormat format = WeightFormat::fp32;
   int64_t rows = 0;
   int64_t columns = 0;
@@ -85,6 +88,17 @@ struct UnpackWeightArgs {
   Tensor out{};  // fp32 [E, N, K]
 };
 LATENTOPS_API void unpack_weight(const UnpackWeightArgs& args, const Context& context = {});
+
+// out[t] = the row ids[t] of the weight.
+struct EmbeddingArgs {
+  static constexpr std::string_view kName = "embedding";
+
+  Tensor ids{};           // [T]
+  PackedWeight weight{};  // one matrix [N, K]
+  DType dtype = DType::fp32;
+  Tensor out{};  // [T, K]
+};
+LATENTOPS_API void embedding(const EmbeddingArgs& args, const Context& context = {});
 
 // out = x weight^T + bias.
 struct LinearArgs {

@@ -25,6 +25,7 @@ from latentops._diffusion import (
     silu,
 )
 from latentops._imports import import_after
+from latentops._layer import mla_epilog, mla_prolog
 from latentops._ops import (
     Tensor,
     kv_rmsnorm_rope_cache,
@@ -49,7 +50,7 @@ from latentops._runtime import (
     set_streaming,
 )
 from latentops._tiling import Tile, set_tiling, tiling, tune, tuning_path
-from latentops._weights import gated_mlp, head_linear, linear, moe, route
+from latentops._weights import embedding, gated_mlp, head_linear, linear, moe, route
 
 __version__ = _native.version()
 
@@ -70,6 +71,7 @@ __all__ = [
     "check_device_errors",
     "cmake_dir",
     "conv2d_3x3",
+    "embedding",
     "gated_mlp",
     "gelu",
     "get_num_threads",
@@ -87,6 +89,8 @@ __all__ = [
     "load_plugin",
     "merge_attention",
     "mla_attention",
+    "mla_epilog",
+    "mla_prolog",
     "moe",
     "norm_rope_reshape",
     "ops",

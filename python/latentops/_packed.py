@@ -6,19 +6,20 @@ import math
 import mmap
 import sys
 import zlib
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from latentops import _dispatch, _native
 from latentops._ops import Tensor
-from latentops._results import long_name, numpy_type, short_name, torch_for
+from latentops._results import long_name, numpy_type, short_name, torch_for, zeros
 from latentops._schema import Schema
 
 _PICKLE_VERSION = 1
 _HUGE_PAGE = 2 << 20
-_LINE_BYTES = 64
+PANEL_ROWS = 16
 _GGUF_BLOCKS: dict[str, tuple[int, int]] = _native.GGUF_BLOCKS  # their values and their bytes
 
 _GGUF_FLOATS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}
@@ -30,8 +31,8 @@ def _untouched_bytes(shape: tuple[int, ...]) -> NDArray[np.uint8]:
     """Return memory that has no pages yet, so that each lands on the node of its first writer."""
     size = math.prod(shape)
     if size < _HUGE_PAGE:
-        memory = np.empty(size + _LINE_BYTES, np.uint8)
-        return memory[-memory.ctypes.data % _LINE_BYTES :][:size].reshape(shape)
+        small: NDArray[np.uint8] = zeros(None, list(shape), "uint8")
+        return small
     try:
         mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except OSError as error:
@@ -76,6 +77,70 @@ def _as_floats(rows: Any, dtype: str) -> Any:
     return _viewed_as(rows.contiguous() if torch_for(rows) else np.ascontiguousarray(rows), dtype)
 
 
+class Source(NamedTuple):
+    """Tensors that have passed the checks of the operator that packs them."""
+
+    operator: str
+    tensors: list[Any]
+    format: str  # the native name
+    packed_shape: tuple[int, ...]  # [E, panels, the bytes of a panel]
+
+    @classmethod
+    def of_floats(cls, weight: Tensor, format: str | None) -> "Source":
+        values = _plain("pack_weight", "weight", weight)
+        own = short_name(values.dtype) if short_name(values.dtype) in ("fp16", "bf16") else "fp32"
+        return cls._checked("pack_weight", [values], own if format is None else format)
+
+    @classmethod
+    def of_blocks(cls, blocks: Tensor, format: str) -> "Source":
+        rows = _plain("pack_blocks", "blocks", blocks)
+        if floats := _GGUF_FLOATS.get(str(format).lower()):
+            return cls.of_floats(_as_floats(rows, floats), floats)
+        return cls._checked("pack_blocks", [rows], format)
+
+    @classmethod
+    def of_scaled(cls, values: Tensor, scales: Tensor, format: str) -> "Source":
+        codes = _plain("pack_scaled", "values", values)
+        factors = _plain("pack_scaled", "scales", scales)
+        format = Schema("pack_scaled").option("format", format)
+        scale_type = short_name(factors.dtype)
+        if format == "int4_g32":
+            if scale_type not in ("bf16", "fp16", "fp32"):
+                raise TypeError(
+                    f"[pack_scaled] scales: expected bf16, fp16 or fp32, got {scale_type}"
+                )
+            format += "" if scale_type == "bf16" else f"_{scale_type}"
+        elif format == "mxfp4":
+            factors = _viewed_as(factors, "uint8") if scale_type == "float8_e8m0fnu" else factors
+            is_fp4 = short_name(codes.dtype) == "float4_e2m1fn_x2"
+            codes = _viewed_as(codes, "uint8") if is_fp4 else codes
+        elif scale_type == "float8_e8m0fnu":
+            factors = factors.float() if torch_for(factors) else factors.astype(np.float32)
+        return cls._checked("pack_scaled", [codes, factors], format)
+
+    @classmethod
+    def _checked(cls, operator: str, tensors: list[Any], format: str) -> "Source":
+        schema = Schema(operator)
+        native: str = schema.option("format", format)
+        described = [(str(each.dtype).removeprefix("torch."), each.shape) for each in tensors]
+        values = [*described, native, None]
+        schema.check(values)
+        packed_shape = tuple(schema.computed_sizes(schema.outputs[0], values))
+        return cls(operator, tensors, native, packed_shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[(E,) N, K]."""
+        first = self.tensors[0]
+        *rows, columns = first.shape
+        if self.operator == "pack_blocks":
+            values, size = _GGUF_BLOCKS[self.format]
+            columns = columns // size * values
+        elif self.operator == "pack_scaled" and self.format != "fp8_block":
+            columns *= 2 * first.itemsize
+        return *rows, columns
+
+
 class PackedWeight:
     """A matrix [N, K], or one for each expert [E, N, K], for `linear`, `moe` and their kin.
 
@@ -97,10 +162,7 @@ class PackedWeight:
     @classmethod
     def pack(cls, weight: Tensor, format: str | None = None) -> "PackedWeight":
         """Pack floats [(E,) N, K] as fp32, fp16, bf16, q8_0 or q4_0. None keeps their type."""
-        values = _plain("pack_weight", "weight", weight)
-        own = short_name(values.dtype) if short_name(values.dtype) in ("fp16", "bf16") else "fp32"
-        native, shape = cls._checked("pack_weight", [values], own if format is None else format)
-        return cls._filled("pack_weight", [values], native, shape, values.shape[-1])
+        return cls._of(Source.of_floats(weight, format))
 
     @classmethod
     def from_blocks(cls, blocks: Tensor, format: str) -> "PackedWeight":
@@ -109,12 +171,7 @@ class PackedWeight:
         `format` is q8_0, q4_0, q5_0, q4_k, q5_k, q6_k or mxfp4, in upper or lower case. It
         may also be GGUF's f32, f16 or bf16, whose rows may be bytes or floats.
         """
-        rows = _plain("pack_blocks", "blocks", blocks)
-        if floats := _GGUF_FLOATS.get(str(format).lower()):
-            return cls.pack(_as_floats(rows, floats), floats)
-        native, shape = cls._checked("pack_blocks", [rows], format)
-        values, size = _GGUF_BLOCKS[native]
-        return cls._filled("pack_blocks", [rows], native, shape, rows.shape[-1] // size * values)
+        return cls._of(Source.of_blocks(blocks, format))
 
     @classmethod
     def from_scaled(cls, values: Tensor, scales: Tensor, format: str) -> "PackedWeight":
@@ -125,45 +182,20 @@ class PackedWeight:
         | mxfp4     | uint8 or int8, K / 2  | uint8 or e8m0 [(E,) N, K / 32]                |
         | fp8_block | e4m3, K               | floats or e8m0 [(E,) N / 128, K / 128], ceiled |
         """
-        codes = _plain("pack_scaled", "values", values)
-        factors = _plain("pack_scaled", "scales", scales)
-        format = Schema("pack_scaled").option("format", format)
-        scale_type = short_name(factors.dtype)
-        if format == "int4_g32":
-            if scale_type not in ("bf16", "fp16", "fp32"):
-                raise TypeError(
-                    f"[pack_scaled] scales: expected bf16, fp16 or fp32, got {scale_type}"
-                )
-            format += "" if scale_type == "bf16" else f"_{scale_type}"
-        elif format == "mxfp4":
-            factors = _viewed_as(factors, "uint8") if scale_type == "float8_e8m0fnu" else factors
-            is_fp4 = short_name(codes.dtype) == "float4_e2m1fn_x2"
-            codes = _viewed_as(codes, "uint8") if is_fp4 else codes
-        elif scale_type == "float8_e8m0fnu":
-            factors = factors.float() if torch_for(factors) else factors.astype(np.float32)
-        native, shape = cls._checked("pack_scaled", [codes, factors], format)
-        columns = codes.shape[-1] * (1 if native == "fp8_block" else 2 * codes.itemsize)
-        return cls._filled("pack_scaled", [codes, factors], native, shape, columns)
-
-    @staticmethod
-    def _checked(operator: str, sources: list[Any], format: str) -> tuple[str, tuple[int, ...]]:
-        """Raise what the operator would, or return the format's name and the shape to fill."""
-        schema = Schema(operator)
-        native: str = schema.option("format", format)
-        described = [(str(each.dtype).removeprefix("torch."), each.shape) for each in sources]
-        values = [*described, native, None]
-        schema.check(values)
-        return native, tuple(schema.computed_sizes(schema.outputs[0], values))
+        return cls._of(Source.of_scaled(values, scales, format))
 
     @classmethod
-    def _filled(
-        cls, operator: str, sources: list[Any], format: str, shape: tuple[int, ...], columns: int
+    def _of(cls, source: Source) -> "PackedWeight":
+        packed = cls._blank(source, source.packed_shape, source.shape)
+        _native.kernel(source.operator)(*source.tensors, source.format, packed._array)
+        return packed
+
+    @classmethod
+    def _blank(
+        cls, like: Source, packed_shape: tuple[int, ...], shape: tuple[int, ...]
     ) -> "PackedWeight":
-        packed = object.__new__(cls)
-        first = sources[0]
-        is_from_torch = torch_for(first) is not None
-        packed._adopt(_untouched_bytes(shape), format, (*first.shape[:-1], columns), is_from_torch)
-        _native.kernel(operator)(*sources, format, packed._array)
+        packed, is_from_torch = object.__new__(cls), torch_for(like.tensors[0]) is not None
+        packed._adopt(_untouched_bytes(packed_shape), like.format, shape, is_from_torch)
         return packed
 
     def _adopt(
@@ -245,6 +277,36 @@ class PackedWeight:
 
     def __deepcopy__(self, memo: object) -> "PackedWeight":
         return self
+
+
+def assemble(pieces: Iterable[Source], shape: tuple[int, ...]) -> PackedWeight:
+    """Pack a weight from runs of its rows, in order, so that only one run is in memory at a time.
+
+    They share a format and a width. Each but the last of a matrix is whole panels.
+    """
+    packed, done = None, 0
+    rows, panels = shape[-2], -(-shape[-2] // PANEL_ROWS)
+    for piece in pieces:
+        panel_bytes = piece.packed_shape[-1]
+        if packed is None:
+            packed = PackedWeight._blank(piece, (math.prod(shape[:-2]), panels, panel_bytes), shape)
+        matrix, row = divmod(done, max(rows, 1))
+        if row % PANEL_ROWS or (piece.format, *piece.shape[1:]) != (packed._options[0], shape[-1]):
+            raise ValueError(f"rows {piece.shape} in {piece.format} do not continue {packed}")
+        place = packed._array[matrix : matrix + 1, row // PANEL_ROWS :][:, : piece.packed_shape[1]]
+        _native.kernel(piece.operator)(*piece.tensors, piece.format, place)
+        done += piece.shape[0]
+    if packed is None or done != math.prod(shape[:-1]):
+        raise ValueError(f"{done} rows do not fill a weight of shape {list(shape)}")
+    return packed
+
+
+def rows_of(weight: PackedWeight, start: int, stop: int) -> PackedWeight:
+    """Return whole panels of one matrix, in the same memory."""
+    part, panels = object.__new__(PackedWeight), slice(start // PANEL_ROWS, stop // PANEL_ROWS)
+    shape = stop - start, weight.shape[-1]
+    part._adopt(weight._array[:, panels], weight._options[0], shape, weight._is_from_torch)
+    return part
 
 
 def _checksum(data: NDArray[np.uint8], format: str, shape: tuple[int, ...]) -> int:

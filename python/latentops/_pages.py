@@ -14,7 +14,19 @@ Mask = NDArray[np.bool_]
 Integers = NDArray[np.integer[Any]]
 
 
-class PagedBatch:
+class BlockTable:
+    """Each sequence's pages."""
+
+    def __init__(self, table: Integers, page_size: int) -> None:
+        self.table, self.page_size = table, page_size
+
+    def slots_of(self, sequence: int | Integers, rows: Integers) -> Integers:
+        page, offset = np.divmod(rows, self.page_size)
+        slots: Integers = self.table[sequence, page] * self.page_size + offset
+        return slots
+
+
+class PagedBatch(BlockTable):
     """One block table, and any number of buffers [pages, P, width] that follow it.
 
     Tokens arrive as columns, one for each sequence. A token has a row here unless it is padding or
@@ -86,11 +98,6 @@ class PagedBatch:
     def flat_slots(self, first: int = 0) -> torch.Tensor:
         """Return the same as the operators take them: sequence after sequence."""
         return torch.from_numpy(self.slots(first).ravel())
-
-    def slots_of(self, sequence: int | Integers, rows: Integers) -> Integers:
-        page, offset = np.divmod(rows, self.page_size)
-        slots: Integers = self.table[sequence, page] * self.page_size + offset
-        return slots
 
     def append(self, real: Mask, reserved: Integers | None = None) -> None:
         """Make room for more columns, in none of the pages that the table `reserved` has."""

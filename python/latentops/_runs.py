@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from latentops._pages import PagedBatch
+from latentops._pages import BlockTable, PagedBatch
 
 
 class Run(NamedTuple):
@@ -81,7 +81,7 @@ def _continues(group: list[Run], run: Run, most_queries: int) -> bool:
     return is_next and run.stop - group[0].start <= most_queries
 
 
-def spans_of(pages: PagedBatch, runs: Iterable[Run], most_queries: int) -> list[Span]:
+def spans_of(pages: BlockTable, runs: Iterable[Run], most_queries: int) -> list[Span]:
     groups: list[list[Run]] = []
     for whole in runs:
         for run in whole.split(range(most_queries, whole.queries, most_queries)):

@@ -8,7 +8,11 @@ from latentops._ops import T, Tensor, pair
 from latentops._packed import PackedWeight
 
 Activations = Literal["auto", "exact", "int8"]
+FloatType = Literal["fp32", "fp16", "bf16"]
+# A float tensor is read in place, which is as fast for a few tokens.
+Weight = PackedWeight | Tensor
 
+_embedding = _dispatch.operator("embedding")
 _gated_mlp = _dispatch.operator("gated_mlp")
 _head_linear = _dispatch.operator("head_linear")
 _linear = _dispatch.operator("linear")
@@ -16,16 +20,26 @@ _moe = _dispatch.operator("moe")
 _route = _dispatch.operator("route")
 
 
-def _packed(operator: str, name: str, weight: object, x: Tensor) -> tuple[Any, str, int, int]:
-    if not isinstance(weight, PackedWeight):
-        expected = "a PackedWeight, as from PackedWeight.pack"
-        raise TypeError(f"[{operator}] {name}: expected {expected}, got {type(weight).__name__}")
-    return weight.arguments(x)
+def operands_of(operator: str, name: str, weight: Any, x: Tensor) -> tuple[Any, str, int, int]:
+    """Return the four arguments that stand for a weight in a schema."""
+    if isinstance(weight, PackedWeight):
+        return weight.arguments(x)
+    if len(shape := getattr(weight, "shape", ())) < 2:
+        expected = "a PackedWeight, or a tensor [(E,) N, K]"
+        got = type(weight).__name__ + (f" of shape {list(shape)}" if shape else "")
+        raise TypeError(f"[{operator}] {name}: expected {expected}, got {got}")
+    return weight, "plain", shape[-2], shape[-1]
+
+
+def embedding(ids: T, weight: Weight, *, dtype: FloatType = "fp32", out: T | None = None) -> T:
+    """Return the rows `ids` [T] of a weight [N, K], as [T, K] in `dtype`."""
+    result: T = _embedding(ids, *operands_of("embedding", "weight", weight, ids), dtype, out)
+    return result
 
 
 def linear(
     x: T,
-    weight: PackedWeight,
+    weight: Weight,
     bias: Tensor | None = None,
     *,
     activations: Activations = "auto",
@@ -41,13 +55,13 @@ def linear(
             largest magnitude. "auto" is "int8" for the integer and 4-bit formats, else "exact".
         out: A tensor to fill, [..., N].
     """
-    result: T = _linear(x, *_packed("linear", "weight", weight, x), bias, activations, out)
+    result: T = _linear(x, *operands_of("linear", "weight", weight, x), bias, activations, out)
     return result
 
 
 def head_linear(
     x: T,
-    weight: PackedWeight,
+    weight: Weight,
     *,
     first_row: int = 0,
     rows: int | None = None,
@@ -66,7 +80,7 @@ def head_linear(
         activations: As for `linear`.
         out: A tensor to fill, [..., H, N]; transposed, [..., H, K].
     """
-    packed = _packed("head_linear", "weight", weight, x)
+    packed = operands_of("head_linear", "weight", weight, x)
     # The operator refuses an x that has no heads, and a first_row that is no integer.
     heads, width = (1, 0, *getattr(x, "shape", ()))[-2:]
     if (
@@ -88,8 +102,8 @@ def head_linear(
 
 def gated_mlp(
     x: T,
-    gate_up: PackedWeight,
-    down: PackedWeight,
+    gate_up: Weight,
+    down: Weight,
     *,
     activations: Activations = "auto",
     limit: float | None = None,
@@ -105,16 +119,16 @@ def gated_mlp(
         limit: DeepSeek V4's clamp: gate x is cut off at it, and up x at it and at its negative.
         out: A tensor to fill, as x.
     """
-    first = _packed("gated_mlp", "gate_up", gate_up, x)
-    second = _packed("gated_mlp", "down", down, x)
+    first = operands_of("gated_mlp", "gate_up", gate_up, x)
+    second = operands_of("gated_mlp", "down", down, x)
     result: T = _gated_mlp(x, *first, *second, activations, limit, out)
     return result
 
 
 def moe(
     x: T,
-    gate_up: PackedWeight,
-    down: PackedWeight,
+    gate_up: Weight,
+    down: Weight,
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
@@ -134,7 +148,7 @@ def moe(
         limit: As for `gated_mlp`.
         out: A tensor to fill, as x.
     """
-    first, second = _packed("moe", "gate_up", gate_up, x), _packed("moe", "down", down, x)
+    first, second = operands_of("moe", "gate_up", gate_up, x), operands_of("moe", "down", down, x)
     result: T = _moe(x, *first, *second, expert_ids, expert_weights, activations, limit, out)
     return result
 

@@ -1,6 +1,7 @@
 // What the registry is handed by the layers below it, and how a typed function finds its operator.
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -8,6 +9,13 @@
 #include "latentops/schema.h"
 
 namespace latentops {
+
+// For an option that names the type of a result.
+inline constexpr std::array<Choice, 3> kFloatChoices = {{
+    {"fp32", static_cast<int32_t>(DType::fp32)},
+    {"fp16", static_cast<int32_t>(DType::fp16)},
+    {"bf16", static_cast<int32_t>(DType::bf16)},
+}};
 
 struct Plugin {
   std::string name;

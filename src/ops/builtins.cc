@@ -6,12 +6,14 @@
 #include "ops/cache_read/op.h"
 #include "ops/cache_write/op.h"
 #include "ops/conv2d_3x3/op.h"
+#include "ops/embedding/op.h"
 #include "ops/indexer_cache_write/op.h"
 #include "ops/kv_rmsnorm_rope_cache/op.h"
 #include "ops/lightning_indexer/op.h"
 #include "ops/linear/op.h"
 #include "ops/merge_attention/op.h"
 #include "ops/mla_attention/op.h"
+#include "ops/mla_layer/op.h"
 #include "ops/moe/op.h"
 #include "ops/norm_rope_reshape/op.h"
 #include "ops/norms/op.h"
@@ -57,6 +59,9 @@ std::vector<Declaration> builtin_operators() {
       ops::moe::declare(),
       ops::moe::declare_gated_mlp(),
       ops::route::declare(),
+      ops::embedding::declare(),
+      ops::mla_layer::declare_prolog(),
+      ops::mla_layer::declare_epilog(),
   };
 }
 

@@ -19,8 +19,28 @@ Dims packed_shape(std::string_view name, const Format& format, int64_t experts, 
   return {experts, ceil_div(rows, kPanelRows), PanelLayout(format, columns).bytes()};
 }
 
-void check_weight(std::string_view name, const PackedWeight& weight) {
+namespace {
+
+void check_plain(std::string_view name, const PackedWeight& weight) {
   const Tensor& data = weight.data;
+  if (data.dtype == DType::uint8) refuse(ErrorKind::type, name, "fp16, bf16 or fp32", "uint8");
+  require(data.rank() == 2 || data.rank() == 3, name, "shape [N, K] or [E, N, K]", data.shape);
+  if (data.shape[-2] != weight.rows || data.shape[-1] != weight.columns) {
+    refuse(ErrorKind::value, name, text(weight.rows, " rows and ", weight.columns, " columns"),
+           text("shape ", data.shape));
+  }
+  packed_shape(name, format_of(weight), matrix_count(weight), weight.rows, weight.columns);
+  const bool runs_forwards = std::ranges::all_of(data.strides, [](int64_t s) { return s >= 0; });
+  require(data.elements() == 0 || (runs_forwards && (weight.columns == 1 || data.strides[-1] == 1)),
+          name, "a dense last axis, and no negative stride", data.strides);
+}
+
+}  // namespace
+
+void check_weight(std::string_view name, const PackedWeight& weight) {
+  if (weight.format == WeightFormat::plain) return check_plain(name, weight);
+  const Tensor& data = weight.data;
+  check_type(name, data, DType::uint8);
   check_rank(name, data, 3, "[E, panels, bytes], as it was packed");
   const Format& format = format_of(weight.format);
   const Dims shape = packed_shape(name, format, data.shape[0], weight.rows, weight.columns);
@@ -34,8 +54,24 @@ void check_weight(std::string_view name, const PackedWeight& weight) {
 
 void check_matrix(std::string_view name, const PackedWeight& weight) {
   check_weight(name, weight);
-  if (weight.data.shape[0] != 1)
-    refuse(ErrorKind::value, name, "one matrix", text(weight.data.shape[0], " of them"));
+  if (matrix_count(weight) != 1)
+    refuse(ErrorKind::value, name, "one matrix", text(matrix_count(weight), " of them"));
+}
+
+void check_head_weights(std::string_view name, const PackedWeight& weight, int64_t heads) {
+  check_weight(name, weight);
+  const int64_t matrices = matrix_count(weight);
+  if (matrices == 1 ? weight.rows % heads == 0 : matrices == heads) return;
+  refuse(ErrorKind::value, name,
+         text("a matrix, or an equal share of one's rows, for each of x's ", heads, " heads"),
+         text(matrices, " of ", weight.rows, " rows"));
+}
+
+void check_sizes(std::string_view name, const PackedWeight& weight, const Dims& sizes) {
+  const Dims got = {matrix_count(weight), weight.rows, weight.columns};
+  if (got == sizes) return;
+  const auto shape = [](const Dims& of) { return of[0] == 1 ? Dims{of[1], of[2]} : of; };
+  refuse(ErrorKind::value, name, text("shape ", shape(sizes)), text(shape(got)));
 }
 
 void check_width(const Tensor& x, std::string_view name, const PackedWeight& weight) {

@@ -17,6 +17,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <string_view>
 
@@ -84,6 +85,7 @@ struct Format {
   int code_bits = 0;
   int code_offset = 0;
   int gguf_bytes = 0;  // of GGUF's block of column_step() values; 0 if GGUF has no such format
+  bool is_plain = false;
 
   constexpr bool has_codes() const { return floats == DType::none; }
   constexpr Coding coding() const {
@@ -136,6 +138,25 @@ constexpr const Format& format_of(WeightFormat format) {
   return kFormats.at(static_cast<size_t>(format));
 }
 
+// WeightFormat::plain, for each type that its tensor may have.
+inline constexpr std::array<Format, 3> kPlainFormats = {{
+    {.name = "plain", .sources = 0, .floats = DType::fp32, .is_plain = true},
+    {.name = "plain", .sources = 0, .floats = DType::fp16, .is_plain = true},
+    {.name = "plain", .sources = 0, .floats = DType::bf16, .is_plain = true},
+}};
+
+// A plain weight's panel is 16 of its rows, as they lie. Nothing is padded.
+struct PlainRows {
+  // Past the tensor's end it gives the last row again. No result of such a row is kept.
+  const std::byte* row(const std::byte* panel, int64_t number) const {
+    return number * pitch < last - panel ? panel + number * pitch : last;
+  }
+
+  int64_t pitch = 0;  // in bytes
+  int64_t columns = 0;
+  const std::byte* last = nullptr;
+};
+
 // Where the parts of a panel lie, in bytes from its start.
 class PanelLayout {
  public:
@@ -156,6 +177,8 @@ class PanelLayout {
   constexpr int64_t header(int64_t number) const {
     return block(number >> shift_ << shift_) - header_bytes_;
   }
+
+  PlainRows plain;  // for a plain weight, in place of the blocks' addresses
 
  private:
   int64_t blocks_;

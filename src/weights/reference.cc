@@ -45,6 +45,12 @@ void round_like_int8(Row& x) {
 float value_at(const Matrices& matrices, int64_t expert, int64_t row, int64_t column) {
   const Format& format = matrices.format;
   const std::byte* const panel = matrices.panel(expert, row / kPanelRows);
+  if (format.is_plain) {
+    const std::byte* const values = matrices.layout.plain.row(panel, row % kPanelRows);
+    return format.floats == DType::fp32   ? entry_of<float>(values, column)
+           : format.floats == DType::fp16 ? entry_of<Fp16>(values, column)
+                                          : entry_of<Bf16>(values, column);
+  }
   const std::byte* const header = panel + matrices.layout.header(column / kBlockColumns);
   const std::byte* const block = panel + matrices.layout.block(column / kBlockColumns);
   row %= kPanelRows;

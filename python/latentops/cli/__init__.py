@@ -44,6 +44,26 @@ def _show_pkg_config_dir(_: argparse.Namespace) -> int:
     return 0
 
 
+def _run_chat(options: argparse.Namespace) -> int:
+    try:
+        from latentops.cli.chat import run_chat
+
+        return run_chat(options)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"chat needs {error.name}: pip install 'latentops[transformers]'") from None
+
+
+def _add_chat(add: Callable[..., argparse.ArgumentParser]) -> None:
+    chat = add("chat", help="talk with a model; each line of the input is a turn")
+    chat.add_argument("model", metavar="MODEL", help="a .gguf file, a folder, or a name on the hub")
+    chat.add_argument("--weights", help="repack as q4_0, q8_0, bf16, fp16 or fp32")
+    chat.add_argument("--cache-format", help="for a model with MLA, such as int8_tiled")
+    chat.add_argument("--system", metavar="TEXT", help="the system prompt")
+    chat.add_argument("--temperature", type=float, help="0 is greedy; by default the model's own")
+    chat.add_argument("--max-tokens", type=int, default=2048, help="in one reply")
+    chat.set_defaults(run=_run_chat)
+
+
 def _add_kit_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     new_op = add("new-op", help="write a plug-in project with one working operator")
     new_op.add_argument("name", metavar="NAME", help="the operator's, as in latentops.ops.NAME")
@@ -74,6 +94,8 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = commands.add_parser("demo", help="check and time the fused cache write against NumPy")
     demo.set_defaults(run=lambda _: run_demo(Console()))
+
+    _add_chat(commands.add_parser)
 
     selftest = commands.add_parser("selftest", help="compare a device with the float64 reference")
     selftest.add_argument("--device", choices=["cpu", "cuda", "npu"], default="cpu")

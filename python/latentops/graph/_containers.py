@@ -3,9 +3,11 @@
 import gc
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import is_
 from typing import Any
+
+from latentops.torch import _compat
 
 ABSENT = object()
 
@@ -81,3 +83,24 @@ class Contents:
         return list(map(len, self._views)) == self._sizes and all(
             map(is_, chain.from_iterable(self._filled), self._items)
         )
+
+
+class Watch:
+    """As Contents, but a dict is read only if its tag has changed."""
+
+    def __init__(self, containers: Collection[Any]) -> None:
+        self._tables = [table_of(each) for each in containers if has_tag(each)]
+        self._tags = self._read_tags()
+        self._tagged = Contents(filter(has_tag, containers))
+        self._untagged = Contents(filterfalse(has_tag, containers))
+
+    def _read_tags(self) -> list[int] | None:
+        tagger = _compat.dict_tagger()
+        return None if tagger is None else list(map(tagger, self._tables))
+
+    def are_same(self) -> bool:
+        if (tags := self._read_tags()) is None or tags != self._tags:
+            if not self._tagged.are_same():
+                return False
+            self._tags = tags
+        return self._untagged.are_same()

@@ -7,22 +7,18 @@ by a dict's tag, in loops that run in C. It costs a few microseconds for each mo
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import filterfalse
 
 import numpy as np
 
 from latentops.graph._containers import (
-    Contents,
+    Watch,
     are_same,
     changed_entries,
-    has_tag,
     refill,
     set_entry,
-    table_of,
     views,
 )
 from latentops.graph._walk import Counts, Walk, every_attribute
-from latentops.torch import _compat
 
 
 class Snapshot:
@@ -31,26 +27,14 @@ class Snapshot:
         self.tensors, self.fingerprint = self._walk.tensors, self._walk.fingerprint
         self.has_getters = self._walk.has_getters
 
-        containers = [container for container, _ in self._walk.containers]
-        self._tables = [table_of(each) for each in containers if has_tag(each)]
-        self._tags = self._read_tags()
-        self._tagged = Contents(filter(has_tag, containers))
-        self._untagged = Contents(filterfalse(has_tag, containers))
+        self._contents = Watch([container for container, _ in self._walk.containers])
         self._types = list(map(type, self._walk.objects))
         self._bytes = [array.tobytes() for array in self._walk.arrays]
 
-    def _read_tags(self) -> list[int] | None:
-        tagger = _compat.dict_tagger()
-        return None if tagger is None else list(map(tagger, self._tables))
-
     def is_current(self) -> bool:
         """Whether every variable still holds the very object that it held."""
-        if (tags := self._read_tags()) is None or tags != self._tags:
-            if not self._tagged.are_same():
-                return False
-            self._tags = tags
         return (
-            self._untagged.are_same()
+            self._contents.are_same()
             and list(map(type, self._walk.objects)) == self._types
             and all(read() is value for _, read, _, value in self._walk.fields)
             and [array.tobytes() for array in self._walk.arrays] == self._bytes

@@ -8,6 +8,8 @@ from torch import nn
 
 from latentops.transformers._cache import FLOAT_FORMATS
 from latentops.transformers._families import FAMILIES, Family
+from latentops.transformers._modules import has_hooks, stock_class
+from latentops.transformers._tensor import PackedTensor
 
 TESTED = "5.17 to 5.27"
 
@@ -70,11 +72,6 @@ def attentions_of(decoder: Any, family: Family) -> dict[str, Any]:
 
 
 def check_options(config: Any, call: dict[str, Any]) -> None:
-    # First, as continuous batching also sets several of the options below.
-    caches = call.get("cache"), call.get("past_key_values")
-    if any(".continuous_batching" in type(cache).__module__ for cache in caches):
-        got = "continuous batching (generate_batch), which has its own cache; call unpatch(model)"
-        refuse("model", "a call of generate or of forward", got, TypeError)
     if call.get("output_attentions", config.output_attentions):
         refuse("output_attentions", "False, as the weights are never formed", True)
     if call.get("is_causal", getattr(config, "is_causal", None)) is False:
@@ -89,37 +86,47 @@ def check_weights(decoder: Any, family: Family, attentions: dict[str, Any]) -> N
         refuse(
             "model", "eval mode, as there is no backward pass; call model.eval()", "training mode"
         )
-    read = {"kv_b_proj": "Linear", "kv_a_layernorm": f"{family.prefix}RMSNorm"}
+    expected = f"{family.prefix}RMSNorm"
     for path, attention in attentions.items():
-        for name, expected in read.items():
-            module = getattr(attention, name, None)
-            if problem := _why_not_plain(module, expected):
-                needed = f"a plain {expected} on the CPU, in fp32, bf16 or fp16"
-                advice = "It cannot be quantised or offloaded, and an adapter must be merged."
-                refuse(f"{path}.{name}", needed, f"{problem}. {advice}", TypeError)
+        if problem := _why_not_plain(getattr(attention, "kv_a_layernorm", None), expected):
+            needed = f"a plain {expected} on the CPU, in fp32, bf16 or fp16"
+            refuse(f"{path}.kv_a_layernorm", needed, problem, TypeError)
+        if problem := _why_unreadable(getattr(attention, "kv_b_proj", None)):
+            needed = "a linear map on the CPU, with no bias and no hooks"
+            refuse(f"{path}.kv_b_proj", needed, problem, TypeError)
         if (indexer := attention._modules.get("indexer")) is not None:
-            if type(indexer).__name__ != f"{family.prefix}Indexer" or _has_hooks(indexer):
+            if type(indexer).__name__ != f"{family.prefix}Indexer" or has_hooks(indexer):
                 needed = f"a plain {family.prefix}Indexer"
                 refuse(f"{path}.indexer", needed, "one that is wrapped or hooked", TypeError)
             if indexer.index_topk != (top_k := decoder.config.index_topk):
                 refuse(f"{path}.indexer.index_topk", f"the config's {top_k}", indexer.index_topk)
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+def _why_unreadable(module: Any) -> str | None:
+    """kv_b_proj is folded into other products, and so never sees the latents."""
+    if not isinstance(module, nn.Module):
+        return type(module).__name__
+    if any(map(has_hooks, module.modules())):
+        return "one with hooks, which would never run"
+    if module._parameters.get("bias") is not None:
+        return "one with a bias"
+    weight = module._parameters.get("weight")
+    if weight is not None and not isinstance(weight, PackedTensor):
+        is_raw = type(weight) is nn.Parameter and stock_class(module) is nn.Linear
+        if not weight.is_cpu or (is_raw and weight.dtype not in FLOAT_FORMATS):
+            return f"a weight of {weight.dtype} on {weight.device}"
+    return None
 
 
 def _why_not_plain(module: Any, expected: str) -> str | None:
-    kind = type(module)
-    if kind.__name__ != expected or not kind.__module__.startswith(("torch.nn.", "transformers.")):
+    kind = stock_class(module)
+    if kind.__name__ != expected or not kind.__module__.startswith("transformers."):
         return f"{kind.__module__}.{kind.__name__}"
     weight = module.weight
     if type(weight) not in (nn.Parameter, torch.Tensor):
         return f"a weight of class {type(weight).__name__}"
     if weight.dtype not in FLOAT_FORMATS or not weight.is_cpu:
         return f"a weight of {weight.dtype} on {weight.device}"
-    if module._parameters.get("bias") is not None:
-        return "one with a bias"
-    if _has_hooks(module):
+    if has_hooks(module):
         return "one with hooks, which would never run"
     return None

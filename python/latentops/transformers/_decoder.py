@@ -9,18 +9,25 @@ import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache
 
-from latentops._cache import Format
+from latentops._cache import Format, LatentCache
 from latentops._pages import Mask, PagedBatch
 from latentops._ranks import Ranks
-from latentops.transformers._attention import PagedAttention, paged_class, uncompiled
+from latentops._runs import runs_of
+from latentops.transformers._attention import PagedAttention, paged_class
+from latentops.transformers._batching import check_continuous, describe_rows, is_continuous, is_probe, plan_continuous
 from latentops.transformers._cache import FLOAT_FORMATS, PagedCache, Storage
 from latentops.transformers._checks import check_options, check_weights, refuse
 from latentops.transformers._families import Family
+from latentops.transformers._modules import uncompiled
+from latentops.transformers._replay import Replay
 from latentops.transformers._step import Step, choose_forms
+from latentops.transformers._tensor import PackedTensor
 
 
 class PagedForward:
     """The `forward` of a patched decoder."""
+
+    _replay: Replay | None = None
 
     def __init__(
         self,
@@ -38,7 +45,7 @@ class PagedForward:
         self.cache_name = "cache" if "cache" in self.names else "past_key_values"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_decoder": self.decoder}
+        return vars(self) | {"_decoder": self.decoder, "_replay": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _decoder=weakref.ref(state["_decoder"]))
@@ -60,12 +67,17 @@ class PagedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         kwargs = dict(**{name: args[i] for i, name in enumerate(self.names[: len(args)])}, **kwargs)
-        storage = self._checked_storage()
+        if is_continuous(kwargs):
+            return self._call_continuous(kwargs)
+        replay = self._replay_for(kwargs)
+        storage = self._checked_storage() if replay is None else replay.storage
         pages, real = self._admit(kwargs, storage)
         past, step = pages.columns, None
         try:
             step = self._plan(kwargs, storage, pages, real)
-            return self.__wrapped__(**kwargs, latentops_step=step)
+            if replay is not None and replay.takes(step):
+                return replay(kwargs, step, self.cache_name)
+            return self._run_layers(kwargs, step)
         except BaseException as error:
             pages.truncate(past)
             # A token outside the vocabulary fails on every rank alike, before any attention.
@@ -105,7 +117,7 @@ class PagedForward:
     def _plan(
         self, kwargs: dict[str, Any], storage: Storage, pages: PagedBatch, real: Mask
     ) -> Step:
-        """Make room for the new tokens, and rewrite `kwargs` for the stock forward."""
+        """Make room for the new tokens, and give `kwargs` their positions."""
         past, total = pages.columns, real.shape[1]
         if not past:
             pages.restart(len(real))
@@ -115,14 +127,46 @@ class PagedForward:
 
         if kwargs.get("position_ids") is None:
             kwargs["position_ids"] = torch.arange(past, total, device="cpu")[None]
+        # Without a cache to keep, each layer overwrites the last one's rows.
+        is_kept = self.cache_name in kwargs
+
+        def cache(layer: int) -> LatentCache:
+            return storage.cache(pages, layer if is_kept else 0)
+
+        def index_keys(layer: int, dtype: torch.dtype) -> torch.Tensor:
+            return pages.buffer(("index", layer if is_kept else 0), storage.index_dim, dtype)
+
+        forms = choose_forms(pages, runs_of(pages, total - past), self._first.sizes)
+        return Step(cache, index_keys, self.ranks, pages.flat_slots(past), *forms)
+
+    def _run_layers(self, kwargs: dict[str, Any], step: Step) -> Any:
         # transformers takes this for a finished mask, and so builds none of tokens x tokens.
-        kwargs["attention_mask"] = torch.empty(0, 0, 0, 0)
+        mask: Any = torch.empty(0, 0, 0, 0)
         if self.family.indexer_rope:
-            kinds = self.decoder.config.layer_types
-            kwargs["attention_mask"] = dict.fromkeys(kinds, kwargs["attention_mask"])
-        slots = pages.flat_slots(past)
-        forms = choose_forms(pages, total - past, self._first.sizes)
-        return Step(pages, storage, self.ranks, self.cache_name in kwargs, slots, *forms)
+            mask = dict.fromkeys(self.decoder.config.layer_types, mask)
+        return self.__wrapped__(**kwargs | {"attention_mask": mask}, latentops_step=step)
+
+    def _call_continuous(self, kwargs: dict[str, Any]) -> Any:
+        """A call from `generate_batch`, which has its own cache."""
+        storage, cache = self._checked_storage(), kwargs.pop(self.cache_name)
+        check_continuous(cache, storage, self.format)
+        plain = {name: kwargs.get(name) for name in ("input_ids", "position_ids")}
+        if is_probe(cache):
+            describe_rows(cache, storage, plain["input_ids"], self._first.kv_a_layernorm.weight)
+            return self(**plain, use_cache=False)
+        step = plan_continuous(cache, kwargs, storage, self._first.sizes)
+        if (replay := self._replay_for(plain)) is not None and replay.takes(step):
+            return replay(plain, step, self.cache_name)
+        return self._run_layers(plain | {"use_cache": False}, step)
+
+    def _replay_for(self, kwargs: dict[str, Any]) -> Replay | None:
+        """Return the model's replay, if it has one that could take such a call."""
+        if torch.compiler.is_compiling() or not self.family.has_plain_layers:
+            return None
+        if self._replay is None or not self._replay.is_current():
+            is_packed = isinstance(self._first.o_proj._parameters.get("weight"), PackedTensor)
+            self._replay = Replay(self.decoder, self._checked_storage()) if is_packed else None
+        return self._replay if self._replay is not None and self._replay.suits(kwargs) else None
 
     @property
     def _first(self) -> Any:
@@ -137,7 +181,7 @@ class PagedForward:
             first.kv_lora_rank,
             first.qk_rope_head_dim,
             first.config.index_head_dim if self.family.indexer_rope else 0,
-            self.format or FLOAT_FORMATS[first.kv_b_proj.weight.dtype],
+            self.format or FLOAT_FORMATS[first.kv_a_layernorm.weight.dtype],
             self.page_size,
             *((0, 1) if ranks is None else (ranks.rank, ranks.size)),
         )

@@ -17,6 +17,9 @@ from latentops.transformers._checks import (
 )
 from latentops.transformers._decoder import PagedForward
 from latentops.transformers._families import family_of
+from latentops.transformers._modules import mix_in, mix_out
+from latentops.transformers._packing import check_packable, pack_in_place
+from latentops.transformers._tensor import PackedTensor
 from latentops.transformers._trial import try_on_twin
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -28,23 +31,28 @@ def patch(
     model: Model,
     cache_format: Format | None = None,
     *,
+    weights: str | None = None,
     page_size: int = 64,
     group: "dist.ProcessGroup | None" = None,
 ) -> Model:
-    """Give an MLA model latentops' attention and paged cache, in place, and return it.
+    """Give an MLA model latentops' attention, paged cache and products, in place, and return it.
 
-    The weights and the keys of `state_dict` stay as they are. A model that is refused is unchanged.
+    Without `weights`, the weights and the keys of `state_dict` stay as they are. A model that is
+    refused is unchanged.
 
     Args:
         model: In eval mode on the CPU. It may wrap the language model, as a multimodal one does.
         cache_format: "fp32", "fp16", "bf16", "fp8_ds_mla", "fp8_ds_mla_fp16" or "int8_tiled". The
             model's own type if left out.
+        weights: Also packs the weights in this format, as `quantize` does. That cannot be undone.
         page_size: Tokens in a page.
         group: Spreads a dense model's context over these ranks, which all make the same calls.
     """
     decoders = [(m, family) for m in _modules_of("patch", model) if (family := family_of(m))]
     if not decoders:
         refuse_architecture(model)
+    if weights is not None:
+        check_packable("patch", model, weights)
     ranks = None if group is None else Ranks("patch", group)
     forwards = []
     for decoder, family in decoders:
@@ -55,16 +63,20 @@ def patch(
         attentions = attentions_of(decoder, family)
         check_weights(decoder, family, attentions)
         check_options(decoder.config, {})
-        format = _checked_format(decoder.config, cache_format, page_size)
-        try_on_twin(decoder, family)
+        format = checked_format(decoder.config, cache_format, page_size, "patch")
+        is_packed = any(isinstance(each, PackedTensor) for each in decoder.parameters())
+        try_on_twin(decoder, family, is_packed or weights is not None)
         forwards.append(PagedForward(decoder, family, attentions, format, int(page_size), ranks))
+    if weights is not None:
+        pack_in_place(model, weights)
     for forward in forwards:
         forward.install()
+    mix_in(model)
     return model
 
 
 def unpatch(model: Model) -> Model:
-    """Undo `patch`, and return the model. One that is not patched stays as it is."""
+    """Undo `patch`, and return the model. Packed weights stay packed."""
     modules = _modules_of("unpatch", model)
     paged = [module for module in modules if isinstance(module, PagedAttention)]
     decoders = [module for module in modules if family_of(module) and "forward" in vars(module)]
@@ -77,6 +89,8 @@ def unpatch(model: Model) -> Model:
         attention.__class__ = attention.stock
     for decoder in decoders if paged else ():
         del decoder.forward
+    if paged:
+        mix_out(model)
     return model
 
 
@@ -86,7 +100,7 @@ def _modules_of(caller: str, model: object) -> list[Any]:
     return list(model.modules())
 
 
-def _checked_format(config: Any, format: Format | None, page_size: int) -> Any:
+def checked_format(config: Any, format: Format | None, page_size: int, caller: str) -> Any:
     """Let a cache of no pages check the options."""
     widths = config.kv_lora_rank, config.qk_rope_head_dim
     try:
@@ -95,7 +109,7 @@ def _checked_format(config: Any, format: Format | None, page_size: int) -> Any:
         )
     except (TypeError, ValueError) as error:
         message = (
-            str(error).replace("[LatentCache]", "[patch]").replace("] format", "] cache_format")
+            str(error).replace("[LatentCache]", f"[{caller}]").replace("] format", "] cache_format")
         )
         raise type(error)(message.replace("latent_dim", "kv_lora_rank")) from None
     if page_size > _MOST_PAGE_SIZE:

@@ -5,6 +5,7 @@ the cache as it is. The *expanded* one makes each head's keys and values from th
 costs a product for each row but makes each score about a third as dear.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,10 +13,9 @@ import numpy as np
 import torch
 
 from latentops._cache import LatentCache
-from latentops._pages import PagedBatch
+from latentops._pages import BlockTable
 from latentops._ranks import Ranks
-from latentops._runs import Run, Span, runs_of, spans_of
-from latentops.transformers._cache import Storage
+from latentops._runs import Run, Span, spans_of
 
 # The most values of expanded keys and values, or of absorbed queries, that exist at once.
 SCRATCH_VALUES = 1 << 23
@@ -48,10 +48,9 @@ class Block(NamedTuple):
 
 @dataclass
 class Step:
-    pages: PagedBatch
-    storage: Storage
+    cache: Callable[[int], LatentCache]  # of a layer
+    index_keys: Callable[[int, torch.dtype], torch.Tensor] | None  # the same for its indexer
     ranks: Ranks | None
-    is_kept: bool  # Otherwise each layer overwrites the last one's rows.
     slots: torch.Tensor
     expanded: list[Block]
     absorbed: list[Span]
@@ -60,25 +59,26 @@ class Step:
     angles: tuple[torch.Tensor, torch.Tensor] | None = None
     selected: dict[int, torch.Tensor] = field(default_factory=dict)
 
-    def cache(self, layer: int) -> LatentCache:
-        return self.storage.cache(self.pages, layer if self.is_kept else 0)
-
-    def index_keys(self, layer: int, dtype: torch.dtype) -> torch.Tensor:
-        name = "index", layer if self.is_kept else 0
-        return self.pages.buffer(name, self.storage.index_dim, dtype)
+    @property
+    def only_span(self) -> Span | None:
+        """The span of every token, if one call of `mla_attention` takes them all."""
+        if self.is_sparse or self.ranks is not None or len(self.absorbed) != 1:
+            return None
+        (span,) = self.absorbed
+        return span if span.queries == slice(0, len(self.slots)) else None
 
 
 def choose_forms(
-    pages: PagedBatch, columns: int, sizes: Sizes
+    pages: BlockTable, runs: list[Run], sizes: Sizes
 ) -> tuple[list[Block], list[Span], bool]:
-    """Share the newest tokens among the forms. Also say whether the absorbed ones are sparse."""
-    dense = runs = runs_of(pages, columns)
+    """Share the runs among the forms. Also say whether the absorbed ones are sparse."""
+    dense = runs
     sparse: list[Run] = []
     if sizes.top_k is not None:  # A query that sees no more than top_k rows selects them all.
         runs = [piece for run in runs for piece in run.split_at_rows([sizes.top_k])]
         dense = [run for run in runs if run.visible <= sizes.top_k]
         sparse = [run for run in runs if run.visible > sizes.top_k]
-    expands = columns > 1 and _expanding_is_cheaper(dense, sizes)
+    expands = any(run.queries > 1 for run in dense) and _expanding_is_cheaper(dense, sizes)
     most_rows = max(1, SCRATCH_VALUES // (sizes.heads * (sizes.nope + sizes.rope + sizes.value)))
     most_queries = max(1, SCRATCH_VALUES // (sizes.heads * sizes.latent))
     blocks = _blocks_of(pages, dense, most_rows) if expands else []
@@ -97,7 +97,7 @@ def _expanding_is_cheaper(runs: list[Run], sizes: Sizes) -> bool:
     return expanded < queries * projection + pairs * (2 * sizes.latent + sizes.rope)
 
 
-def _blocks_of(pages: PagedBatch, runs: list[Run], size: int) -> list[Block]:
+def _blocks_of(pages: BlockTable, runs: list[Run], size: int) -> list[Block]:
     """Lay the sequences' rows end to end, and cut them into blocks."""
     seen = _rows_seen(runs)
     starts = dict(zip(seen, np.cumsum([0, *seen.values()]).tolist(), strict=False))

@@ -9,6 +9,7 @@ import torch
 from latentops.transformers._checks import attentions_of, refuse_layout
 from latentops.transformers._decoder import PagedForward
 from latentops.transformers._families import Family
+from latentops.transformers._packing import pack_in_place
 
 # The heads' widths, the rotation and every switch stay as the model has them.
 _SMALL = {
@@ -28,7 +29,7 @@ _SMALL = {
 _PROMPT, _POSITION_STEP, _TOLERANCE = 8, 1237, 1e-3
 
 
-def _twin_of(decoder: Any, random: torch.Generator) -> Any:
+def _twin_of(decoder: Any, is_packed: bool, random: torch.Generator) -> Any:
     config = copy.deepcopy(decoder.config)
     for name, size in _SMALL.items():
         if getattr(config, name, None) is not None:
@@ -39,8 +40,8 @@ def _twin_of(decoder: Any, random: torch.Generator) -> Any:
         twin = type(decoder)(config)
     twin = twin.to_empty(device="cpu").float().eval()
     for name, tensor in chain(twin.named_parameters(), twin.named_buffers()):
-        # A near tie among experts must not decide the trial.
-        if ".mlp" in name or not tensor.is_floating_point():
+        # Unless we compute the experts too, a near tie among them must not decide the trial.
+        if (".mlp" in name and not is_packed) or not tensor.is_floating_point():
             tensor.zero_()
         elif tensor.ndim < 2:
             tensor.uniform_(0.5, 1.5, generator=random)
@@ -61,23 +62,25 @@ def _prefill_and_decode(twin: Any, cache_name: str, embeds: torch.Tensor) -> tor
     return torch.cat(states, dim=1)
 
 
-def _difference(decoder: Any, family: Family) -> float:
+def _difference(decoder: Any, family: Family, is_packed: bool) -> float:
     random = torch.Generator().manual_seed(0)
-    twin = _twin_of(decoder, random)
+    twin = _twin_of(decoder, is_packed, random)
     forward = PagedForward(twin, family, attentions_of(twin, family))
     embeds = torch.randn(1, _PROMPT + 1, twin.config.hidden_size, generator=random).float()
     # On a copy, since a dynamic rotation remembers the positions that it has seen.
     stock = _prefill_and_decode(copy.deepcopy(twin), forward.cache_name, embeds)
+    if is_packed:
+        pack_in_place(twin, None)
     forward.install()
     patched = _prefill_and_decode(twin, forward.cache_name, embeds)
     return float((patched - stock).norm() / stock.norm())
 
 
-def try_on_twin(decoder: Any, family: Family) -> None:
+def try_on_twin(decoder: Any, family: Family, is_packed: bool) -> None:
     name = type(decoder).__name__
     with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
         try:
-            difference = _difference(decoder, family)
+            difference = _difference(decoder, family, is_packed)
         except Exception as error:
             refuse_layout(f"a small {name} of this configuration fails with {error!r}")
     if not difference < _TOLERANCE:

@@ -8,12 +8,6 @@
 namespace latentops::ops::cache_read {
 namespace {
 
-constexpr std::array<Choice, 3> kTypes = {{
-    {"fp32", static_cast<int32_t>(DType::fp32)},
-    {"fp16", static_cast<int32_t>(DType::fp16)},
-    {"bf16", static_cast<int32_t>(DType::bf16)},
-}};
-
 int64_t latent_size(const Args& args) { return latent_width(args.cache); }
 int64_t rope_size(const Args& args) { return rope_width(args.cache); }
 
@@ -49,7 +43,7 @@ Declaration declare() {
   const Args& args = schema.args;
   add_cache(schema, kCacheNames, args.cache, Role::input);
   schema.input("slots", args.slots, kIndexTypes);
-  schema.option("dtype", args.dtype, kTypes);
+  schema.option("dtype", args.dtype, kFloatChoices);
   const auto tokens = schema.axis(args.slots, 0);
   schema.output("latent", args.latent, &args.dtype,
                 {tokens, schema.computed_from_widths(latent_size)});

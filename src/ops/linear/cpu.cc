@@ -101,11 +101,9 @@ size_t cpu_workspace(const Heads& heads, const Context& context) {
   const auto bytes_from = [&](int64_t first_token) {
     Arena arena;
     const Wave wave(heads, product, first_token, context.threads, arena);
-    return arena.size() + wave.schedule.workers * cpu::bytes_of<LinearWorker>(wave);
+    return arena.size() + wave.schedule.workers * cpu::bytes_of<weights::Spaced<LinearWorker>>(wave);
   };
-  // A last wave that is shorter may be cut differently.
-  const int64_t last = heads.tokens() / wave_tokens(heads) * wave_tokens(heads);
-  return last == 0 ? bytes_from(0) : std::max(bytes_from(0), bytes_from(last));
+  return weights::bytes_of_waves(heads.tokens(), wave_tokens(heads), bytes_from);
 }
 
 void run_on_cpu(const Heads& heads, const Context& context) {

@@ -26,16 +26,11 @@ void check_linear(const LinearArgs& args) {
 }
 
 void check_head_linear(const HeadLinearArgs& args) {
-  weights::check_weight("weight", args.weight);
   require(args.x.rank() >= 2 && args.x.shape[-2] > 0, "x",
           "shape [..., H, width], with a head or more", args.x.shape);
   const int64_t heads = args.x.shape[-2];
-  const int64_t matrices = args.weight.data.shape[0];
-  if (matrices == 1 ? args.weight.rows % heads != 0 : matrices != heads) {
-    refuse(ErrorKind::value, "weight",
-           text("a matrix, or an equal share of one's rows, for each of x's ", heads, " heads"),
-           text(matrices, " of ", args.weight.rows, " rows"));
-  }
+  weights::check_head_weights("weight", args.weight, heads);
+  const int64_t matrices = weights::matrix_count(args.weight);
   const int64_t all = matrices == 1 ? args.weight.rows / heads : args.weight.rows;
   if (args.first_row < 0 || args.first_row > all)
     refuse(ErrorKind::value, "first_row", text("0 to ", all, ", the rows of a head"),

@@ -34,7 +34,7 @@ struct Heads {
   }
 
  private:
-  bool is_stacked() const { return weight.data.shape[0] == 1; }
+  bool is_stacked() const { return weights::matrix_count(weight) == 1; }
 };
 
 size_t cpu_workspace(const Heads& heads, const Context& context);

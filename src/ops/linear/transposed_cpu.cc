@@ -15,7 +15,7 @@
 #include "ops/linear/op.h"
 #include "rows/cpu/float_rows.h"
 #include "weights/cpu/kernels.h"
-#include "weights/cpu/tiling.h"
+#include "weights/cpu/tasks.h"
 
 namespace latentops::ops::linear {
 namespace {
@@ -240,13 +240,13 @@ class TransposedWorker {
 
 size_t transposed_workspace(const Heads& heads, const Context& context) {
   const TransposedPlan plan(heads, context.threads);
-  return plan.workers * cpu::bytes_of<TransposedWorker>(plan);
+  return plan.workers * cpu::bytes_of<weights::Spaced<TransposedWorker>>(plan);
 }
 
 void run_transposed(const Heads& heads, const Context& context) {
   const TransposedPlan plan(heads, context.threads);
   const InterruptCheck interrupt;
-  cpu::parallel_with<TransposedWorker>(plan, Arena(context.workspace), context, plan.workers,
+  cpu::parallel_with<weights::Spaced<TransposedWorker>>(plan, Arena(context.workspace), context, plan.workers,
                                        plan.tasks(),
                                        [&](TransposedWorker& worker, int64_t begin, int64_t end) {
                                          for (; begin < end; ++begin, interrupt())

@@ -61,7 +61,7 @@ struct MoeWave {
   MoeSizes sizes() const {
     return {tokens,
             top_k_of(args),
-            args.down.data.shape[0],
+            weights::matrix_count(args.down),
             args.down.rows,
             args.down.columns,
             gate_up.product.matrices().bytes(args.gate_up.rows) +
@@ -254,12 +254,10 @@ size_t cpu_workspace(const MoeArgs& args, const Context& context) {
   const auto bytes_from = [&](int64_t first_token) {
     Arena arena;
     const MoeWave wave(args, cpu::active_level(), first_token, context.threads, arena);
-    return arena.size() + wave.schedule.workers() * std::max(cpu::bytes_of<GateWorker>(wave),
-                                                             cpu::bytes_of<DownWorker>(wave));
+    return arena.size() + wave.schedule.workers() * std::max(cpu::bytes_of<weights::Spaced<GateWorker>>(wave),
+                                                             cpu::bytes_of<weights::Spaced<DownWorker>>(wave));
   };
-  // A last wave that is shorter may be cut differently.
-  const int64_t last = weights::tokens_of(args.x) / wave_tokens(args) * wave_tokens(args);
-  return last == 0 ? bytes_from(0) : std::max(bytes_from(0), bytes_from(last));
+  return weights::bytes_of_waves(weights::tokens_of(args.x), wave_tokens(args), bytes_from);
 }
 
 void run_on_cpu(const MoeArgs& args, const Context& context) {

@@ -16,7 +16,7 @@ using weights::Source;
 
 std::vector<Choice> formats_where(bool (Format::*is_made)() const) {
   std::vector<Choice> choices;
-  for (const Choice& choice : weights::kFormatChoices) {
+  for (const Choice& choice : std::span(weights::kFormatChoices).first(weights::kFormats.size())) {
     if ((weights::kFormats.at(choice.value).*is_made)()) choices.push_back(choice);
   }
   return choices;
@@ -145,7 +145,10 @@ Declaration declare_unpack() {
       {schema.axis(schema.args.weight.data, 0),
        schema.computed_from_widths([](const Args& args) { return args.weight.rows; }),
        schema.computed_from_widths([](const Args& args) { return args.weight.columns; })});
-  schema.check([](const Args& args) { weights::check_weight("weight", args.weight); });
+  schema.check([](const Args& args) {
+    require(args.weight.format != WeightFormat::plain, "weight_format", "a packed one", "plain");
+    weights::check_weight("weight", args.weight);
+  });
   schema.reference([](const Args& args) {
     const weights::Matrices matrices(args.weight);
     for (int64_t i = 0; i < args.out.elements(); ++i) {

@@ -15,12 +15,8 @@ namespace gemm = cpu::gemm;
 constexpr int kMostStreamedTokens = 64;
 // The same against a matrix unit.
 constexpr int kMostStreamedBesideUnit = 4;
-
-// Before each thread's buffers. The sums are written at every block, and a core's stride prefetcher
-// runs on far past their end. If it met another thread's sums there, the two would keep taking
-// those lines from each other: between Zen 5's dies that cost a third of the speed, even 8 KiB
-// apart.
-constexpr size_t kGapBytes = 32 << 10;
+// Plain weights' dot products load more for each multiplication.
+constexpr int kMostStreamedPlain = 24;
 
 }  // namespace
 
@@ -63,7 +59,7 @@ Product::Product(const PackedWeight& weight, Activations activations, DType x_ty
   // Rounded x promises the same bits in every batch, so it keeps to one way.
   if (rounds_ || matrices_.format.has_codes()) return;
   const DType type = matrices_.format.floats;
-  most_streamed_ = gemm_.is_matrix_unit ? kMostStreamedBesideUnit : kMostStreamedTokens;
+  most_streamed_ = gemm_.is_matrix_unit ? kMostStreamedBesideUnit : matrices_.format.is_plain ? kMostStreamedPlain : kMostStreamedTokens;
   // With the matrix kernel's own instruction, if that is a vector one and no weight is rounded.
   streams_in_bf16_ = gemm_.operand == DType::bf16 && !gemm_.is_matrix_unit &&
                      (type == DType::bf16 || type == DType::fp8_e4m3fn);
@@ -137,7 +133,6 @@ void Product::store(const PlacedStrip& strip, const float* sums, int tokens, con
 }
 
 Multiplier::Multiplier(const Product& product, int most_tokens, Arena& arena) : product_(product) {
-  arena.skip(kGapBytes);
   sums_ = arena.take<float>(most_tokens * kSumsPitch);
   if (product.is_integer()) return;
   decoded_ = arena.take<float>(gemm::kMaxKcWords * gemm::kMaxPanel);
@@ -209,6 +204,7 @@ void Multiplier::decode(const Strip& strip, int first_row, int64_t first_block,
 void Multiplier::list_next_piece(const Strip& strip, int first_row, int64_t first_block,
                                  int64_t blocks) {
   ahead_.clear();
+  if (product_.matrices_.format.is_plain) return;  // Its decoder prefetches.
   if (first_row >= strip.count * kPanelRows || first_row % kPanelRows != 0) return;
   const PanelLayout& layout = product_.matrices_.layout;
   const int64_t begin = first_block == 0 ? 0 : layout.block(first_block);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/interrupt.h"
+#include "core/walk.h"
 #include "cpu/parallel.h"
 #include "rows/cpu/float_rows.h"
 #include "weights/cpu/kernels.h"
@@ -252,6 +253,32 @@ void unpack(const PackedWeight& packed, const Tensor& out, const Context& contex
             to[column] = decoded[column * kPanelRows + row];
         }
       });
+}
+
+void unpack_rows(const PackedWeight& packed, const Tensor& ids, const Tensor& out,
+                 const Context& context) {
+  const Matrices matrices(packed);
+  const Kernels& kernels = cpu::kernels_for<Kernels>(base_of(cpu::active_isa()));
+  const DecodePanel decode = kernels.decode(matrices.format);
+  const int workers = cpu::workers_for(ids.shape[0], matrices.layout.bytes(), context.threads);
+  const InterruptCheck interrupt;
+  parallel_for(context, workers, ids.shape[0], [&](int /*worker*/, int64_t begin, int64_t end) {
+    std::array<float, kPackedColumns * kPanelRows> decoded;
+    std::array<float, kPackedColumns> values;
+    for (int64_t token = begin; token < end; ++token, interrupt()) {
+      const int64_t row = index_at(ids, token);
+      for (int64_t first = 0; first < matrices.columns; first += kPackedColumns) {
+        const int64_t count = std::min(kPackedColumns, matrices.columns - first);
+        decode({matrices.format, matrices.layout, matrices.panel(0, row / kPanelRows), 0,
+                kPanelRows, first / kBlockColumns, ceil_div(count, kBlockColumns), decoded.data(),
+                kPanelRows});
+        for (int64_t i = 0; i < count; ++i) values[i] = decoded[i * kPanelRows + row % kPanelRows];
+        kernels.store(values.data(), nullptr, count, out.dtype,
+                      static_cast<std::byte*>(out.data) + token * byte_stride(out, 0) +
+                          first * size_of(out.dtype));
+      }
+    }
+  });
 }
 
 }  // namespace latentops::weights

@@ -21,5 +21,8 @@ void pack(const Source& source, const PackedWeight& packed, const Context& conte
 
 // `out` is fp32 [E, rows, columns].
 void unpack(const PackedWeight& packed, const Tensor& out, const Context& context);
+// Row t of `out`, which may have any float type, is row ids[t] of one matrix.
+void unpack_rows(const PackedWeight& packed, const Tensor& ids, const Tensor& out,
+                 const Context& context);
 
 }  // namespace latentops::weights

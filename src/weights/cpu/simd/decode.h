@@ -2,6 +2,7 @@
 #pragma once
 
 #include "weights/cpu/simd/float_blocks.h"
+#include "weights/cpu/simd/plain.h"
 
 LATENTOPS_ISA_BEGIN
 
@@ -128,6 +129,8 @@ void decode_panel(const weights::DecodeJob& given) {
 
 template <class Sink>
 weights::DecodePanel pick_panel_decoder(const weights::Format& format) {
+  if (format.is_plain)
+    return visit_float(format.floats, []<class T>(T) { return decode_plain<T, Sink>; });
   if (!format.has_codes())
     return visit_floats(format, []<class T>(T) { return decode_panel<FloatDecoder<T>, Sink>; });
   return visit_coding<weights::DecodePanel>(

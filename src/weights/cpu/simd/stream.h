@@ -5,6 +5,7 @@
 #include "cpu/gemm/vector.h"
 #include "weights/cpu/simd/float_blocks.h"
 #include "weights/cpu/simd/lookahead.h"
+#include "weights/cpu/simd/plain.h"
 
 LATENTOPS_ISA_BEGIN
 
@@ -119,9 +120,12 @@ struct StreamProduct {
 
 inline weights::MultiplyStrip pick_stream_product(const weights::Format& format) {
 #if defined(LATENTOPS_BF16_PRODUCTS)
+  if (format.is_plain) return PlainProduct<Bf16, Bf16>::multiply;
   return format.floats == DType::bf16 ? StreamProduct<Bf16, Bf16>::multiply
                                       : StreamProduct<Fp8E4M3, Bf16>::multiply;
 #else
+  if (format.is_plain)
+    return visit_float(format.floats, []<class T>(T) { return PlainProduct<T, float>::multiply; });
   return visit_floats(format, []<class T>(T) { return StreamProduct<T, float>::multiply; });
 #endif
 }

@@ -1,0 +1,156 @@
+"""Makes a model with no weights, and fills it from a checkpoint."""
+
+import re
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import nn
+from transformers.utils.logging import tqdm
+
+from latentops.transformers._cache import FLOAT_FORMATS
+from latentops.transformers._checkpoints.checkpoint import Checkpoint, refuse
+from latentops.transformers._packing import Slot, groups_of, install, joined, warn_of_floats
+from latentops.transformers._stored import Weight
+from latentops.transformers._tensor import SplitKvB, as_parameter
+
+
+class Item(NamedTuple):
+    """What is read at once, and the parameters that it becomes."""
+
+    slots: list[Slot]
+    weights: list[Weight]  # one, or the halves of a kv_b_proj
+    formats: list[str]  # to pack each in; empty for a plain tensor
+
+    @property
+    def nbytes(self) -> int:
+        if not self.formats:
+            return int(self.slots[0].tensor.nbytes)
+        return sum(map(Weight.bytes_in, self.weights, self.formats))
+
+
+def empty_model(config: Any, dtype: torch.dtype) -> Any:
+    with torch.device("meta"):
+        auto: Any = transformers.AutoModelForCausalLM
+        model = auto.from_config(config, dtype=dtype)
+    for module in model.modules():
+        # These are computed, as the rotation's frequencies are, and no checkpoint has them.
+        names = [n for n in module._non_persistent_buffers_set if module._buffers[n] is not None]
+        for name in names:
+            module._buffers[name] = torch.zeros_like(module._buffers[name], device="cpu")
+        if names:
+            model._init_weights(module)
+    for pattern in model._keep_in_fp32_modules_strict or ():
+        for slot in _slots_of(model):
+            if re.search(pattern, slot.name) and slot.tensor.is_floating_point():
+                slot.tensor.data = slot.tensor.data.float()
+    return model.eval()
+
+
+def _slots_of(model: nn.Module) -> list[Slot]:
+    places = ((name, *name.rpartition(".")[::2]) for name in model.state_dict())
+    return [Slot(model.get_submodule(path), attribute, name) for name, path, attribute in places]
+
+
+class Plan:
+    """Every tensor is found and checked before any is read."""
+
+    def __init__(self, model: Any, checkpoint: Checkpoint, weights: str | None) -> None:
+        self._checkpoint, self._wanted = checkpoint, weights
+        slots = _slots_of(model)
+        self._aliases: dict[int, list[str]] = {}  # Tied parameters are stored once.
+        for slot in slots:
+            self._aliases.setdefault(id(slot.tensor), []).append(slot.name)
+        self._shared: dict[str, Slot] = {}  # an embedding, and the layer that has its bytes
+        self.items = [item for group in groups_of(model) for item in self._packed(group)]
+        packed = {slot.name for item in self.items for slot in item.slots}
+        self._kept = [self._kept_as_it_is(slot) for slot in slots if slot.name not in packed]
+        checkpoint.check_nothing_is_left()
+
+    def _weight(self, slot: Slot) -> Weight:
+        shape, checkpoint = tuple(slot.tensor.shape), self._checkpoint
+        if slot.tensor.numel() == 0:
+            return Weight([], shape)
+        names = [slot.name, *self._aliases[id(slot.tensor)]]
+        return checkpoint.weight(next((n for n in names if checkpoint.find(n)), slot.name), shape)
+
+    def _packed(self, slots: list[Slot]) -> list[Item]:
+        halves = self._checkpoint.halves(slots[0].name, tuple(slots[0].tensor.shape))
+        weights = list(halves) if halves else [self._weight(slot) for slot in slots]
+        formats = [each.format_for(self._wanted) for each in weights]
+        if len(slots) == 1:
+            return [Item(slots, weights, formats)]
+        if formats[0] == formats[1]:
+            return [Item(slots, [joined(weights)], formats[:1])]
+        return [Item([slots[i]], [weights[i]], [formats[i]]) for i in range(2)]
+
+    def _kept_as_it_is(self, slot: Slot) -> Item:
+        """Embeddings stay in their published format, unless that is the model's own type."""
+        weight = self._weight(slot)
+        is_table = isinstance(slot.module, nn.Embedding) and slot.module.max_norm is None
+        if not (is_table and weight.parts):
+            return Item([slot], [weight], [])
+        format = weight.format_for(None)
+        for item in self.items:  # A tied output layer in the same format has the bytes already.
+            if item.slots[0].tensor is slot.tensor and item.formats == [format]:
+                self._shared[slot.name] = item.slots[0]
+                return Item([slot], [], [format])
+        return Item([slot], [weight], [] if format == FLOAT_FORMATS[slot.tensor.dtype] else [format])
+
+    def check_memory(self) -> None:
+        needed, free = sum(item.nbytes for item in self.items + self._kept), _available_bytes()
+        if needed > free:
+            expected = f"a model that fits in the {free / 1e9:,.1f} GB of memory that is available"
+            got = f"one of {needed / 1e9:,.1f} GB"
+            refuse(self._checkpoint.path, expected, got, MemoryError)
+
+    def warn_of_changes(self) -> None:
+        before, after, formats, left = 0, 0, Counter[str](), []
+        for item in self.items + self._kept:
+            for weight, format in zip(item.weights, item.formats, strict=False):
+                if self._wanted not in (None, format) and item in self.items:
+                    left.append(item.slots[0].name)
+                elif format != self._wanted and weight.own_formats != {format} != {"fp32"}:
+                    before += sum(each.nbytes for each in {part.stored for part in weight.parts})
+                    after += weight.bytes_in(format)
+                    formats.update(["+".join(sorted(weight.own_formats))])
+        warn_of_floats(left, self._wanted)
+        if formats:
+            counts = ", ".join(f"{count} in {name}" for name, count in formats.items())
+            warnings.warn(
+                f"Some weights have no kernel ({counts}), and are repacked as q8_0. They take"
+                f" {after / 1e6:,.1f} MB in place of {before / 1e6:,.1f}, and are that much slower.",
+                stacklevel=4,
+            )
+
+    def run(self) -> None:
+        items = self.items + self._kept
+        total = sum(item.nbytes for item in items)
+        with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True) as bar:
+            for item in items:
+                size = item.nbytes
+                self._read(item)
+                bar.update(size)
+
+    def _read(self, item: Item) -> None:
+        slot = item.slots[0]
+        if (owner := self._shared.get(slot.name)) is not None:
+            value = as_parameter(owner.tensor.whole, slot.tensor.dtype)
+        elif item.formats:
+            packed = list(map(Weight.packed, item.weights, item.formats))
+            return install(item.slots, SplitKvB(*packed) if len(packed) == 2 else packed[0])
+        else:
+            value = item.weights[0].unpacked(slot.tensor.dtype)
+            if isinstance(slot.tensor, nn.Parameter):
+                value = nn.Parameter(value, requires_grad=False)
+        return setattr(slot.module, slot.attribute, value)
+
+
+def _available_bytes() -> int:
+    """What the system can give without swapping, within any limit of a container."""
+    sizes = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+    limits = (each.read_text().strip() for each in Path("/sys/fs/cgroup").glob("memory.max"))
+    return min([1024 * int(size) for size in sizes] + [int(n) for n in limits if n.isdigit()])

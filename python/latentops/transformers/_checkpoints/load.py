@@ -1,0 +1,137 @@
+"""load and load_tokenizer. The modules for GGUF are imported late, as they need its package."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from latentops._cache import Format
+from latentops.transformers import _sdpa
+from latentops.transformers._cache import FLOAT_FORMATS
+from latentops.transformers._checkpoints.checkpoint import Checkpoint, MissingTensorError, refuse
+from latentops.transformers._checkpoints.fill import Plan, empty_model
+from latentops.transformers._checkpoints.gguf_config import ARCHITECTURE
+from latentops.transformers._checkpoints.locate import locate
+from latentops.transformers._checkpoints.safetensors_checkpoint import SafetensorsCheckpoint
+from latentops.transformers._families import FAMILIES
+from latentops.transformers._packing import check_format, pack_in_place
+from latentops.transformers._patch import checked_format, patch
+
+_TYPES = {str(each).removeprefix("torch."): each for each in FLOAT_FORMATS}
+_TYPES |= {name: dtype for dtype, name in FLOAT_FORMATS.items()}
+
+
+def load(
+    name_or_path: str | os.PathLike[str],
+    *,
+    weights: str | None = None,
+    cache_format: Format | None = None,
+    dtype: torch.dtype | str | None = None,
+) -> Any:
+    """Return a causal language model of transformers' own class, with packed weights.
+
+    One with MLA is patched. Any other gets our attention, if it can take it.
+
+    Args:
+        name_or_path: A .gguf file or any of its shards, a folder of safetensors, or on the hub
+            "owner/repository" or "owner/repository/file.gguf".
+        weights: "q4_0", "q8_0", "bf16", "fp16" or "fp32". None keeps each tensor's published format.
+        cache_format: As for `patch`. By default "bf16" for a GGUF file, or else the model's type.
+        dtype: Of the activations. By default fp32 for a GGUF file, or else the checkpoint's.
+    """
+    if weights is not None:
+        check_format("load", weights)
+    dtype = _TYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype in FLOAT_FORMATS):
+        refuse("dtype", "torch.float32, torch.bfloat16 or torch.float16", repr(dtype))
+    path = locate(name_or_path, ["*.json", "model*.safetensors"])
+    with torch.inference_mode(False), torch.no_grad():
+        if path.is_dir():
+            return _load_folder(path, weights, cache_format, dtype)
+        return _load_gguf(path, weights, cache_format, dtype or torch.float32)
+
+
+def _load_gguf(path: Path, weights: str | None, cache_format: Any, dtype: torch.dtype) -> Any:
+    from latentops.transformers._checkpoints.gguf_checkpoint import GgufCheckpoint
+    from latentops.transformers._checkpoints.gguf_file import read_gguf
+
+    metadata, tensors = read_gguf(path)
+    if (architecture := metadata.get("general.architecture")) == ARCHITECTURE:
+        checkpoint = GgufCheckpoint(path, metadata, tensors)
+        return _filled(checkpoint, weights, cache_format or "bf16", dtype)
+    _refuse_cache_format(cache_format)
+    try:
+        model = _stock_model(path.parent, gguf_file=path.name, dtype=dtype)
+    except ValueError as error:
+        expected = f"the architecture {ARCHITECTURE}, or one that transformers reads"
+        refuse(path, expected, f"{architecture!r} ({error})")
+    if weights is None and any(each.format not in _TYPES for each in tensors.values()):
+        warnings.warn(f"transformers decoded {path.name}; it is repacked as q8_0", stacklevel=3)
+        weights = "q8_0"
+    return _without_mla(model, weights)
+
+
+def _load_folder(path: Path, weights: str | None, cache_format: Any, dtype: Any) -> Any:
+    checkpoint = SafetensorsCheckpoint(path)
+    own = checkpoint.config.dtype
+    dtype = dtype or (own if own in FLOAT_FORMATS else torch.float32)
+    if checkpoint.config.model_type not in FAMILIES:
+        _refuse_cache_format(cache_format)
+    try:
+        return _filled(checkpoint, weights, cache_format, dtype)
+    except MissingTensorError:
+        if checkpoint.config.model_type in FAMILIES or checkpoint.is_quantised:
+            raise
+    # Only transformers knows what this architecture's tensors are called in its files.
+    return _without_mla(_stock_model(path, dtype=dtype), weights)
+
+
+def _refuse_cache_format(cache_format: object) -> None:
+    if cache_format is not None:
+        refuse("cache_format", "None for a model without MLA", repr(cache_format))
+
+
+def _stock_model(folder: Path, **options: Any) -> Any:
+    auto: Any = transformers.AutoModelForCausalLM
+    model, report = auto.from_pretrained(folder, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        refuse(folder, f"a tensor {missing[0]}", "none")
+    return model.requires_grad_(False)
+
+
+def _filled(checkpoint: Checkpoint, weights: str | None, cache_format: Any, dtype: Any) -> Any:
+    has_mla = checkpoint.config.model_type in FAMILIES
+    if has_mla:
+        checked_format(checkpoint.config, cache_format, 1, "load")
+    model = empty_model(checkpoint.config, dtype)
+    plan = Plan(model, checkpoint, weights)
+    plan.check_memory()
+    plan.warn_of_changes()
+    plan.run()
+    model.generation_config = checkpoint.generation_config
+    model.name_or_path = model.config.name_or_path = str(checkpoint.path)
+    return patch(model, cache_format) if has_mla else _without_mla(model, weights)
+
+
+def _without_mla(model: Any, weights: str | None) -> Any:
+    pack_in_place(model, weights)
+    _sdpa.select(model)
+    return model
+
+
+def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Any:
+    """Return the tokenizer, with its chat template, for anything that `load` takes."""
+    path = locate(name_or_path, ["*.json", "*.jinja", "*.txt", "*.model"])
+    auto: Any = transformers.AutoTokenizer
+    if path.is_dir():
+        return auto.from_pretrained(path, trust_remote_code=False)
+    from latentops.transformers._checkpoints.gguf_file import read_gguf
+    from latentops.transformers._checkpoints.gguf_tokenizer import is_known, tokenizer_of
+
+    metadata, _ = read_gguf(path)
+    if is_known(metadata) or metadata.get("general.architecture") == ARCHITECTURE:
+        return tokenizer_of(path, metadata)
+    return auto.from_pretrained(path.parent, gguf_file=path.name)

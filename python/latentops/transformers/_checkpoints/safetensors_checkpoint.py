@@ -1,0 +1,196 @@
+"""A folder of safetensors: floats, block fp8, and compressed-tensors' int4 and MXFP4."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+
+from latentops._packed import Source, assemble
+from latentops.transformers._checkpoints.checkpoint import Checkpoint, refuse
+from latentops.transformers._families import FAMILIES
+from latentops.transformers._stored import BLOCK_COLUMNS, Stored, Weight
+
+_ALIASES = {"kimi_k2": "deepseek_v3"}
+_FLOAT_FORMATS = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
+_FP8_BLOCK = 128
+
+
+class _Entry(NamedTuple):
+    path: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    def read(self, matrix: int = 0, rows: slice = slice(None)) -> torch.Tensor:
+        """The file is closed each time, or its mapped pages would count as our memory."""
+        with safe_open(self.path, "pt") as file:
+            if len(self.shape) < 2:
+                return torch.atleast_2d(file.get_tensor(self.name))
+            if len(self.shape) > 3:  # a convolution's
+                return file.get_tensor(self.name).flatten(0, -3)[matrix, rows]
+            run: torch.Tensor = file.get_slice(self.name)[(matrix, rows)[3 - len(self.shape) :]]
+            return run
+
+
+class _Floats(Stored):
+    def __init__(self, entry: _Entry) -> None:
+        self.name, self.shape, self._entry = entry.name, entry.shape, entry
+        self.format = _FLOAT_FORMATS.get(entry.dtype, entry.dtype.lower())
+        self.nbytes = math.prod(self.shape) * (4 if self.format == "fp32" else 2)
+
+    def floats(self, matrix: int, rows: slice) -> torch.Tensor:
+        return self._entry.read(matrix, rows)
+
+
+class _Scaled(Stored):
+    """Scales that are coarser than our format's are repeated, which loses nothing."""
+
+    def __init__(self, values: _Entry, scales: _Entry, format: str, values_in_item: int) -> None:
+        self.name, self.format, self._values, self._scales = values.name, format, values, scales
+        self.shape = (*values.shape[:-1], values.shape[-1] * values_in_item)
+        self.nbytes = math.prod(self.shape) // (1 if format == "fp8_block" else 2)
+        *matrices, rows, columns = (1, *self.shape) if len(self.shape) < 2 else self.shape
+        if format == "fp8_block":
+            grid = -(-rows // _FP8_BLOCK), -(-columns // _FP8_BLOCK)
+            self._is_per_matrix = math.prod(scales.shape) == math.prod(matrices)
+            fits = self._is_per_matrix or scales.shape == (*matrices, *grid)
+        else:
+            grid = rows, columns // BLOCK_COLUMNS
+            groups = (0, *scales.shape)[-1]
+            fits = scales.shape[:-1] == (*matrices, rows) and groups > 0 and grid[1] % groups == 0
+        if not fits:
+            expected = f"shape {[*matrices, *grid]}, for {format} of {list(self.shape)}"
+            refuse(f"{scales.name} in {scales.path}", expected, list(scales.shape))
+        self._grid = grid
+
+    def source(self, matrix: int, rows: slice) -> Source:
+        if self.format != "fp8_block":
+            scales = self._scales.read(matrix, rows)
+            scales = scales.repeat_interleave(self._grid[1] // scales.shape[1], dim=1)
+        else:
+            blocks = slice(rows.start // _FP8_BLOCK, -(-rows.stop // _FP8_BLOCK))
+            if not self._is_per_matrix:
+                scales = self._scales.read(matrix, blocks)
+            else:
+                one = self._scales.read(matrix) if len(self._scales.shape) > 2 else self._scales.read()
+                scale = one.flatten()[matrix % one.numel()]
+                scales = scale.float().expand(self._grid)[blocks]
+        return Source.of_scaled(self._values.read(matrix, rows), scales, self.format)
+
+    def floats(self, matrix: int, rows: slice) -> torch.Tensor:
+        source = self.source(matrix, rows)
+        return torch.as_tensor(assemble([source], source.shape).unpack())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        refuse(path, "a file", "none", FileNotFoundError)
+    except ValueError as error:
+        refuse(path, "JSON", f"a file that is not ({error})")
+    if not isinstance(fields, dict):
+        refuse(path, "a JSON object", type(fields).__name__)
+    return fields
+
+
+def _entries_in(path: Path) -> dict[str, _Entry]:
+    try:
+        with safe_open(path, "pt") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {
+                name: _Entry(path, name, each.get_dtype(), tuple(each.get_shape()))
+                for name, each in slices.items()
+            }
+    except SafetensorError as error:
+        got = f"a truncated or foreign one of {path.stat().st_size:,} bytes ({error})"
+        refuse(path, "a whole safetensors file", got)
+
+
+def _entries_of(folder: Path) -> dict[str, _Entry]:
+    index = folder / "model.safetensors.index.json"
+    if index.is_file() and not (folder / "model.safetensors").is_file():
+        names = sorted(set(read_json(index).get("weight_map", {}).values()))
+    else:
+        names = ["model.safetensors"]
+    for name in names:
+        if not (folder / name).is_file():
+            refuse(folder / name, "a file of the model's weights", "none", FileNotFoundError)
+    return {key: entry for name in names for key, entry in _entries_in(folder / name).items()}
+
+
+def _check_quantisation(path: Path, scheme: Mapping[str, Any]) -> None:
+    """Refuse what the tensors' own names and shapes would not show."""
+    method = scheme.get("quant_method")
+    if method == "fp8":
+        is_known = scheme.get("weight_block_size") in (None, [_FP8_BLOCK] * 2)
+    elif method == "compressed-tensors":
+        groups = [each.get("weights") or {} for each in scheme.get("config_groups", {}).values()]
+        is_known = not (scheme.get("transform_config") or scheme.get("sparsity_config")) and all(
+            each.get("symmetric", True)
+            and each.get("actorder") not in ("group", "dynamic", True)
+            and (each.get("type"), each.get("num_bits")) in (("int", 4), ("float", 4), ("float", 8))
+            and not str(scheme.get("format")).startswith("nvfp4")
+            for each in groups
+        )
+    else:
+        is_known = False
+    if not is_known:
+        expected = "floats, fp8 in blocks of 128, or compressed-tensors' symmetric int4 or MXFP4"
+        refuse(f"quantization_config in {path}", expected, f"{json.dumps(scheme):.300}")
+
+
+class SafetensorsCheckpoint(Checkpoint):
+    def __init__(self, folder: Path) -> None:
+        self.path, config_path = folder, folder / "config.json"
+        fields = read_json(config_path)
+        scheme = fields.pop("quantization_config", None)
+        text = fields.get("text_config") or {}
+        # Of a multimodal model with MLA, we load the language model.
+        is_nested = _ALIASES.get(kind := text.get("model_type"), kind) in FAMILIES
+        if is_nested:
+            scheme, fields = text.pop("quantization_config", scheme), text
+        if scheme:
+            _check_quantisation(config_path, scheme)
+        self.is_quantised = bool(scheme)
+        kind = fields.pop("model_type", None)
+        if (kind := _ALIASES.get(kind, kind)) not in transformers.CONFIG_MAPPING:
+            refuse(config_path, "a model_type that transformers has", repr(kind))
+        for name in ("auto_map", "architectures"):  # They name code that came with the checkpoint.
+            fields.pop(name, None)
+        self.config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
+        generation = folder / "generation_config.json"
+        self.generation_config = (
+            transformers.GenerationConfig.from_dict(read_json(generation))
+            if generation.is_file()
+            else transformers.GenerationConfig.from_model_config(self.config)
+        )
+        self._entries = _entries_of(folder)
+        if is_nested:
+            self._entries |= {
+                name.replace("language_model.", "", 1): each for name, each in self._entries.items()
+            }
+
+    def find(self, name: str) -> Stored | None:
+        get = self._entries.get
+        if (packed := get(f"{name}_packed")) and (scales := get(f"{name}_scale")):
+            is_int4 = packed.dtype == "I32"
+            return _Scaled(packed, scales, *(("int4_g32", 8) if is_int4 else ("mxfp4", 2)))
+        if (entry := get(name)) is None:
+            return None
+        if entry.dtype == "F8_E4M3":
+            if (scales := get(f"{name}_scale_inv") or get(f"{name}_scale")) is None:
+                refuse(self.path, f"a tensor {name}_scale_inv", "none")
+            return _Scaled(entry, scales, "fp8_block", 1)
+        if entry.dtype not in _FLOAT_FORMATS and len(entry.shape) > 1 and self.is_quantised:
+            refuse(f"{name} in {entry.path}", "floats or fp8", entry.dtype)
+        return _Floats(entry)
+
+    def experts(self, module: str, projection: str, shape: tuple[int, ...]) -> Weight:
+        names = (f"{module}.{number}.{projection}_proj.weight" for number in range(shape[0]))
+        return Weight([part for name in names for part in self.weight(name, shape[1:]).parts], shape)

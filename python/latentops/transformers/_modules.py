@@ -1,0 +1,230 @@
+"""Linear layers, experts, MLPs and norms on our kernels.
+
+Each class here is mixed into a module's own, as transformers and PEFT find modules with isinstance.
+It runs the stock forward for any call that it cannot take. Pickles name these classes and `_blank`.
+"""
+
+import functools
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+
+import torch
+from torch import nn
+
+import latentops as lo
+from latentops.transformers._cache import FLOAT_FORMATS
+from latentops.transformers._families import FAMILIES
+from latentops.transformers._tensor import PackedTensor
+
+Function = TypeVar("Function")
+
+_HALF_TYPES = torch.bfloat16, torch.float16
+# With more, and a CPU that has arithmetic for the type, torch's products are as fast as ours.
+_MOST_TOKENS_BESIDE_ONEDNN = 64
+_CAPTURE_MODULE = "transformers.utils.output_capturing"
+
+
+def uncompiled(function: Function) -> Function:
+    """Keep torch.compile out: it can follow neither page numbers nor packed weights."""
+    return cast(Function, torch.compiler.disable(function))
+
+
+def stock_class(module: Any) -> Any:
+    return getattr(type(module), "stock", type(module))
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    """transformers leaves its hooks for `output_hidden_states` and the like on for good."""
+    hooks = module._forward_hooks.values()
+    is_idle = all(getattr(hook, "__module__", None) == _CAPTURE_MODULE for hook in hooks)
+    return bool(not is_idle or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def _is_in_memory(tensor: Any) -> bool:
+    """Whether a kernel can read it in place. One from a safetensors file may start at any byte."""
+    return (
+        type(tensor) in (nn.Parameter, torch.Tensor)
+        and tensor.is_cpu
+        and tensor.dtype in FLOAT_FORMATS
+        and tensor.is_contiguous()
+        and tensor.data_ptr() % tensor.itemsize == 0
+    )
+
+
+def native_weight(tensor: Any) -> Any:
+    """Return what our operators take for a weight, or None."""
+    if isinstance(tensor, PackedTensor):
+        return tensor.packed
+    return tensor if _is_in_memory(tensor) else None
+
+
+def bare_weight(module: Any) -> Any:
+    """The same for a module, if calling it is no more than a product with its weight."""
+    if stock_class(module) is not nn.Linear or has_hooks(module) or module.bias is not None:
+        return None
+    return native_weight(module.weight)
+
+
+def _is_familys(module: Any, suffix: str) -> bool:
+    kind = stock_class(module)
+    name = kind.__module__.removeprefix("transformers.models.").partition(".")[0]
+    return name in FAMILIES and kind.__name__ == FAMILIES[name].prefix + suffix
+
+
+def is_bare_norm(module: Any) -> bool:
+    return _is_familys(module, "RMSNorm") and not has_hooks(module) and _is_in_memory(module.weight)
+
+
+def _is_silu(module: Any) -> bool:
+    return type(module).__name__ in ("SiLU", "SiLUActivation") and not has_hooks(module)
+
+
+def is_gated_mlp(module: Any) -> bool:
+    return _is_familys(module, "MLP") and _is_silu(module.act_fn)
+
+
+def are_plain_experts(module: Any) -> bool:
+    """Whether it is one of transformers' modules of experts, and computes what `moe` does."""
+    flags = "has_gate", "is_concatenated", "has_bias", "is_transposed"
+    return (
+        [vars(module).get(flag) for flag in flags] == [True, True, False, False]
+        and not getattr(module, "has_post_expert_norm", False)
+        and getattr(module._apply_gate, "__name__", None) == "_default_apply_gate"
+        and _is_silu(getattr(module, "act_fn", None))
+    )
+
+
+def mlp_weights(mlp: Any) -> dict[str, Any] | None:
+    """Return an MLP's keywords for `gated_mlp`, if its gate and up were packed as one."""
+    if not is_gated_mlp(mlp):
+        return None
+    parts = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    if any(bare_weight(part) is None for part in parts):
+        return None
+    gate, up = mlp.gate_proj.weight, mlp.up_proj.weight
+    if not (isinstance(gate, PackedTensor) and isinstance(up, PackedTensor)):
+        return None
+    if gate.whole is not up.whole or not (gate.rows and up.rows and gate.rows < up.rows):
+        return None
+    return {"gate_up": gate.whole, "down": bare_weight(mlp.down_proj)}
+
+
+def _can_read(x: Any, *weights: Any) -> bool:
+    """Whether our kernels may stand in for torch's on these float tensors."""
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return False
+    needs_graph = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *weights))
+    return (
+        not needs_graph
+        and type(x) is torch.Tensor
+        and x.is_cpu
+        and x.layout == torch.strided
+        and not torch._C._are_functorch_transforms_active()
+        and all(_is_in_memory(each) and each.dtype == x.dtype for each in weights)
+    )
+
+
+@functools.cache
+def _has_onednn(dtype: torch.dtype) -> bool:
+    """Without oneDNN's help, torch's 16-bit products take about nine times as long as fp32's."""
+    is_helped = getattr(torch.ops.mkldnn, f"_is_mkldnn_{FLOAT_FORMATS[dtype]}_supported", None)
+    return is_helped is not None and bool(is_helped())
+
+
+def is_ours_faster(x: torch.Tensor) -> bool:
+    """For a product with a weight of x's type that is not packed."""
+    is_few = x.numel() <= _MOST_TOKENS_BESIDE_ONEDNN * x.shape[-1]
+    return x.dtype in _HALF_TYPES and (is_few or not _has_onednn(x.dtype))
+
+
+class Mixin(nn.Module):
+    stock: ClassVar[Any]
+    mixin: ClassVar[Any]
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self.stock, self.mixin), vars(self)
+
+
+class FastLinear(Mixin):
+    def forward(self, input: torch.Tensor) -> Any:
+        weight, bias = self.weight, self.bias
+        if isinstance(weight, PackedTensor):
+            linear = uncompiled(weight.linear) if torch.compiler.is_compiling() else weight.linear
+            return linear(input, bias)
+        tensors = (weight,) if bias is None else (weight, bias)
+        if _can_read(input, *tensors) and input.ndim > 0 and is_ours_faster(input):
+            return lo.linear(input, weight, bias)
+        return super().forward(input)
+
+
+class FastExperts(Mixin):
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> Any:
+        weights = self.gate_up_proj, self.down_proj
+        is_packed = all(isinstance(each, PackedTensor) for each in weights)
+        if not (is_packed or _can_read(hidden_states, *weights)):
+            return super().forward(hidden_states, top_k_index, top_k_weights)
+        return self._moe(hidden_states, top_k_index, top_k_weights)
+
+    @uncompiled
+    def _moe(self, x: torch.Tensor, ids: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+        gate_up, down = native_weight(self.gate_up_proj), native_weight(self.down_proj)
+        # transformers skips the id after the last.
+        return lo.moe(x, gate_up, down, ids.masked_fill(ids == down.shape[0], -1), factors)
+
+
+class FastMlp(Mixin):
+    def forward(self, x: torch.Tensor) -> Any:
+        weights = None if torch.compiler.is_compiling() else mlp_weights(self)
+        return super().forward(x) if weights is None else lo.gated_mlp(x, **weights)
+
+
+class FastNorm(Mixin):
+    def forward(self, hidden_states: torch.Tensor) -> Any:
+        if _can_read(hidden_states, self.weight):
+            return lo.rms_norm(hidden_states, self.weight, epsilon=self.variance_epsilon)
+        return super().forward(hidden_states)
+
+
+@functools.cache
+def _mixed(stock: type, mixin: type) -> Any:
+    members = {"stock": stock, "mixin": mixin, "__module__": __name__}
+    return type(stock.__name__, (mixin, stock), members)
+
+
+def _blank(stock: type, mixin: type) -> Any:
+    return object.__new__(_mixed(stock, mixin))
+
+
+def _mixin_for(module: Any) -> type | None:
+    if type(module) is nn.Linear:
+        return FastLinear
+    if are_plain_experts(module):
+        return FastExperts
+    if is_gated_mlp(module):
+        return FastMlp
+    return FastNorm if _is_familys(module, "RMSNorm") else None
+
+
+def mix_in(model: nn.Module) -> None:
+    """An fp32 model whose weights are not packed is left to torch, which is about as fast."""
+    if not any(isinstance(p, PackedTensor) or p.dtype in _HALF_TYPES for p in model.parameters()):
+        return
+    for module in model.modules():
+        if not isinstance(module, Mixin) and (mixin := _mixin_for(module)):
+            module.__class__ = _mixed(module.__class__, mixin)
+
+
+def mix_out(model: nn.Module) -> None:
+    for module in model.modules():
+        is_packed = any(isinstance(each, PackedTensor) for each in module.parameters())
+        if isinstance(module, Mixin) and not is_packed:
+            module.__class__ = module.stock

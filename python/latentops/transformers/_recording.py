@@ -1,0 +1,96 @@
+"""Records calls of operators as a native graph, which then runs them all at once."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+
+from latentops import _native
+from latentops._cache import LatentCache
+from latentops._packed import PackedWeight
+from latentops._weights import operands_of
+
+Value = tuple[int]  # as the native graph spells one
+
+_EACH_CALL = 2  # graph::Stage::call
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.graph = _native.Graph(None)
+        self.graph.inputs_may_overlap = False
+        self.names: dict[int, Hashable] = {}  # of the values that each call brings
+        self.constants: dict[int, Any] = {}
+        # A vector of weights and its fp32 copy, which each call renews.
+        self.widened: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def input(self, name: Hashable, like: Any) -> Value:
+        number = self._add(like)
+        self.names[number] = name
+        return (number,)
+
+    def cache(self, name: Hashable, like: LatentCache) -> dict[str, Any]:
+        """Return the keywords for a cache of one buffer, which each call brings."""
+        fields = like.fields
+        options = {"cache_latent_dim": fields.latent_dim, "cache_format": fields.format}
+        return options | {"cache_latent": self.input(name, fields.latent)}
+
+    def __call__(self, op: str, **arguments: Any) -> list[Value]:
+        """Add a call, with the schema's names. A weight stands for its four arguments."""
+        operands = {}
+        for name, value in arguments.items():
+            if isinstance(value, PackedWeight) or getattr(value, "ndim", 0) > 1:
+                data, *options = operands_of(op, name, value, torch.empty(0))
+                names = f"{name}_format", f"{name}_rows", f"{name}_columns"
+                operands |= {name: self._constant(data), **dict(zip(names, options, strict=True))}
+            elif isinstance(value, torch.Tensor):
+                operands[name] = self._constant(self._in_fp32(value))
+            else:
+                operands[name] = value
+        return [(number,) for number in self.graph.operator(op, operands, False)]
+
+    def finish(self, result: Value) -> "Recording":
+        self.graph.output(*result)
+        self.graph.optimize(False, False, ["sink", "reuse_memory"], [])
+        return Recording(self)
+
+    def _add(self, like: Any) -> int:
+        dtype = str(like.dtype).removeprefix("torch.")
+        return self.graph.input(dtype, list(like.shape), _EACH_CALL)
+
+    def _constant(self, tensor: Any) -> Value:
+        number = self._add(tensor)
+        self.constants[number] = tensor
+        return (number,)
+
+    def _in_fp32(self, vector: torch.Tensor) -> torch.Tensor:
+        if vector.dtype == torch.float32:
+            return vector
+        with torch.inference_mode(False):
+            self.widened.append((vector, torch.empty_like(vector, dtype=torch.float32)))
+        return self.widened[-1][1]
+
+
+class Recording:
+    """Takes tensors of the sizes that it was recorded with, and returns one in fp32."""
+
+    def __init__(self, recorded: Recorder) -> None:
+        self._run = _native.Run(recorded.graph, 0)
+        inputs = self._run.inputs()
+        self._tensors = [recorded.constants.get(value) for value in inputs]
+        self._places = [(i, recorded.names[v]) for i, v in enumerate(inputs) if v in recorded.names]
+        self._vectors = [vector for vector, _ in recorded.widened]
+        self._copies = [copy for _, copy in recorded.widened]
+        self._arena_size = recorded.graph.arena_size
+        self._shape = recorded.graph.value(*self._run.results())[1]
+
+    def __call__(self, inputs: Mapping[Any, Any]) -> torch.Tensor:
+        tensors = self._tensors.copy()
+        for place, name in self._places:
+            tensors[place] = inputs[name]
+        if self._vectors:
+            torch._foreach_copy_(self._copies, self._vectors)
+        arena = torch.empty(self._arena_size, dtype=torch.uint8, device="cpu")
+        result = torch.empty(self._shape, dtype=torch.float32, device="cpu")
+        self._run(arena, *tensors, result)
+        return result

@@ -1,0 +1,134 @@
+"""A packed weight, as the parameter of a torch module.
+
+Pickles name `as_parameter` and `SplitKvB`; see docs/compatibility.md.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+import latentops as lo
+from latentops._packed import PackedWeight, rows_of
+from latentops.transformers._cache import FLOAT_FORMATS
+
+_aten = torch.ops.aten
+
+
+class SplitKvB(NamedTuple):
+    """kv_b_proj as GGUF keeps it. The keys' blocks run along the other axis, so it stays in two."""
+
+    keys: PackedWeight  # [H, Dv, nope]
+    values: PackedWeight  # [H, value, Dv]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        heads, latent, nope = self.keys.shape
+        return heads * (nope + self.values.shape[1]), latent
+
+    @property
+    def format(self) -> str:
+        return "+".join(dict.fromkeys(each.format for each in self))
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.values.nbytes
+
+    def unpack(self) -> torch.Tensor:
+        keys, values = (torch.as_tensor(each.unpack()) for each in self)
+        return torch.cat([keys.mT, values], dim=1).flatten(0, 1)
+
+    def expand(self, latent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return each head's keys and values, from [..., Dv]."""
+        x = latent[..., None, :].expand(*latent.shape[:-1], self.keys.shape[0], -1)
+        return lo.head_linear(x, self.keys, transposed=True), lo.head_linear(x, self.values)
+
+
+class PackedTensor(torch.Tensor):
+    """Has the shape and the type of the tensor that it replaces, and cannot be written.
+
+    Linear layers and embeddings read the packed bytes. Any other operator gets an unpacked copy, so
+    code that reads a weight directly is slow, but right.
+
+    Args:
+        whole: The bytes.
+        dtype: The model's type.
+        rows: If given, it is only these rows of `whole`, as a gate is half of gate_up.
+    """
+
+    whole: PackedWeight | SplitKvB
+    rows: tuple[int, int] | None
+    packed: PackedWeight | SplitKvB
+
+    def __new__(
+        cls, whole: Any, dtype: torch.dtype, rows: tuple[int, int] | None = None
+    ) -> "PackedTensor":
+        packed = whole if rows is None else rows_of(whole, *rows)
+        tensor: PackedTensor = torch.Tensor._make_wrapper_subclass(
+            cls, packed.shape, dtype=dtype, device=torch.device("cpu")
+        )
+        tensor.whole, tensor.rows, tensor.packed = whole, rows, packed
+        return tensor
+
+    def __init__(self, *arguments: Any) -> None:
+        """__new__ has done it all."""
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if isinstance(self.packed, SplitKvB):
+            out = torch.cat(self.packed.expand(x), dim=-1).flatten(-2)
+            return out if bias is None else out + bias
+        return lo.linear(x, self.packed, bias)
+
+    def unpacked(self) -> torch.Tensor:
+        return torch.as_tensor(self.packed.unpack()).to(self.dtype)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            weight = args[1] if len(args) > 1 else None
+            if func is functional.linear and isinstance(weight, cls):
+                return weight.linear(args[0], args[2] if len(args) > 2 else kwargs.get("bias"))
+            if func is functional.embedding and isinstance(weight, cls):
+                if kwargs.get("max_norm") is None and isinstance(weight.packed, PackedWeight):
+                    ids, dtype = args[0], FLOAT_FORMATS[weight.dtype]
+                    rows = lo.embedding(ids.reshape(-1), weight.packed, dtype=dtype)
+                    return rows.view(*ids.shape, weight.shape[1])
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (_aten.detach.default, _aten.alias.default, _aten.clone.default):
+            return cls(args[0].whole, args[0].dtype, args[0].rows)
+        if func is _aten._to_copy.default and torch.device(kwargs.get("device") or "cpu").type == "cpu":
+            dtype = kwargs.get("dtype") or args[0].dtype
+            if dtype in FLOAT_FORMATS:
+                return cls(args[0].whole, dtype, args[0].rows)
+        for position, argument in enumerate(func._schema.arguments):
+            value = args[position] if position < len(args) else kwargs.get(argument.name)
+            if isinstance(value, cls) and argument.alias_info and argument.alias_info.is_write:
+                raise TypeError(
+                    f"[PackedTensor] {func}: expected a float weight, got one that is packed as"
+                    f" {value.packed.format}, and cannot change. Do this before packing."
+                )
+        args, kwargs = tree_map_only(cls, cls.unpacked, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"PackedTensor({list(self.shape)}, {self.packed.format}, dtype={self.dtype})"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return as_parameter, (self.whole, self.dtype, self.rows)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return as_parameter(self.whole, self.dtype, self.rows)
+
+
+def as_parameter(whole: Any, dtype: torch.dtype, rows: tuple[int, int] | None = None) -> Any:
+    with torch.inference_mode(False):
+        return nn.Parameter(PackedTensor(whole, dtype, rows), requires_grad=False)
+
+

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "latentops/ops.h"
+
+namespace latentops::ops::embedding {
+
+Declaration declare();
+
+}  // namespace latentops::ops::embedding
