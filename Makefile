@@ -14,9 +14,9 @@ ALL_COMPILERS := gcc-11 gcc-12 gcc-13 gcc-14 gcc-15 gcc-16 gcc-15-aarch64 clang-
   clang-14 clang-16 clang-17 clang-18 clang-19 clang-20 clang-21 clang-22 --file-by-file clang-23
 
 .PHONY: help demo dev dev-cuda test test-mindspore test-sanitizers test-emulated test-cuda test-package test-full
-.PHONY: test-compilers test-lowest test-wheel wheel
+.PHONY: test-compilers test-lowest test-wheel test-llama-cpp wheel
 .PHONY: test-gpu lint format bench bench-write bench-attention bench-models bench-diffusion bench-graphs
-.PHONY: bench-build bench-weights
+.PHONY: bench-build bench-weights bench-whole-model
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -39,6 +39,10 @@ test: dev ## Run the C++ and Python tests
 test-mindspore: dev ## Run the MindSpore tests, in .venv-mindspore
 	@tools/install mindspore
 	@.venv-mindspore/bin/pytest -q tests/mindspore
+
+test-llama-cpp: dev ## Compare logits and tokens with llama.cpp's, which pip builds from its Python package
+	@$(WITH_DEV) pip install -q --no-deps --no-compile --upgrade --target build/llama-cpp llama-cpp-python diskcache
+	@$(WITH_DEV) PYTHONPATH=build/llama-cpp pytest -q tests/llama_cpp
 
 test-sanitizers: dev-cuda ## Run the C++ tests under ASan with UBSan, and under TSan
 	@$(WITH_DEV) tools/test-sanitizers
@@ -71,7 +75,7 @@ test-package: ## Run the demo from the wheel and from a git URL, outside the che
 
 test-full: export LATENTOPS_TEST_PERCENT = 100
 test-full: COMPILERS = $(ALL_COMPILERS)
-test-full: test test-mindspore test-sanitizers test-emulated test-cuda test-compilers test-lowest test-wheel test-package ## Run every case in every configuration
+test-full: test test-mindspore test-llama-cpp test-sanitizers test-emulated test-cuda test-compilers test-lowest test-wheel test-package ## Run every case in every configuration
 
 lint: dev-cuda ## Run clang-format, clang-tidy, ruff and mypy
 	@$(WITH_DEV) tools/build-asan
@@ -80,7 +84,7 @@ lint: dev-cuda ## Run clang-format, clang-tidy, ruff and mypy
 format: dev ## Reformat the code
 	@$(WITH_DEV) tools/lint --fix
 
-bench: bench-write bench-attention bench-weights bench-models bench-diffusion bench-graphs ## Run all the benchmarks
+bench: bench-write bench-attention bench-weights bench-whole-model bench-models bench-diffusion bench-graphs ## Run all the benchmarks
 
 bench-write: bench-build ## Time the fused write beside the memory floor and torch
 	@$(WITH_DEV) python benchmarks/fused_write.py $(BENCH_FLAGS)
@@ -90,6 +94,9 @@ bench-attention: bench-build ## Time attention beside the CPU's peak and torch
 
 bench-weights: bench-build ## Time linear and moe beside the CPU's ceilings and torch
 	@$(WITH_DEV) python benchmarks/weights.py $(BENCH_FLAGS)
+
+bench-whole-model: bench-build ## Time a loaded model beside the bandwidth, llama.cpp and ik_llama.cpp
+	@$(WITH_DEV) python benchmarks/whole_model.py $(BENCH_FLAGS)
 
 bench-models: dev ## Time patched transformers models beside stock ones
 	@$(WITH_DEV) python benchmarks/patched_models.py $(BENCH_FLAGS)

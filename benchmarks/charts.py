@@ -1,4 +1,4 @@
-"""The README's two charts."""
+"""The charts of the README and the manual."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +13,7 @@ _WRITERS = {
     "eager": ("torch eager", "#b3452c"),
 }
 MODELS = {"stock": "#b3452c", "absorbed torch": "#d9822b", "latentops": "#1a7f5a"}
+_ENGINES = {"latentops": "#1a7f5a", "ik_llama.cpp": "#d9822b", "llama.cpp": "#b3452c"}
 
 
 def _save(figure: Figure, caption: str, path: Path) -> None:
@@ -59,4 +60,20 @@ def draw_models(
     memory.set(title="Cache, bytes a token", yticks=[], ylim=(0, 1.12 * max(sizes.values())))
     for panel in (*panels, memory):
         panel.spines[["top", "right"]].set_visible(False)
+    _save(figure, caption, path)
+
+
+def draw_peers(rates: Mapping[str, Mapping[int, float]], caption: str, path: Path) -> None:
+    """`rates` has each engine's tokens a second at each context."""
+    figure = Figure(figsize=(8.5, 2.6), layout="constrained")
+    panel = figure.subplots()
+    contexts, width = list(rates["latentops"]), 0.8 / len(rates)
+    for number, (name, line) in enumerate(rates.items()):
+        places = [at + (number - (len(rates) - 1) / 2) * width for at in range(len(contexts))]
+        bars = panel.bar(places, list(line.values()), width, color=_ENGINES[name], label=name)
+        panel.bar_label(bars, fmt="%.0f")
+    panel.set_xticks(range(len(contexts)), [f"after {each:,} tokens" for each in contexts])
+    panel.set(ylabel="tokens a second", yticks=[], ymargin=0.12)
+    panel.legend(frameon=False)
+    panel.spines[["top", "right", "left"]].set_visible(False)
     _save(figure, caption, path)

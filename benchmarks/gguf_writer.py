@@ -88,7 +88,10 @@ def metadata_of(config: Any, splits_kv_b: bool) -> dict[str, Any]:
     if config.model_type != "deepseek_v2":
         fields |= {"expert_gating_func": 2, "expert_weights_norm": bool(config.norm_topk_prob)}
     if (config.n_group or 1) > 1:
-        fields |= {"expert_group_count": config.n_group, "expert_group_used_count": config.topk_group}
+        fields |= {
+            "expert_group_count": config.n_group,
+            "expert_group_used_count": config.topk_group,
+        }
     if rotation["rope_type"] == "yarn":
         fields |= {
             "rope.scaling.type": "yarn",
@@ -112,7 +115,9 @@ def write(
     writer = gguf.GGUFWriter(path, "deepseek2", split_max_tensors=tensors_in_shard)
     fields = metadata_of(config, splits_kv_b) | {"tokenizer.ggml.model": "no_vocab"}
     for key, value in (fields | dict(metadata or {})).items():
-        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        kind = (
+            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        )
         writer.add_key_value(key, value, kind)
     for name, shape in shapes_of(config, splits_kv_b).items():
         ggml_type, data = contents(name, shape)

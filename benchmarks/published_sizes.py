@@ -50,7 +50,13 @@ def write_random(path: Path, config: Any, format: str) -> None:
     floats = 0.02 * random.standard_normal((_POOL_VALUES // 32, 32), np.float32)
     blocks = gguf.quantize(floats, kind).view(np.uint8)
     # Tensors of one size share their memory here, so that a model of 9 GB can be written in less.
-    pool = np.resize(blocks, (max(map(math.prod, gguf_writer.shapes_of(config, True).values())) // 32 + len(blocks), blocks.shape[1]))
+    pool = np.resize(
+        blocks,
+        (
+            max(map(math.prod, gguf_writer.shapes_of(config, True).values())) // 32 + len(blocks),
+            blocks.shape[1],
+        ),
+    )
 
     def contents(name: str, shape: tuple[int, ...]) -> tuple[Any, NDArray[Any]]:
         if len(shape) == 1:

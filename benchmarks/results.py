@@ -11,7 +11,10 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = Path(__file__).with_name("results")
-PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("performance.md", "weights.md")]
+PAGES = [
+    Path(__file__).parents[1] / "docs" / name
+    for name in ("performance.md", "weights.md", "loading.md")
+]
 GRID = " / "
 _TABLE = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

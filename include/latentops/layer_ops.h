@@ -17,6 +17,10 @@ struct MlaPrologArgs {
   static constexpr std::string_view kName = "mla_prolog";
 
   Tensor x{};           // [T, D]
+  LatentCache cache{};
+  Tensor slots{};  // [T]; a negative entry skips its write
+  Tensor cos{};  // [T, Dk]
+  Tensor sin{};
   PackedWeight q_a{};   // [Dq, D]; its data may be absent
   Tensor q_gamma{};     // [Dq], with q_a
   PackedWeight q_b{};   // [H * (Dn + Dk), Dq], or without q_a [H * (Dn + Dk), D]
@@ -25,10 +29,6 @@ struct MlaPrologArgs {
   // [H * R, Dv], where a head's first Dn rows are its key projection. If it `is_split`, H of
   // [Dv, Dn]: those projections transposed, as GGUF keeps them.
   PackedWeight kv_b{};
-  Tensor cos{};  // [T, Dk]
-  Tensor sin{};
-  LatentCache cache{};
-  Tensor slots{};  // [T]; a negative entry skips its write
   int64_t heads = 0;
   bool is_split = false;
   double q_epsilon = 1e-5;

@@ -34,13 +34,13 @@ def mla_prolog(
     cos: Tensor,
     sin: Tensor,
     *,
-    heads: int,
     q_a: Weight | None = None,
     q_gamma: Tensor | None = None,
     q_b: Weight,
     kv_a: Weight,
     kv_gamma: Tensor,
     kv_b: Weight,
+    heads: int,
     q_epsilon: float = 1e-5,
     kv_epsilon: float = 1e-5,
     rope: RopeStyle = "pairs_to_halves",
@@ -56,13 +56,13 @@ def mla_prolog(
         slots: [T]. A negative entry skips the write.
         cos: [T, Dk], in fp32 or in the type that x and the results share.
         sin: As `cos`.
-        heads: H.
         q_a: [Dq, D]. A model that has only `q_proj` leaves it out, and gives that as `q_b`.
         q_gamma: [Dq], the weights of the norm after `q_a`.
         q_b: [H * (Dn + Dk), Dq]. A head's last Dk values are rotated.
         kv_a: [Dv + Dk, D].
         kv_gamma: [Dv], the weights of the latent's norm.
         kv_b: [H * (Dn + Dh), Dv], as in a checkpoint; or [H, Dv, Dn], as GGUF's `attn_k_b`.
+        heads: H.
         q_epsilon: Added to the mean square in the norm after `q_a`.
         kv_epsilon: The same in the latent's norm.
         rope: Where the rotary pairs are read and written; see `latentops.rope`.
@@ -76,16 +76,16 @@ def mla_prolog(
     fields = fields_of("mla_prolog", "cache", cache)
     results: tuple[T, T] = _mla_prolog(
         x,
+        *fields,
+        slots,
+        cos,
+        sin,
         *(_NO_WEIGHT if q_a is None else operands_of("mla_prolog", "q_a", q_a, x)),
         q_gamma,
         *operands_of("mla_prolog", "q_b", q_b, x),
         *operands_of("mla_prolog", "kv_a", kv_a, x),
         kv_gamma,
         *operands_of("mla_prolog", "kv_b", kv_b, x),
-        cos,
-        sin,
-        *fields,
-        slots,
         heads,
         len(kv_b.shape) == 3,
         q_epsilon,
@@ -117,7 +117,10 @@ def mla_epilog(
         dtype: The result's type, by default x's.
         out: A tensor to fill.
     """
-    values, output = operands_of("mla_epilog", "kv_b", kv_b, x), operands_of("mla_epilog", "o", o, x)
+    values, output = (
+        operands_of("mla_epilog", "kv_b", kv_b, x),
+        operands_of("mla_epilog", "o", o, x),
+    )
     result: T = _mla_epilog(
         x, *values, *output, activations, _type_of(x) if dtype is None else dtype, out
     )

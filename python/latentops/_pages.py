@@ -13,6 +13,8 @@ from latentops._cache import Format, LatentCache
 Mask = NDArray[np.bool_]
 Integers = NDArray[np.integer[Any]]
 
+_ONE_TOKEN = np.ones((1, 1), bool)
+
 
 class BlockTable:
     """Each sequence's pages."""
@@ -107,6 +109,17 @@ class PagedBatch(BlockTable):
         users = self._users(self.table)
         self._provide_pages(lengths, users if reserved is None else users + self._users(reserved))
         self.real, self.lengths = np.concatenate([self.real, real], axis=1), lengths
+
+    def append_to_last_page(self) -> int | None:
+        """Add a token to a lone sequence and return its slot, unless that needs a new page."""
+        if self.batch != 1 or self.ranks != 1 or self._has_loaded_buffers:
+            return None
+        length = self.lengths.item()
+        page, offset = divmod(length, self.page_size)
+        if offset == 0:
+            return None
+        self.real, self.lengths = np.concatenate((self.real, _ONE_TOKEN), 1), np.array([length + 1])
+        return int(self.table.item(page)) * self.page_size + offset
 
     def truncate(self, columns: int) -> None:
         self.lengths = self.lengths - self.has_row(columns).sum(1)

@@ -6,8 +6,9 @@
 #include <cstring>
 
 #include "latentops/latentops.h"
+#include "latentops/layer_ops.h"
 #include "support.h"
-#include "weights/formats.h"
+#include "weights/matrix.h"
 
 namespace latentops::test {
 namespace {
@@ -50,6 +51,11 @@ Array random_gguf(WeightFormat format, int64_t experts, int64_t rows, int64_t co
 struct RandomWeight : PackedWeight {
   RandomWeight(WeightFormat name, int64_t experts, int64_t n, int64_t k, Random& random)
       : PackedWeight{{}, name, n, k} {
+    if (name == WeightFormat::plain) {  // Its last row ends at a guard page.
+      memory = random_array(kFloats.at(random.between(0, 2)), {experts, n, k}, random, -0.1, 0.1);
+      data = memory;
+      return;
+    }
     const weights::Format& traits = weights::format_of(name);
     if (traits.is_made_from_blocks()) {
       memory = random_gguf(name, experts, n, k, random);
@@ -78,7 +84,7 @@ struct RandomWeight : PackedWeight {
 };
 
 int64_t random_width(WeightFormat format, int64_t most, Random& random) {
-  const int64_t step = weights::format_of(format).column_step();
+  const int64_t step = format == WeightFormat::plain ? 1 : weights::format_of(format).column_step();
   return step * random.between(ceil_div(20, step), ceil_div(most, step));
 }
 
@@ -93,8 +99,8 @@ double bound_for(DType type) {
 
 // Every format in turn, with random sizes.
 void for_each_format(const std::function<void(WeightFormat, Random&)>& body) {
-  for (size_t number = 0; number < weights::kFormats.size(); ++number) {
-    SCOPED_TRACE(weights::kFormats[number].name);
+  for (size_t number = 0; number < weights::kFormatChoices.size(); ++number) {
+    SCOPED_TRACE(weights::kFormatChoices[number].name);
     for_each_seed(4, [&](Random& seeded) {
       Random random(seeded.between(0, 1 << 30) + number);
       body(static_cast<WeightFormat>(number), random);
@@ -166,7 +172,56 @@ TEST_P(Weights, UnpackAsTheReferenceReadsThem) {
   for_each_format([](WeightFormat format, Random& random) {
     const RandomWeight weight(format, random.between(1, 2), random.between(1, 40),
                               random_width(format, 400, random), random);
-    expect_near_reference(UnpackWeightArgs{.weight = weight}, 0, random);
+    if (format != WeightFormat::plain)
+      expect_near_reference(UnpackWeightArgs{.weight = weight}, 0, random);
+  });
+}
+
+TEST_P(Weights, EmbeddingGivesTheRowsThatTheReferenceReads) {
+  for_each_format([](WeightFormat format, Random& random) {
+    const RandomWeight weight(format, 1, 37, random_width(format, 700, random), random);
+    const Array ids = indices({36, 0, random.between(0, 36)});
+    const DType type = kFloats.at(random.between(0, 2));
+    expect_near_reference(EmbeddingArgs{.ids = ids, .weight = weight, .dtype = type}, 0, random);
+  });
+}
+
+// test_mla_layer.py checks these two against their definitions.
+TEST_P(Weights, PrologAndEpilogKeepToTheirWorkspaces) {
+  for_each_seed(6, [](Random& random) {
+    const auto format = random.pick({WeightFormat::q4_0, WeightFormat::bf16, WeightFormat::plain});
+    const int64_t tokens = random.pick({1, 5, 70});
+    const bool is_split = random.one_in(2);
+    const RandomWeight q_a(format, 1, 32, 64, random);
+    const RandomWeight q_b(format, 1, int64_t{3} * 48, 32, random);
+    const RandomWeight kv_a(format, 1, 80, 64, random);
+    const RandomWeight kv_b(format, 1, int64_t{3} * 64, 64, random);
+    const RandomWeight k_b(format, 3, 64, 32, random);
+    const Array x = spaced_array(DType::fp32, {tokens, 64}, random);
+    const Array angles = spaced_array(DType::fp32, {tokens, 16}, random);
+    const Array gamma = random_array(DType::fp32, {64}, random);
+    const Array slots = Array(DType::int32, {tokens}).fill([](int64_t i) { return i; });
+    std::vector<std::array<Array, 3>> results;
+    for (const Context& way : {context(3), Context{.reference = true}}) {
+      const auto& [rows, q_latent, q_rope] = results.emplace_back(std::array{
+          Array(DType::fp32, {1, tokens, 80}), Array(DType::fp32, {tokens, 3, 64}, Spacing::gaps, random),
+          Array(DType::fp32, {tokens, 3, 16}, Spacing::gaps, random)});
+      run_in_exact_workspace(
+          MlaPrologArgs{.x = x, .cache = {.latent = rows, .latent_dim = 64}, .slots = slots,
+                        .cos = angles, .sin = angles, .q_a = q_a, .q_gamma = gamma.slice(0, 0, 32),
+                        .q_b = q_b, .kv_a = kv_a, .kv_gamma = gamma, .kv_b = is_split ? k_b : kv_b,
+                        .heads = 3, .is_split = is_split, .activations = Activations::exact,
+                        .q_latent = q_latent, .q_rope = q_rope},
+          way);
+    }
+    for (size_t part = 0; part < 3; ++part) {
+      for (int64_t i = 0; i < results[0][part].elements(); ++i)
+        ASSERT_NEAR(results[0][part].get(i), results[1][part].get(i), 1e-4);
+    }
+    const RandomWeight o(format, 1, 40, int64_t{3} * 32, random);
+    expect_near_reference(
+        MlaEpilogArgs{.x = results[0][1], .kv_b = kv_b, .o = o, .activations = Activations::exact},
+        1e-5, random);
   });
 }
 
@@ -268,7 +323,7 @@ TEST_P(Weights, MoeIsNearTheReference) {
 TEST_P(Weights, BitsDoNotDependOnTheThreads) {
   for_each_seed(10, [](Random& random) {
     const auto format = random.pick(
-        {WeightFormat::q4_k, WeightFormat::q8_0, WeightFormat::bf16, WeightFormat::fp8_block});
+        {WeightFormat::q4_k, WeightFormat::q8_0, WeightFormat::bf16, WeightFormat::fp8_block, WeightFormat::plain});
     const int64_t tokens = random.pick({1, 3, 35, 50, 99});
     const RandomWeight gate_up(format, 2, 512, 256, random);
     const RandomWeight down(format, 2, 256, 256, random);

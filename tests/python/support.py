@@ -19,7 +19,7 @@ STYLES = ["pairs_to_halves", "halves", "pairs"]
 BUILT_INS = set(list_ops())  # before any test loads a plug-in
 WITH_PACKED_WEIGHTS = {
     *("pack_weight", "pack_blocks", "pack_scaled", "unpack_weight"),
-    *("linear", "head_linear", "gated_mlp", "moe"),
+    *("linear", "head_linear", "gated_mlp", "moe", "embedding", "mla_prolog", "mla_epilog"),
 }
 CPU_ONLY = {"attention", "conv2d_3x3", "pack_conv2d_3x3", "route", *WITH_PACKED_WEIGHTS}
 SENTINEL = 0x5A

@@ -245,7 +245,7 @@ X = np.ones((2, 3, 64), np.float32)
         (lambda: lo.linear(X[..., :63], WEIGHT), ValueError, "x: expected a last axis of 64"),
         (lambda: lo.linear(X[0, 0, 0, ...], WEIGHT), ValueError, "x: expected a last axis of 64"),
         (lambda: lo.linear(X.astype(np.float64), WEIGHT), TypeError, "x: expected a tensor of"),
-        (lambda: lo.linear(X, X[0]), TypeError, "weight: expected a PackedWeight"),
+        (lambda: lo.linear(X, X[0, 0]), TypeError, "weight: expected a PackedWeight"),
         (lambda: lo.linear(X, lo.PackedWeight.pack(X)), ValueError, "weight: expected one matrix"),
         (lambda: lo.linear(X, WEIGHT, X[0, 0]), ValueError, r"bias: expected shape \[24\]"),
         (lambda: lo.linear(X, WEIGHT, activations="fp8"), ValueError, "activations: expected"),

@@ -22,6 +22,9 @@ NOT_THE_SCHEMAS = {
     ("group_norm_silu", "groups"),
     ("route", "top_k"),
     ("head_linear", "rows"),
+    ("mla_prolog", "heads"),
+    ("mla_prolog", "dtype"),
+    ("mla_epilog", "dtype"),
 }
 TYPED = [op for op in lo.list_ops() if op == "sigmoid_backward" or not op.endswith("_backward")]
 TYPED = [op for op in TYPED if op not in PACKING]  # PackedWeight's methods stand for those.
@@ -35,6 +38,8 @@ def test_a_function_has_its_schemas_arguments_and_defaults(name):
     for argument in schema.inputs:  # A LatentCache stands for all the arguments with its prefix.
         owner = argument.name.partition("_")[0]
         if f"{argument.name.rpartition('_')[0]}_columns" in names:  # a part of a PackedWeight
+            continue
+        if argument.name == "is_split":  # which kv_b's shape says
             continue
         if (
             owner in ("cache", "source", "target")

@@ -98,6 +98,17 @@ CALLS = [
         (sample(3, 8), *packed(2, 10, 8), *packed(2, 8, 5), torch.ones(3, 2).long(), sample(3, 2)),
         {},
     ),
+    (OPS.linear.default, (sample(3, 8), sample(5, 8), "plain", 5, 8), {}),
+    (OPS.embedding.default, (torch.tensor([4, 0]), *packed(5, 8), "bf16"), {}),
+    (
+        OPS.mla_prolog.default,
+        (
+            *(sample(3, 6), *ROWS, SLOTS, sample(3, 4), sample(3, 4), *packed(5, 6), sample(5)),
+            *(*packed(14, 5), *packed(12, 6), sample(8), *packed(10, 8), 2),
+        ),
+        {},
+    ),
+    (OPS.mla_epilog.default, (sample(3, 2, 8), *packed(10, 8), *packed(6, 4)), {}),
     (OPS.route.default, (sample(3, 8), 2, sample(8), "sigmoid"), {}),
 ]
 for name, rest in {

@@ -499,7 +499,8 @@ def test_the_twin_of_a_published_configuration_passes(family):
         config.num_experts_per_tok = 6  # It has no default.
     with torch.device("meta"):
         decoder = type(small_model(family).model)(config)
-    try_on_twin(decoder, family_of(decoder))
+    for is_packed in (False, True):
+        try_on_twin(decoder, family_of(decoder), is_packed)
     assert decoder.config.hidden_size >= 2048
 
 

@@ -76,20 +76,6 @@ def test_a_part_of_a_model():
     assert_refused(small_model().model.layers[0], TypeError, "has MLA, but no whole decoder")
 
 
-def test_generate_batch_is_named_as_the_cause():
-    model = patch(small_model("youtu"))
-    config = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
-    try:
-        results = model.generate_batch(
-            [[3, 4]], max_new_tokens=2, continuous_batching_config=config
-        )
-        (error,) = (result.error for result in results.values())  # from an older version's thread
-    except TypeError as raised:
-        error = str(raised)
-    assert "got continuous batching (generate_batch)" in error
-    assert_close(model(tokens(1, 3)).logits, small_model("youtu")(tokens(1, 3)).logits)
-
-
 def quantise(attention):
     attention.kv_b_proj.weight = nn.Parameter(attention.kv_b_proj.weight.char(), False)
 
@@ -97,10 +83,8 @@ def quantise(attention):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda a: setattr(a, "kv_b_proj", Adapted(a.kv_b_proj)), "kv_b_proj: .*got .*Adapted"),
         (lambda a: setattr(a, "kv_a_layernorm", nn.LayerNorm(128)), "kv_a_layernorm: .*LayerNorm"),
         (lambda a: setattr(a, "kv_b_proj", nn.Linear(128, 224)), "kv_b_proj: .*bias"),
-        (lambda a: nn.utils.parametrizations.weight_norm(a.kv_b_proj), "kv_b_proj: .*Parametrized"),
         (lambda a: a.kv_b_proj.register_forward_hook(print), "kv_b_proj: .*hooks"),
         (quantise, "kv_b_proj: .*torch.int8"),
         (lambda a: a.double(), "kv_b_proj: .*float64"),

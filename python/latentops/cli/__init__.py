@@ -50,7 +50,9 @@ def _run_chat(options: argparse.Namespace) -> int:
 
         return run_chat(options)
     except ModuleNotFoundError as error:
-        raise UsageError(f"chat needs {error.name}: pip install 'latentops[transformers]'") from None
+        raise UsageError(
+            f"chat needs {error.name}: pip install 'latentops[transformers]'"
+        ) from None
 
 
 def _add_chat(add: Callable[..., argparse.ArgumentParser]) -> None:

@@ -94,7 +94,11 @@ def _generation_options(options: argparse.Namespace) -> dict[str, Any]:
         return chosen
     if not 0 <= temperature < float("inf"):
         raise UsageError(f"--temperature: expected 0 or more, got {temperature}")
-    return chosen | {"do_sample": temperature > 0} | ({"temperature": temperature} if temperature else {})
+    return (
+        chosen
+        | {"do_sample": temperature > 0}
+        | ({"temperature": temperature} if temperature else {})
+    )
 
 
 def run_chat(options: argparse.Namespace) -> int:

@@ -151,7 +151,9 @@ class PagedAttention(nn.Module):
         q_rope = lo.rope(q[..., nope:], cos, sin, rope=style)
 
         with torch.autocast("cpu", enabled=False):  # It would cast absorbed queries to fp16.
-            kv_b = KvB(weight_of(self.kv_b_proj, self.kv_lora_rank, hidden.dtype), self.num_heads, nope)
+            kv_b = KvB(
+                weight_of(self.kv_b_proj, self.kv_lora_rank, hidden.dtype), self.num_heads, nope
+            )
             out, lse = self._attend(Operands(q[..., :nope], q_rope, cache, kv_b, scale), step)
         if step.ranks is not None:
             out, _ = step.ranks.merge(out, lse)

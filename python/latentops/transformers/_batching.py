@@ -76,4 +76,6 @@ def plan_continuous(cache: Any, call: dict[str, Any], storage: Storage, sizes: S
         rows = latent.as_strided(shape, (page_size * width, width, 1))
         return LatentCache.from_rows(rows, storage.latent_dim)
 
-    return Step(cache_of, None, None, slots, *choose_forms(BlockTable(table, page_size), runs, sizes))
+    return Step(
+        cache_of, None, None, slots, *choose_forms(BlockTable(table, page_size), runs, sizes)
+    )

@@ -88,12 +88,12 @@ def check_weights(decoder: Any, family: Family, attentions: dict[str, Any]) -> N
         )
     expected = f"{family.prefix}RMSNorm"
     for path, attention in attentions.items():
-        if problem := _why_not_plain(getattr(attention, "kv_a_layernorm", None), expected):
-            needed = f"a plain {expected} on the CPU, in fp32, bf16 or fp16"
-            refuse(f"{path}.kv_a_layernorm", needed, problem, TypeError)
         if problem := _why_unreadable(getattr(attention, "kv_b_proj", None)):
             needed = "a linear map on the CPU, with no bias and no hooks"
             refuse(f"{path}.kv_b_proj", needed, problem, TypeError)
+        if problem := _why_not_plain(getattr(attention, "kv_a_layernorm", None), expected):
+            needed = f"a plain {expected} on the CPU, in fp32, bf16 or fp16"
+            refuse(f"{path}.kv_a_layernorm", needed, problem, TypeError)
         if (indexer := attention._modules.get("indexer")) is not None:
             if type(indexer).__name__ != f"{family.prefix}Indexer" or has_hooks(indexer):
                 needed = f"a plain {family.prefix}Indexer"

@@ -14,7 +14,13 @@ from latentops._pages import Mask, PagedBatch
 from latentops._ranks import Ranks
 from latentops._runs import runs_of
 from latentops.transformers._attention import PagedAttention, paged_class
-from latentops.transformers._batching import check_continuous, describe_rows, is_continuous, is_probe, plan_continuous
+from latentops.transformers._batching import (
+    check_continuous,
+    describe_rows,
+    is_continuous,
+    is_probe,
+    plan_continuous,
+)
 from latentops.transformers._cache import FLOAT_FORMATS, PagedCache, Storage
 from latentops.transformers._checks import check_options, check_weights, refuse
 from latentops.transformers._families import Family
@@ -70,14 +76,16 @@ class PagedForward:
         if is_continuous(kwargs):
             return self._call_continuous(kwargs)
         replay = self._replay_for(kwargs)
+        if replay is not None and (out := replay.next_token(kwargs)) is not None:
+            return out
         storage = self._checked_storage() if replay is None else replay.storage
         pages, real = self._admit(kwargs, storage)
         past, step = pages.columns, None
         try:
             step = self._plan(kwargs, storage, pages, real)
             if replay is not None and replay.takes(step):
-                return replay(kwargs, step, self.cache_name)
-            return self._run_layers(kwargs, step)
+                return replay(kwargs, step)
+            return self.__wrapped__(**self._for_layers(kwargs, step))
         except BaseException as error:
             pages.truncate(past)
             # A token outside the vocabulary fails on every rank alike, before any attention.
@@ -139,13 +147,14 @@ class PagedForward:
         forms = choose_forms(pages, runs_of(pages, total - past), self._first.sizes)
         return Step(cache, index_keys, self.ranks, pages.flat_slots(past), *forms)
 
-    def _run_layers(self, kwargs: dict[str, Any], step: Step) -> Any:
+    def _for_layers(self, kwargs: dict[str, Any], step: Step) -> dict[str, Any]:
         # transformers takes this for a finished mask, and so builds none of tokens x tokens.
         mask: Any = torch.empty(0, 0, 0, 0)
         if self.family.indexer_rope:
             mask = dict.fromkeys(self.decoder.config.layer_types, mask)
-        return self.__wrapped__(**kwargs | {"attention_mask": mask}, latentops_step=step)
+        return kwargs | {"attention_mask": mask, "latentops_step": step}
 
+    @uncompiled
     def _call_continuous(self, kwargs: dict[str, Any]) -> Any:
         """A call from `generate_batch`, which has its own cache."""
         storage, cache = self._checked_storage(), kwargs.pop(self.cache_name)
@@ -156,8 +165,8 @@ class PagedForward:
             return self(**plain, use_cache=False)
         step = plan_continuous(cache, kwargs, storage, self._first.sizes)
         if (replay := self._replay_for(plain)) is not None and replay.takes(step):
-            return replay(plain, step, self.cache_name)
-        return self._run_layers(plain | {"use_cache": False}, step)
+            return replay(plain, step)
+        return self.__wrapped__(**self._for_layers(plain, step), use_cache=False)
 
     def _replay_for(self, kwargs: dict[str, Any]) -> Replay | None:
         """Return the model's replay, if it has one that could take such a call."""
@@ -165,7 +174,9 @@ class PagedForward:
             return None
         if self._replay is None or not self._replay.is_current():
             is_packed = isinstance(self._first.o_proj._parameters.get("weight"), PackedTensor)
-            self._replay = Replay(self.decoder, self._checked_storage()) if is_packed else None
+            self._replay = None
+            if is_packed:
+                self._replay = Replay(self.decoder, self._checked_storage(), self.cache_name)
         return self._replay if self._replay is not None and self._replay.suits(kwargs) else None
 
     @property

@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from latentops._packed import PANEL_ROWS
@@ -112,12 +113,21 @@ def warn_of_floats(names: list[str], weights: str | None) -> None:
         )
 
 
+def _refuse_saving(*arguments: Any, **options: Any) -> NoReturn:
+    raise TypeError(
+        "[save_pretrained] model: expected float weights, got packed ones, which safetensors cannot"
+        " hold. Keep the checkpoint that they came from, or use torch.save(model)."
+    )
+
+
 @torch.no_grad()
 def pack_in_place(model: nn.Module, weights: str | None) -> None:
     """One weight at a time, so that the model works, and hardly grows, throughout."""
     for module in model.modules():
         if type(module) is Conv1D:
             _turn_into_linear(module)
+        elif isinstance(module, PreTrainedModel):  # It would fail with half of its files written.
+            vars(module)["save_pretrained"] = _refuse_saving
     left = []
     for slots in groups_of(model):
         if any(isinstance(slot.tensor, PackedTensor) for slot in slots):

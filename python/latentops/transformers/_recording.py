@@ -8,6 +8,7 @@ import torch
 from latentops import _native
 from latentops._cache import LatentCache
 from latentops._packed import PackedWeight
+from latentops._results import zeros
 from latentops._weights import operands_of
 
 Value = tuple[int]  # as the native graph spells one
@@ -82,6 +83,7 @@ class Recording:
         self._vectors = [vector for vector, _ in recorded.widened]
         self._copies = [copy for _, copy in recorded.widened]
         self._arena_size = recorded.graph.arena_size
+        self._arenas: list[Any] = []  # that no call is using
         self._shape = recorded.graph.value(*self._run.results())[1]
 
     def __call__(self, inputs: Mapping[Any, Any]) -> torch.Tensor:
@@ -90,7 +92,11 @@ class Recording:
             tensors[place] = inputs[name]
         if self._vectors:
             torch._foreach_copy_(self._copies, self._vectors)
-        arena = torch.empty(self._arena_size, dtype=torch.uint8, device="cpu")
+        try:
+            arena = self._arenas.pop()
+        except IndexError:
+            arena = zeros(None, [self._arena_size], "uint8")
         result = torch.empty(self._shape, dtype=torch.float32, device="cpu")
         self._run(arena, *tensors, result)
+        self._arenas.append(arena)
         return result

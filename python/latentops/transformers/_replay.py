@@ -7,17 +7,22 @@ operators, and checks at each call that no module has changed. Its values are al
 
 import inspect
 import weakref
-from typing import Any
+from collections import OrderedDict
+from typing import Any, TypeGuard
 
+import numpy as np
 import torch
 from torch import nn
 
+from latentops._cache import LatentCache
 from latentops._layer import query_type
+from latentops._pages import PagedBatch
 from latentops.graph._containers import Watch
 from latentops.transformers._attention import angles_of
-from latentops.transformers._cache import Storage
+from latentops.transformers._cache import PagedCache, Storage
 from latentops.transformers._modules import (
     are_plain_experts,
+    has_hooks,
     has_own_hooks,
     is_bare_norm,
     mlp_weights,
@@ -32,7 +37,8 @@ _MOST_RECORDINGS = 8
 _ANGLES_AHEAD = 256
 
 _INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache"}
-_CACHES = {"cache", "past_key_values"}
+_INPUTS |= {"cache", "past_key_values"}
+_ONE_QUERY = np.ones(1, np.int64)
 _TABLES = "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
 
 
@@ -64,11 +70,22 @@ def _is_replayable(layer: Any, prefix: str) -> bool:
         and are_plain_experts(experts)
         and mlp_weights(mlp.shared_experts) is not None
         and _routing(mlp.gate) is not None
-        and all(native_weight(each) is not None for each in (mlp.gate.weight, *experts.parameters()))
+        and all(
+            native_weight(each) is not None for each in (mlp.gate.weight, *experts.parameters())
+        )
     )
 
 
-def _record_layers(decoder: Any, record: Recorder, step: Step, inputs: dict[str, Value]) -> Value:
+def _table_of(decoder: Any) -> Any:
+    embeddings = decoder.embed_tokens
+    if type(embeddings) is not nn.Embedding or has_hooks(embeddings) or embeddings.max_norm:
+        return None
+    return native_weight(embeddings.weight)
+
+
+def _record_layers(
+    decoder: Any, record: Recorder, inputs: dict[str, Value], caches: list[LatentCache]
+) -> Value:
     def norm_of(module: Any) -> dict[str, Any]:
         return {"gamma": module.weight, "epsilon": module.variance_epsilon}
 
@@ -79,12 +96,15 @@ def _record_layers(decoder: Any, record: Recorder, step: Step, inputs: dict[str,
     next_norms = [layer.input_layernorm for layer in layers[1:]] + [decoder.norm]
     writing = {name: inputs[name] for name in ("cos", "sin", "slots")}
     sequences = {name: inputs[name] for name in ("block_table", "seq_lens", "query_lens")}
-    residual = inputs["x"]
+    if "ids" in inputs:
+        (residual,) = record("embedding", ids=inputs["ids"], weight=_table_of(decoder))
+    else:
+        residual = inputs["x"]
     (x,) = record("rms_norm", x=residual, **norm_of(layers[0].input_layernorm))
     for layer, next_norm in zip(layers, next_norms, strict=True):
         attention, mlp = layer.self_attn, layer.mlp
         prolog, epilog = attention.fused_operands()
-        cache = step.cache(attention.layer_idx)
+        cache = caches[attention.layer_idx]
         stored = record.cache(attention.layer_idx, cache)
         prolog |= {"is_split": len(prolog["kv_b"].shape) == 3, "dtype": query_type(cache, "fp32")}
         q_latent, q_rope = record("mla_prolog", x=x, **writing, **stored, **prolog)
@@ -106,17 +126,35 @@ def _record_layers(decoder: Any, record: Recorder, step: Step, inputs: dict[str,
     return x
 
 
+def _is_one_index(ids: Any) -> TypeGuard[torch.Tensor]:
+    return type(ids) is torch.Tensor and ids.shape == (1, 1) and ids.dtype is torch.int64
+
+
+def _hides_nothing(mask: Any, pages: PagedBatch) -> bool:
+    is_whole = type(mask) is torch.Tensor and mask.shape == (1, pages.columns + 1)
+    return is_whole and bool(mask.all()) and bool(pages.real.all())
+
+
 class Replay:
     """For a decoder as it is now. If that has parts that it cannot stand for, it suits no call."""
 
-    def __init__(self, decoder: Any, storage: Storage) -> None:
-        self._decoder, self.storage = weakref.ref(decoder), storage
+    def __init__(self, decoder: Any, storage: Storage, cache_name: str) -> None:
+        self._decoder, self.storage, self._cache_name = weakref.ref(decoder), storage, cache_name
         modules, prefix = list(decoder.modules()), type(decoder).__name__.removesuffix("Model")
         tables = [vars(module)[name] for module in modules[1:] for name in _TABLES]
-        global_hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+        global_hooks = (
+            nn.modules.module._global_forward_hooks,
+            nn.modules.module._global_forward_pre_hooks,
+        )
         # The decoder's own attributes lead back here, and a cycle would keep the weights alive.
         self._watch = Watch(
-            [*map(vars, modules[1:]), *tables, decoder._modules, vars(decoder.config), *global_hooks]
+            [
+                *map(vars, modules[1:]),
+                *tables,
+                decoder._modules,
+                vars(decoder.config),
+                *global_hooks,
+            ]
         )
         config, skipped = decoder.config, set(modules[1:]) - {decoder.embed_tokens}
         self._is_possible = (
@@ -125,11 +163,15 @@ class Replay:
             and not any(map(has_own_hooks, skipped))
             and not (config.output_hidden_states or getattr(config, "output_router_logits", False))
             and config.return_dict
+            and not config.output_attentions
+            and getattr(config, "is_causal", True)
             and is_bare_norm(decoder.norm)
             and all(_is_replayable(layer, prefix) for layer in decoder.layers)
         )
+        self._has_table, self._dtype = _table_of(decoder) is not None, decoder.norm.weight.dtype
         self._parameters = list(decoder.parameters())
         self._output = inspect.signature(type(decoder).forward).return_annotation
+        self._no_outputs = dict.fromkeys(self._output.__dataclass_fields__)
         self._recordings: dict[Any, Recording] = {}
         rope_type = decoder.rotary_emb.rope_type
         self._has_fixed_angles = "dynamic" not in rope_type and rope_type != "longrope"
@@ -141,7 +183,7 @@ class Replay:
     def suits(self, call: dict[str, Any]) -> bool:
         if not self._is_possible or torch.is_autocast_enabled("cpu"):
             return False
-        for name in call.keys() - _INPUTS - _CACHES:
+        for name in call.keys() - _INPUTS:
             if call[name] is not None and call[name] is not (name == "return_dict"):
                 return False
         if not torch.is_grad_enabled():
@@ -153,43 +195,100 @@ class Replay:
         span = step.only_span
         return span is not None and span.causal and span.queries.stop <= _MOST_TOKENS
 
-    def __call__(self, call: dict[str, Any], step: Step, cache_name: str) -> Any:
-        decoder: Any = self._decoder()
+    def __call__(self, call: dict[str, Any], step: Step) -> Any:
         if (embeds := call.get("inputs_embeds")) is None:
-            embeds = decoder.embed_tokens(call["input_ids"])
-        shape, dtype = embeds.shape, embeds.dtype
-        cos, sin = self._angles_at(call["position_ids"], shape[0])
+            embeds = self._module.embed_tokens(call["input_ids"])
+        cos, sin = self._computed_angles(call["position_ids"], len(embeds))
         (span,) = step.absorbed
-        inputs = {"x": embeds.reshape(-1, shape[2]).float(), "cos": cos, "sin": sin}
-        inputs |= {"slots": step.slots, "block_table": span.block_table}
-        inputs |= {"seq_lens": span.seq_lens, "query_lens": span.query_lens}
-        caches = [step.cache(layer).fields.latent for layer in range(self.storage.layers)]
+        inputs = {"x": embeds.flatten(0, 1).float(), "cos": cos, "sin": sin, "slots": step.slots}
+        inputs |= {"block_table": span.block_table.numpy(), "seq_lens": span.seq_lens}
+        inputs |= {"query_lens": span.query_lens}
+        caches = [step.cache(layer) for layer in range(self.storage.layers)]
+        return self._result(inputs, caches, embeds.shape[:2], call.get(self._cache_name))
 
-        key = shape, span.block_table.shape, caches[0].shape, caches[-1].shape, caches[0].dtype
+    def next_token(self, call: dict[str, Any]) -> Any:
+        """Take the usual step of a lone sequence, which needs no plan. None for any other call."""
+        ids, positions, mask = map(call.get, ("input_ids", "position_ids", "attention_mask"))
+        cache = call.get(self._cache_name)
+        if not (
+            self._has_table
+            and type(cache) is PagedCache
+            and cache.storage == self.storage
+            and call.get("inputs_embeds") is None
+            and _is_one_index(ids)
+            and (positions is None or _is_one_index(positions))
+        ):
+            return None
+        pages = cache.pages
+        past = pages.columns
+        if mask is not None and not _hides_nothing(mask, pages):
+            return None
+        if (slot := pages.append_to_last_page()) is None:
+            return None
+        try:
+            cos, sin = self._angles_at(past if positions is None else positions.item())
+            inputs = {
+                "ids": np.array([ids.item()]),
+                "cos": cos,
+                "sin": sin,
+                "slots": np.array([slot]),
+            }
+            inputs |= {
+                "block_table": pages.table,
+                "seq_lens": pages.lengths,
+                "query_lens": _ONE_QUERY,
+            }
+            caches = [self.storage.cache(pages, layer) for layer in range(self.storage.layers)]
+            return self._result(inputs, caches, (1, 1), cache)
+        except BaseException:
+            pages.truncate(past)
+            raise
+
+    @property
+    def _module(self) -> Any:
+        return self._decoder()
+
+    def _result(
+        self, inputs: dict[Any, Any], caches: list[LatentCache], shape: tuple[int, ...], cache: Any
+    ) -> Any:
+        # A recording is for fixed sizes. With its width rounded up, a table seldom changes those.
+        table = inputs["block_table"]
+        inputs["block_table"] = wide = np.zeros((len(table), 1 << table.shape[1].bit_length()), int)
+        wide[:, : table.shape[1]] = table
+        buffers = [each.fields.latent for each in caches]
+        key = "ids" in inputs, shape, wide.shape, buffers[0].shape, buffers[0].dtype
         if (recording := self._recordings.get(key)) is None:
             if len(self._recordings) >= _MOST_RECORDINGS:
                 self._recordings.clear()
             record = Recorder()
             values = {name: record.input(name, tensor) for name, tensor in inputs.items()}
-            recording = record.finish(_record_layers(decoder, record, step, values))
+            recording = record.finish(_record_layers(self._module, record, values, caches))
             self._recordings[key] = recording
-        hidden = recording(inputs | dict(enumerate(caches))).view(shape).to(dtype)
-        return self._output(last_hidden_state=hidden, **{cache_name: call.get(cache_name)})
+        hidden = recording(inputs | dict(enumerate(buffers))).view(*shape, -1)
+        hidden = hidden if self._dtype is torch.float32 else hidden.to(self._dtype)
+        fields = {"last_hidden_state": hidden} | (
+            {} if cache is None else {self._cache_name: cache}
+        )
+        # A ModelOutput is a dict with its items as attributes too. Its constructor would take as
+        # long as all else here.
+        output = OrderedDict.__new__(self._output)
+        vars(output).update(self._no_outputs | fields)
+        for name, value in fields.items():
+            OrderedDict.__setitem__(output, name, value)
+        return output
 
-    def _angles_at(self, positions: torch.Tensor, batch: int) -> tuple[Any, Any]:
-        """A lone token most likely comes before the next position, so look ahead."""
-        if positions.numel() * batch != 1 or not self._has_fixed_angles:
-            return self._computed_angles(positions, batch)
-        position: Any = positions.item()
+    def _angles_at(self, position: int) -> tuple[Any, Any]:
+        """The next call most likely brings the next position, so look ahead."""
         if (angles := self._angles.get(position)) is None:
-            cos, sin = self._computed_angles(positions + torch.arange(_ANGLES_AHEAD), 1)
-            rows = zip(cos.numpy()[:, None], sin.numpy()[:, None], strict=True)
-            ahead = {position + offset: row for offset, row in enumerate(rows)}
-            angles, self._angles = ahead[position], ahead
+            count = _ANGLES_AHEAD if self._has_fixed_angles else 1
+            positions = torch.arange(position, position + count, device="cpu")
+            cos, sin = (each.numpy()[:, None] for each in self._computed_angles(positions[None], 1))
+            angles = cos[0], sin[0]
+            if self._has_fixed_angles:
+                self._angles = dict(enumerate(zip(cos, sin, strict=True), position))
         return angles
 
     def _computed_angles(self, positions: torch.Tensor, batch: int) -> tuple[Any, Any]:
-        decoder: Any = self._decoder()
         like = torch.empty(0, dtype=torch.float32, device="cpu")
-        cos, sin = angles_of(decoder.rotary_emb(like, positions), batch)
+        cos, sin = angles_of(self._module.rotary_emb(like, positions), batch)
         return cos[:, 0], sin[:, 0]

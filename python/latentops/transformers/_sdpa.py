@@ -51,7 +51,8 @@ AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, sdpa_mask)
 
 
-def select(model: Any) -> None:
+def selected(model: Any) -> Any:
     """Only in place of "sdpa": a model that has another may need what that lacks."""
     if model.config._attn_implementation == "sdpa" and model._supports_attention_backend:
         model.set_attn_implementation(NAME)
+    return model

@@ -46,7 +46,9 @@ class InMemory(Stored):
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         self.name, self.shape, self.nbytes = name, tuple(tensor.shape), tensor.nbytes
         self.format = FLOAT_FORMATS[tensor.dtype]
-        self._matrices = tensor.detach() if tensor.ndim == 3 else torch.atleast_2d(tensor.detach())[None]
+        self._matrices = (
+            tensor.detach() if tensor.ndim == 3 else torch.atleast_2d(tensor.detach())[None]
+        )
 
     def floats(self, matrix: int, rows: slice) -> torch.Tensor:
         return self._matrices[matrix, rows]

@@ -103,7 +103,10 @@ class PackedTensor(torch.Tensor):
         kwargs = kwargs or {}
         if func in (_aten.detach.default, _aten.alias.default, _aten.clone.default):
             return cls(args[0].whole, args[0].dtype, args[0].rows)
-        if func is _aten._to_copy.default and torch.device(kwargs.get("device") or "cpu").type == "cpu":
+        if (
+            func is _aten._to_copy.default
+            and torch.device(kwargs.get("device") or "cpu").type == "cpu"
+        ):
             dtype = kwargs.get("dtype") or args[0].dtype
             if dtype in FLOAT_FORMATS:
                 return cls(args[0].whole, dtype, args[0].rows)
@@ -130,5 +133,3 @@ class PackedTensor(torch.Tensor):
 def as_parameter(whole: Any, dtype: torch.dtype, rows: tuple[int, int] | None = None) -> Any:
     with torch.inference_mode(False):
         return nn.Parameter(PackedTensor(whole, dtype, rows), requires_grad=False)
-
-

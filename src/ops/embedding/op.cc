@@ -44,6 +44,9 @@ Declaration declare() {
        schema.computed_from_widths([](const Args& given) { return given.weight.columns; })});
   schema.check(check_embedding);
   schema.check_indices(check_ids);
+  schema.cost([](const Args& given) {
+    return Cost{.bytes = static_cast<double>(given.ids.shape[0] * weights::Matrices(given.weight).bytes(1))};
+  });
   schema.reference(embedding_reference);
   schema.kernel(DeviceType::cpu, [](const Args& given, const Context& context) {
     weights::unpack_rows(given.weight, given.ids, given.out, context);

@@ -35,10 +35,10 @@ void check_query_weights(const MlaPrologArgs& args) {
     require(!args.q_gamma, "q_gamma", "none without q_a", "a tensor");
     weights::check_width(args.x, "q_b", args.q_b);
   }
-  if (args.heads <= 0 || args.q_b.rows % args.heads != 0 || unrotated_width(args) <= 0) {
+  if (args.heads <= 0 || args.q_b.rows % args.heads != 0 || unrotated_width(args) < 0) {
     refuse(ErrorKind::value, "heads",
            text("a count that gives each an equal share of q_b's ", args.q_b.rows,
-                " rows, above the ", rope_width(args.cache), " that are rotated"),
+                " rows, at least the ", rope_width(args.cache), " that are rotated"),
            text(args.heads));
   }
 }
@@ -128,16 +128,16 @@ Declaration declare_prolog() {
   Schema<Args> schema;
   const Args& args = schema.args;
   schema.input("x", args.x, kFloatTypes);
+  add_cache(schema, kCacheNames, args.cache, Role::updated);
+  schema.input("slots", args.slots, kIndexTypes);
+  schema.input("cos", args.cos, kFloatTypes);
+  schema.input("sin", args.sin, kFloatTypes);
   weights::declare_weight(schema, "q_a", args.q_a, /*is_optional=*/true);
   schema.optional_input("q_gamma", args.q_gamma, kFloatTypes);
   weights::declare_weight(schema, "q_b", args.q_b);
   weights::declare_weight(schema, "kv_a", args.kv_a);
   schema.input("kv_gamma", args.kv_gamma, kFloatTypes);
   weights::declare_weight(schema, "kv_b", args.kv_b);
-  schema.input("cos", args.cos, kFloatTypes);
-  schema.input("sin", args.sin, kFloatTypes);
-  add_cache(schema, kCacheNames, args.cache, Role::updated);
-  schema.input("slots", args.slots, kIndexTypes);
   schema.option("heads", args.heads);
   schema.option("is_split", args.is_split);
   schema.option("q_epsilon", args.q_epsilon);

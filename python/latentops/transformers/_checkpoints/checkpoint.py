@@ -10,7 +10,9 @@ from latentops.transformers._stored import Stored, Weight
 _EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 
 
-def refuse(where: object, expected: object, got: object, kind: type[Exception] = ValueError) -> NoReturn:
+def refuse(
+    where: object, expected: object, got: object, kind: type[Exception] = ValueError
+) -> NoReturn:
     raise kind(f"[load] {where}: expected {expected}, got {got}")
 
 

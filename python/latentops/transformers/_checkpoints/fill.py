@@ -13,6 +13,7 @@ from transformers.utils.logging import tqdm
 
 from latentops.transformers._cache import FLOAT_FORMATS
 from latentops.transformers._checkpoints.checkpoint import Checkpoint, refuse
+from latentops.transformers._families import FAMILIES
 from latentops.transformers._packing import Slot, groups_of, install, joined, warn_of_floats
 from latentops.transformers._stored import Weight
 from latentops.transformers._tensor import SplitKvB, as_parameter
@@ -33,9 +34,15 @@ class Item(NamedTuple):
 
 
 def empty_model(config: Any, dtype: torch.dtype) -> Any:
+    auto: Any = transformers.AutoModelForCausalLM
+    family = FAMILIES.get(config.model_type)  # The automatic class lacks some of them.
+    make = (
+        getattr(transformers, f"{family.prefix}ForCausalLM")._from_config
+        if family
+        else auto.from_config
+    )
     with torch.device("meta"):
-        auto: Any = transformers.AutoModelForCausalLM
-        model = auto.from_config(config, dtype=dtype)
+        model = make(config, dtype=dtype)
     for module in model.modules():
         # These are computed, as the rotation's frequencies are, and no checkpoint has them.
         names = [n for n in module._non_persistent_buffers_set if module._buffers[n] is not None]
@@ -98,7 +105,9 @@ class Plan:
             if item.slots[0].tensor is slot.tensor and item.formats == [format]:
                 self._shared[slot.name] = item.slots[0]
                 return Item([slot], [], [format])
-        return Item([slot], [weight], [] if format == FLOAT_FORMATS[slot.tensor.dtype] else [format])
+        return Item(
+            [slot], [weight], [] if format == FLOAT_FORMATS[slot.tensor.dtype] else [format]
+        )
 
     def check_memory(self) -> None:
         needed, free = sum(item.nbytes for item in self.items + self._kept), _available_bytes()

@@ -41,7 +41,9 @@ _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.*?)(?:\.weight)?")
 
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(self, path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Stored]) -> None:
+    def __init__(
+        self, path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Stored]
+    ) -> None:
         self.path, self._tensors, self._left = path, tensors, set(tensors)
         self.config = config_of(path, metadata, tensors)
         ends = end_tokens(metadata)

@@ -83,7 +83,10 @@ def tokenizer_of(path: Path, metadata: Mapping[str, Any]) -> Any:
     core = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=get("pre") in _WHOLE_WORDS))
     cuts = [pre_tokenizers.Split(Regex(each), "isolated") for each in _PATTERNS[get("pre")]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence([*cuts, to_bytes]), decoders.ByteLevel()
+    core.pre_tokenizer, core.decoder = (
+        pre_tokenizers.Sequence([*cuts, to_bytes]),
+        decoders.ByteLevel(),
+    )
     core.add_tokens(
         [
             AddedToken(token, normalized=False, special=kind == _CONTROL)

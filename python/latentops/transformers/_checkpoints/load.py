@@ -113,13 +113,13 @@ def _filled(checkpoint: Checkpoint, weights: str | None, cache_format: Any, dtyp
     plan.run()
     model.generation_config = checkpoint.generation_config
     model.name_or_path = model.config.name_or_path = str(checkpoint.path)
-    return patch(model, cache_format) if has_mla else _without_mla(model, weights)
+    pack_in_place(model, weights)  # what is left: GPT-2's transposed layers
+    return patch(model, cache_format) if has_mla else _sdpa.selected(model)
 
 
 def _without_mla(model: Any, weights: str | None) -> Any:
     pack_in_place(model, weights)
-    _sdpa.select(model)
-    return model
+    return _sdpa.selected(model)
 
 
 def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Any:

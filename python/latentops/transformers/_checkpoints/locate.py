@@ -22,14 +22,20 @@ def locate(name: str | os.PathLike[str], patterns: list[str]) -> Path:
     if path.exists():
         return path.parent if path.suffix == ".safetensors" else path
     match = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
-    if match is None or (path.suffix == ".gguf" and "/" not in match["repository"]) or match["repository"].endswith(".gguf"):
+    if (
+        match is None
+        or (path.suffix == ".gguf" and "/" not in match["repository"])
+        or match["repository"].endswith(".gguf")
+    ):
         refuse(name, _NOT_FOUND, "no such file", FileNotFoundError)
     if file := match["file"]:
         from latentops.transformers._checkpoints.gguf_file import shard_names
 
         patterns = shard_names(file)
     try:
-        folder = Path(huggingface_hub.snapshot_download(match["repository"], allow_patterns=patterns))
+        folder = Path(
+            huggingface_hub.snapshot_download(match["repository"], allow_patterns=patterns)
+        )
     except OSError as error:
         refuse(name, _NOT_FOUND, f"no such file, and from the hub: {error}", FileNotFoundError)
     if not (folder / (file or "config.json")).is_file():

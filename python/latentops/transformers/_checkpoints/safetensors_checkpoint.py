@@ -77,7 +77,11 @@ class _Scaled(Stored):
             if not self._is_per_matrix:
                 scales = self._scales.read(matrix, blocks)
             else:
-                one = self._scales.read(matrix) if len(self._scales.shape) > 2 else self._scales.read()
+                one = (
+                    self._scales.read(matrix)
+                    if len(self._scales.shape) > 2
+                    else self._scales.read()
+                )
                 scale = one.flatten()[matrix % one.numel()]
                 scales = scale.float().expand(self._grid)[blocks]
         return Source.of_scaled(self._values.read(matrix, rows), scales, self.format)
@@ -193,4 +197,6 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def experts(self, module: str, projection: str, shape: tuple[int, ...]) -> Weight:
         names = (f"{module}.{number}.{projection}_proj.weight" for number in range(shape[0]))
-        return Weight([part for name in names for part in self.weight(name, shape[1:]).parts], shape)
+        return Weight(
+            [part for name in names for part in self.weight(name, shape[1:]).parts], shape
+        )

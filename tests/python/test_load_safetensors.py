@@ -1,0 +1,221 @@
+"""load, from folders of safetensors."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from checkpoints import model_of
+from latentops.transformers import load
+from models import (
+    FAMILIES,
+    assert_close,
+    assert_same_generation,
+    error_of,
+    generate,
+    logits_in_chunks,
+    small_model,
+    tokens,
+)
+from test_load_gguf import ALL_EXPERTS, INT8_ERROR, formats_of
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+
+
+def edit_tensors(folder, change):
+    path = folder / "model.safetensors"
+    save_file(change({k: v.clone() for k, v in load_file(path).items()}), path, {"format": "pt"})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_is_the_stock_model(tmp_path, family):
+    stock = small_model(family)
+    stock.save_pretrained(tmp_path, max_shard_size="100KB")
+    model = load(tmp_path)
+    assert type(model) is type(stock)
+    assert set(formats_of(model).values()) == {"fp32"}
+    assert_same_generation(*(generate(each, input_ids=tokens(2, 12)) for each in (model, stock)))
+
+
+def test_the_checkpoints_type_and_generation_settings_are_kept(tmp_path):
+    stock = model_of("V3", **ALL_EXPERTS).bfloat16()
+    stock.generation_config.eos_token_id = [5, 7]
+    stock.save_pretrained(tmp_path)
+    model = load(tmp_path)
+    assert (model.dtype, model.generation_config.eos_token_id) == (torch.bfloat16, [5, 7])
+    assert model.model.layers[1].mlp.gate.e_score_correction_bias.dtype == torch.float32
+    got = logits_in_chunks(model, tokens(1, 9), [7, 1, 1])[0]
+    exact = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert error_of(got, exact(tokens(1, 9)).logits) < 0.02
+
+
+def fp8(weight, block=128):
+    """Scales that differ a hundredfold show a block of the wrong size."""
+    rows, columns = weight.shape
+    scales = 10 ** (-4 + 2 * torch.rand(-(-rows // block), -(-columns // block)))
+    spread = scales.repeat_interleave(block, 0).repeat_interleave(block, 1)[:rows, :columns]
+    codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return {
+        "": codes,
+        "_scale_inv": scales.squeeze() if block > 128 else scales,
+    }, codes.float() * spread
+
+
+def int4(weight, group=32):
+    scales = (weight.unflatten(1, (-1, group)).abs().amax(-1) / 7).bfloat16()
+    spread = scales.float().repeat_interleave(group, 1)
+    codes = (weight / spread).round().clamp(-8, 7)
+    nibbles = (codes + 8).to(torch.uint8)
+    packed = (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).view(torch.int32)
+    return {
+        "_packed": packed,
+        "_scale": scales,
+        "_shape": torch.tensor(weight.shape),
+    }, codes * spread
+
+
+def mxfp4(weight):
+    exponents = (weight.unflatten(1, (-1, 32)).abs().amax(-1) / 6).log2().ceil()
+    spread = exponents.exp2().repeat_interleave(32, 1)
+    nibbles = ((weight / spread)[..., None] - E2M1).abs().argmin(-1)
+    packed = (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).to(torch.uint8)
+    return {"_packed": packed, "_scale": (exponents + 127).to(torch.uint8)}, E2M1[nibbles] * spread
+
+
+def compressed(format, **weights):
+    groups = {"group_0": {"weights": {"num_bits": 4, "symmetric": True} | weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+SCHEMES = {
+    "fp8_block": (fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
+    "fp8_block, one scale": (lambda w: fp8(w, 4096), {"quant_method": "fp8"}),
+    "int4_g32": (int4, compressed("pack-quantized", type="int")),
+    "int4_g32, wider": (lambda w: int4(w, 64), compressed("pack-quantized", type="int")),
+    "mxfp4": (mxfp4, compressed("mxfp4-pack-quantized", type="float")),
+}
+
+
+def publish(folder, scheme):
+    """Leave a quantised checkpoint, and return transformers' model of its decoded weights."""
+    quantise, settings = SCHEMES[scheme]
+    sizes = {"hidden_size": 192, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+    model_of("V3", **ALL_EXPERTS, **sizes, moe_intermediate_size=192).save_pretrained(folder)
+    names = [name for name in load_file(folder / "model.safetensors") if "_proj" in name]
+    results = {name: quantise(load_file(folder / "model.safetensors")[name]) for name in names}
+    edit_tensors(folder, lambda old: old | {name: result[1] for name, result in results.items()})
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    stock.load_state_dict({k: v.clone() for k, v in stock.state_dict().items()}, assign=True)
+    parts = {name + end: x for name, result in results.items() for end, x in result[0].items()}
+    edit_tensors(folder, lambda old: {k: v for k, v in old.items() if k not in results} | parts)
+    edit_config(folder, quantization_config=settings)
+    return stock
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_quantised_checkpoint_is_repacked_without_loss(tmp_path, scheme):
+    stock, model = publish(tmp_path, scheme), load(tmp_path)
+    assert set(formats_of(model).values()) == {scheme.split(",")[0], "fp32"}
+    for name, tensor in stock.state_dict().items():
+        torch.testing.assert_close(model.state_dict()[name] + 0, tensor, rtol=1e-6, atol=0)
+    ids = tokens(1, 9)
+    error = error_of(logits_in_chunks(model, ids, [7, 1, 1])[0], stock(ids).logits)
+    assert error < (1e-4 if "fp8" in scheme else INT8_ERROR)
+    assert error_of(load(tmp_path, weights="fp32")(ids).logits, stock(ids).logits) < 1e-4
+
+
+def test_kimi_loads_as_v3_and_without_its_vision_tower(tmp_path):
+    stock = model_of("K2")
+    stock.save_pretrained(tmp_path)
+    edit_config(tmp_path, model_type="kimi_k2", auto_map={"AutoConfig": "theirs.Config"})
+    assert_close(load(tmp_path)(tokens(1, 20)).logits, stock(tokens(1, 20)).logits)
+    text = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "kimi_k25", "text_config": text})
+    )
+    edit_tensors(tmp_path, lambda old: {f"language_model.{k}": v for k, v in old.items()})
+    assert_close(load(tmp_path)(tokens(1, 20)).logits, stock(tokens(1, 20)).logits)
+
+
+SMALL = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = SMALL | {"intermediate_size": 96, "num_key_value_heads": 2}
+OTHERS = {
+    "llama": GROUPED | {"tie_word_embeddings": True},
+    "qwen3_moe": GROUPED
+    | {"moe_intermediate_size": 32, "num_experts": 2, "num_experts_per_tok": 2},
+    "mixtral": GROUPED | {"num_local_experts": 2, "sliding_window": 4},
+    "gemma3_text": GROUPED | {"head_dim": 16, "sliding_window": 4},
+    "gpt2": SMALL,
+}
+
+
+def other_model(kind):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        kind, **OTHERS[kind], eos_token_id=None, bos_token_id=1
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_a_model_without_mla_gets_packed_weights_and_our_attention(tmp_path, kind):
+    stock = other_model(kind)
+    stock.save_pretrained(tmp_path)
+    model = load(tmp_path)
+    assert type(model) is type(stock)
+    assert model.config._attn_implementation == "latentops"
+    assert len(formats_of(model)) >= 9
+    assert_same_generation(*(generate(each, input_ids=tokens(2, 12)) for each in (model, stock)))
+    with pytest.raises(ValueError, match="cache_format: expected None for a model without MLA"):
+        load(tmp_path, cache_format="bf16")
+
+
+def test_damaged_folders_are_named(tmp_path):
+    model_of("V3").save_pretrained(tmp_path, max_shard_size="200KB")
+    shard = sorted(tmp_path.glob("*.safetensors"))[1]
+    data = shard.read_bytes()
+    for damaged in (data[:-1], b"", b"version https://git-lfs"):
+        shard.write_bytes(damaged)
+        with pytest.raises(ValueError, match=f"{shard.name}: expected a whole safetensors file"):
+            load(tmp_path)
+    shard.unlink()
+    with pytest.raises(FileNotFoundError, match=shard.name):
+        load(tmp_path)
+    shard.write_bytes(data)
+    config = (tmp_path / "config.json").read_text()
+    for changes, message in [
+        (
+            {"moe_intermediate_size": 64},
+            r"experts.0.gate_proj.weight in .* \[64, 64\], got \[32, 64\]",
+        ),
+        (
+            {"n_routed_experts": 12},
+            "expected a tensor model.layers.1.mlp.experts.8.gate_proj.weight",
+        ),
+        ({"model_type": "new"}, "expected a model_type that transformers has, got 'new'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config in .*awq"),
+        ({"quantization_config": compressed("", type="int", symmetric=False)}, "symmetric int4"),
+    ]:
+        edit_config(tmp_path, **changes)
+        with pytest.raises(ValueError, match=message):
+            load(tmp_path)
+        (tmp_path / "config.json").write_text(config, encoding="utf-8-sig")
+    assert len(load(tmp_path).model.layers) == 3
+    (tmp_path / "config.json").write_text(config[:-9])
+    with pytest.raises(ValueError, match=r"config.json: expected JSON"):
+        load(tmp_path)
+
+
+def test_scales_of_the_wrong_shape_are_named(tmp_path):
+    publish(tmp_path, "fp8_block")
+    name = "model.layers.0.self_attn.kv_a_proj_with_mqa.weight_scale_inv"
+    edit_tensors(tmp_path, lambda old: old | {name: old[name][:4].clone()})
+    with pytest.raises(ValueError, match=rf"{name} in .*: expected shape \[5, 2\]"):
+        load(tmp_path)
