@@ -16,10 +16,10 @@ namespace latentops {
 struct MlaPrologArgs {
   static constexpr std::string_view kName = "mla_prolog";
 
-  Tensor x{};           // [T, D]
+  Tensor x{};  // [T, D]
   LatentCache cache{};
   Tensor slots{};  // [T]; a negative entry skips its write
-  Tensor cos{};  // [T, Dk]
+  Tensor cos{};    // [T, Dk]
   Tensor sin{};
   PackedWeight q_a{};   // [Dq, D]; its data may be absent
   Tensor q_gamma{};     // [Dq], with q_a

@@ -203,16 +203,27 @@ TEST_P(Weights, PrologAndEpilogKeepToTheirWorkspaces) {
     const Array slots = Array(DType::int32, {tokens}).fill([](int64_t i) { return i; });
     std::vector<std::array<Array, 3>> results;
     for (const Context& way : {context(3), Context{.reference = true}}) {
-      const auto& [rows, q_latent, q_rope] = results.emplace_back(std::array{
-          Array(DType::fp32, {1, tokens, 80}), Array(DType::fp32, {tokens, 3, 64}, Spacing::gaps, random),
-          Array(DType::fp32, {tokens, 3, 16}, Spacing::gaps, random)});
-      run_in_exact_workspace(
-          MlaPrologArgs{.x = x, .cache = {.latent = rows, .latent_dim = 64}, .slots = slots,
-                        .cos = angles, .sin = angles, .q_a = q_a, .q_gamma = gamma.slice(0, 0, 32),
-                        .q_b = q_b, .kv_a = kv_a, .kv_gamma = gamma, .kv_b = is_split ? k_b : kv_b,
-                        .heads = 3, .is_split = is_split, .activations = Activations::exact,
-                        .q_latent = q_latent, .q_rope = q_rope},
-          way);
+      const auto& [rows, q_latent, q_rope] = results.emplace_back(
+          std::array{Array(DType::fp32, {1, tokens, 80}),
+                     Array(DType::fp32, {tokens, 3, 64}, Spacing::gaps, random),
+                     Array(DType::fp32, {tokens, 3, 16}, Spacing::gaps, random)});
+      run_in_exact_workspace(MlaPrologArgs{.x = x,
+                                           .cache = {.latent = rows, .latent_dim = 64},
+                                           .slots = slots,
+                                           .cos = angles,
+                                           .sin = angles,
+                                           .q_a = q_a,
+                                           .q_gamma = gamma.slice(0, 0, 32),
+                                           .q_b = q_b,
+                                           .kv_a = kv_a,
+                                           .kv_gamma = gamma,
+                                           .kv_b = is_split ? k_b : kv_b,
+                                           .heads = 3,
+                                           .is_split = is_split,
+                                           .activations = Activations::exact,
+                                           .q_latent = q_latent,
+                                           .q_rope = q_rope},
+                             way);
     }
     for (size_t part = 0; part < 3; ++part) {
       for (int64_t i = 0; i < results[0][part].elements(); ++i)
@@ -322,8 +333,8 @@ TEST_P(Weights, MoeIsNearTheReference) {
 
 TEST_P(Weights, BitsDoNotDependOnTheThreads) {
   for_each_seed(10, [](Random& random) {
-    const auto format = random.pick(
-        {WeightFormat::q4_k, WeightFormat::q8_0, WeightFormat::bf16, WeightFormat::fp8_block, WeightFormat::plain});
+    const auto format = random.pick({WeightFormat::q4_k, WeightFormat::q8_0, WeightFormat::bf16,
+                                     WeightFormat::fp8_block, WeightFormat::plain});
     const int64_t tokens = random.pick({1, 3, 35, 50, 99});
     const RandomWeight gate_up(format, 2, 512, 256, random);
     const RandomWeight down(format, 2, 256, 256, random);

@@ -112,14 +112,15 @@ def test_the_text_to_image_example_draws_the_stock_pipelines_picture(tmp_path):
     assert np.abs(difference).max() <= 1
 
 
-def test_the_readmes_python_runs(model_folder):
+def test_the_readmes_python_runs():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert blocks
-    code = "\n".join(blocks).replace('"tencent/Youtu-LLM-2B"', repr(str(model_folder)))
-    run(sys.executable, "-c", code)
+    assert "The capital of France is Paris." in run(sys.executable, "-c", "\n".join(blocks))
 
 
-@pytest.mark.parametrize("page", ["diffusion.md", "graph.md"])
-def test_a_pages_first_example_runs(page):
+@pytest.mark.parametrize(
+    ("page", "shape"),
+    [("diffusion.md", "(1, 64, "), ("graph.md", "(1, 64, "), ("mla-layer.md", "(1, 2048)")],
+)
+def test_a_pages_first_example_runs(page, shape):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
-    assert "(1, 64, " in run(sys.executable, "-c", f"{code}\nprint(tuple(out.shape))")
+    assert shape in run(sys.executable, "-c", f"{code}\nprint(tuple(out.shape))")

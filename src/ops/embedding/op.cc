@@ -38,14 +38,15 @@ Declaration declare() {
   schema.input("ids", args.ids, kIndexTypes);
   weights::declare_weight(schema, "weight", args.weight);
   schema.option("dtype", args.dtype, kFloatChoices);
-  schema.output(
-      "out", args.out, &args.dtype,
-      {schema.axis(args.ids, 0),
-       schema.computed_from_widths([](const Args& given) { return given.weight.columns; })});
+  schema.output("out", args.out, &args.dtype,
+                {schema.axis(args.ids, 0), schema.computed_from_widths([](const Args& given) {
+                   return given.weight.columns;
+                 })});
   schema.check(check_embedding);
   schema.check_indices(check_ids);
   schema.cost([](const Args& given) {
-    return Cost{.bytes = static_cast<double>(given.ids.shape[0] * weights::Matrices(given.weight).bytes(1))};
+    return Cost{.bytes = static_cast<double>(given.ids.shape[0] *
+                                             weights::Matrices(given.weight).bytes(1))};
   });
   schema.reference(embedding_reference);
   schema.kernel(DeviceType::cpu, [](const Args& given, const Context& context) {

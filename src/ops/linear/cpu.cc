@@ -101,7 +101,8 @@ size_t cpu_workspace(const Heads& heads, const Context& context) {
   const auto bytes_from = [&](int64_t first_token) {
     Arena arena;
     const Wave wave(heads, product, first_token, context.threads, arena);
-    return arena.size() + wave.schedule.workers * cpu::bytes_of<weights::Spaced<LinearWorker>>(wave);
+    return arena.size() +
+           wave.schedule.workers * cpu::bytes_of<weights::Spaced<LinearWorker>>(wave);
   };
   return weights::bytes_of_waves(heads.tokens(), wave_tokens(heads), bytes_from);
 }

@@ -246,12 +246,11 @@ size_t transposed_workspace(const Heads& heads, const Context& context) {
 void run_transposed(const Heads& heads, const Context& context) {
   const TransposedPlan plan(heads, context.threads);
   const InterruptCheck interrupt;
-  cpu::parallel_with<weights::Spaced<TransposedWorker>>(plan, Arena(context.workspace), context, plan.workers,
-                                       plan.tasks(),
-                                       [&](TransposedWorker& worker, int64_t begin, int64_t end) {
-                                         for (; begin < end; ++begin, interrupt())
-                                           worker.run(begin);
-                                       });
+  cpu::parallel_with<weights::Spaced<TransposedWorker>>(
+      plan, Arena(context.workspace), context, plan.workers, plan.tasks(),
+      [&](TransposedWorker& worker, int64_t begin, int64_t end) {
+        for (; begin < end; ++begin, interrupt()) worker.run(begin);
+      });
 }
 
 }  // namespace latentops::ops::linear

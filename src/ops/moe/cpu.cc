@@ -254,8 +254,9 @@ size_t cpu_workspace(const MoeArgs& args, const Context& context) {
   const auto bytes_from = [&](int64_t first_token) {
     Arena arena;
     const MoeWave wave(args, cpu::active_level(), first_token, context.threads, arena);
-    return arena.size() + wave.schedule.workers() * std::max(cpu::bytes_of<weights::Spaced<GateWorker>>(wave),
-                                                             cpu::bytes_of<weights::Spaced<DownWorker>>(wave));
+    return arena.size() +
+           wave.schedule.workers() * std::max(cpu::bytes_of<weights::Spaced<GateWorker>>(wave),
+                                              cpu::bytes_of<weights::Spaced<DownWorker>>(wave));
   };
   return weights::bytes_of_waves(weights::tokens_of(args.x), wave_tokens(args), bytes_from);
 }

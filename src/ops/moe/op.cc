@@ -31,7 +31,8 @@ void check_mlp(const MoeArgs& args) {
   weights::check_width(args.x, "gate_up", args.gate_up);
   require(args.gate_up.rows % 2 == 0, "gate_up",
           "an even number of rows: the gate's, then as many more", args.gate_up.rows);
-  const Dims expected = {weights::matrix_count(args.gate_up), args.gate_up.columns, args.gate_up.rows / 2};
+  const Dims expected = {weights::matrix_count(args.gate_up), args.gate_up.columns,
+                         args.gate_up.rows / 2};
   const Dims got = {weights::matrix_count(args.down), args.down.rows, args.down.columns};
   if (got != expected)
     refuse(ErrorKind::value, "down", text("[E, D, I] = ", expected, ", to match gate_up"),
@@ -91,8 +92,9 @@ Cost moe_cost(const MoeArgs& args) {
                                weights::Matrices(args.down).bytes(args.down.rows);
   return {.operations = 6 * static_cast<double>(pairs) *
                         static_cast<double>(args.down.rows * args.down.columns),
-          .bytes = static_cast<double>(std::min(pairs, weights::matrix_count(args.down)) * expert_bytes +
-                                       2 * args.x.elements() * size_of(args.x.dtype)),
+          .bytes =
+              static_cast<double>(std::min(pairs, weights::matrix_count(args.down)) * expert_bytes +
+                                  2 * args.x.elements() * size_of(args.x.dtype)),
           .in_bf16 = args.x.dtype == DType::bf16};
 }
 

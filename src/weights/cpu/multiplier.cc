@@ -59,7 +59,9 @@ Product::Product(const PackedWeight& weight, Activations activations, DType x_ty
   // Rounded x promises the same bits in every batch, so it keeps to one way.
   if (rounds_ || matrices_.format.has_codes()) return;
   const DType type = matrices_.format.floats;
-  most_streamed_ = gemm_.is_matrix_unit ? kMostStreamedBesideUnit : matrices_.format.is_plain ? kMostStreamedPlain : kMostStreamedTokens;
+  most_streamed_ = gemm_.is_matrix_unit        ? kMostStreamedBesideUnit
+                   : matrices_.format.is_plain ? kMostStreamedPlain
+                                               : kMostStreamedTokens;
   // With the matrix kernel's own instruction, if that is a vector one and no weight is rounded.
   streams_in_bf16_ = gemm_.operand == DType::bf16 && !gemm_.is_matrix_unit &&
                      (type == DType::bf16 || type == DType::fp8_e4m3fn);

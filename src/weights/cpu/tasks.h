@@ -11,9 +11,9 @@
 namespace latentops::weights {
 
 // Before each thread's buffers. The sums are written at every block, and a core's
-// stride prefetcher runs on far past their end. If it met another thread's sums there, the two would
-// keep taking those lines from each other: between Zen 5's dies that cost a third of the speed, even
-// 8 KiB apart.
+// stride prefetcher runs on far past their end. If it met another thread's sums there, the two
+// would keep taking those lines from each other: between Zen 5's dies that cost a third of the
+// speed, even 8 KiB apart.
 inline constexpr size_t kGapBytes = 32 << 10;
 
 template <class Worker>
@@ -56,7 +56,8 @@ void run_tasks(const Plan& plan, cpu::Shares& shares, const Arena& arena, const 
       worker.multiplier.check(interrupt);
     });
   };
-  cpu::parallel_with<Spaced<Worker>>(plan, arena, context, shares.workers(), shares.workers(), work);
+  cpu::parallel_with<Spaced<Worker>>(plan, arena, context, shares.workers(), shares.workers(),
+                                     work);
 }
 
 }  // namespace latentops::weights
