@@ -1,4 +1,4 @@
-"""Times llama.cpp or ik_llama.cpp by its own `llama-bench`, with its best flags."""
+"""Times llama.cpp or ik_llama.cpp by its own `llama-bench`, with flash attention and repacking."""
 
 import json
 import subprocess

@@ -38,7 +38,7 @@ def random_ids(model: Any, count: int) -> torch.Tensor:
 
 
 def check(model: Any) -> None:
-    """A step must give what transformers' own layers make of the same packed weights."""
+    """Steps must give what transformers' own attention and routers make of our products."""
     ids = random_ids(model, 17)
     expected = unpatch(copy.deepcopy(model))(ids).logits[0, 8:].float()
     cache = model_cases.stock_cache(model, 0)
@@ -67,9 +67,26 @@ def decode_timer(model: Any, depth: int) -> Timer:
     return lambda calls: median(steps() for _ in range(calls + 2))
 
 
-def prefill_timer(model: Any) -> Timer:
+def generate_timer(model: Any) -> Timer:
+    """A step of `generate`, which samples, so that random weights do not repeat one token."""
+
+    def steps(calls: int) -> float:
+        times: list[float] = []
+
+        def never(*arguments: Any, **options: Any) -> bool:
+            times.append(time.perf_counter())
+            return False
+
+        options = {"max_new_tokens": STEPS + 1, "do_sample": True, "stopping_criteria": [never]}
+        model.generate(random_ids(model, DEPTHS[0]), **options)
+        return (times[-1] - times[0]) / (len(times) - 1)
+
+    return steps
+
+
+def prefill_timer(model: Any, logits_to_keep: int = 0) -> Timer:
     def prompt() -> None:
-        model(random_ids(model, PROMPT))
+        model(random_ids(model, PROMPT), logits_to_keep=logits_to_keep)
 
     prompt()
     return lambda calls: median(seconds_of(prompt) for _ in range(3))
@@ -88,7 +105,7 @@ def bytes_of_a_step(model: Any) -> float:
 
 
 def share_outside_products(model: Any) -> float:
-    """The profiler's own time counts against us."""
+    """A fused operator counts as a product, with its norms and its activation."""
     cache, ids = model_cases.stock_cache(model, DEPTHS[0]), random_ids(model, STEPS).split(1, 1)
     model(ids[0], None, None, cache)
     with lo.profile() as profile:
@@ -105,6 +122,7 @@ class Races:
         self.peers = [
             Peer(name, path, max(options.threads)) for name, path in programs.items() if path
         ]
+        self.engines = OURS, *(peer.name for peer in reversed(self.peers))
         self.options, self.folder = options, folder
         self.native = Native(machine.BUILD / "libnative.so")
         self.rates: dict[str, dict[int, float]] = {}  # of q4_0, for the chart
@@ -127,22 +145,17 @@ class Races:
         rounds = self.options.rounds if depth == DEPTHS[0] else min(self.options.rounds, 3)
         return take_turns(contestants, rounds, turn_seconds=0)
 
-    def prefill(self, model: Any, format: str) -> Turns:
-        """A peer skips its last MLP and the logits. With one more layer it does our work, to 1%."""
-        config = copy.deepcopy(model.config)
-        config.num_hidden_layers += 1
-        path = self.file_of(config, format)
-
+    def prefill(self, peers_file: Path, ours: Timer) -> Turns:
         def timer(peer: Peer) -> Timer:
-            return lambda calls: peer.prefill(path, PROMPT) * PROMPT
+            return lambda calls: peer.prefill(peers_file, PROMPT) * PROMPT
 
-        contestants = {peer.name: timer(peer) for peer in self.peers} | {OURS: prefill_timer(model)}
-        return take_turns(contestants, self.options.rounds, turn_seconds=0)
+        contestants = {peer.name: timer(peer) for peer in self.peers} | {OURS: ours}
+        return take_turns(contestants, min(self.options.rounds, 5), turn_seconds=0)
 
     def row(
         self, table: str, name: str, turns: Turns, tokens: int, target: float | None
     ) -> Iterator[Figure]:
-        for engine in (OURS, *(peer.name for peer in reversed(self.peers))):
+        for engine in self.engines:
             yield Figure(table, f"{name}{GRID}{engine}", tokens / turns.median(engine))
         if IK in turns.times:
             yield Figure(table, f"{name}{GRID}times ik", turns.ratio(IK, OURS), target)
@@ -160,9 +173,13 @@ class Races:
                 yield Figure(
                     "whole-model", f"{name}{GRID}% of bandwidth", share, 70 if is_q4 else 75
                 )
-            for engine in (OURS, *(peer.name for peer in reversed(self.peers))) if is_q4 else ():
+            for engine in self.engines if is_q4 else ():
                 self.rates.setdefault(engine, {})[depth] = 1 / turns.median(engine)
-        turns, name = self.prefill(model, format), f"{format}, a prompt of {PROMPT}"
+        # A peer skips its last MLP and the logits. With one more layer it does our work, to 1%.
+        longer = published_sizes.v2_lite(is_whole=False)
+        longer.num_hidden_layers += 1
+        turns = self.prefill(self.file_of(longer, format), prefill_timer(model))
+        name = f"{format}, a prompt of {PROMPT}"
         yield from self.row("whole-model", name, turns, PROMPT, None if format == "bf16" else 1.4)
         if is_q4:
             share = 100 * median(share_outside_products(model) for _ in range(5))
@@ -183,21 +200,16 @@ class Races:
         seconds = time.perf_counter() - start
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         size = path.stat().st_size / 1e9
-        yield Figure("all-layers", "The file, GB", size)
-        yield Figure("all-layers", "Seconds to load", seconds)
-        yield Figure("all-layers", "The process's peak memory, GB", peak, at_most=size + 1.5)
-        turns = self.decode(path, model, DEPTHS[0])
-        for engine in (OURS, *(peer.name for peer in reversed(self.peers))):
-            yield Figure(
-                "all-layers", f"Tokens a second after 128: {engine}", 1 / turns.median(engine)
-            )
-        rate = PROMPT / prefill_timer(model)(1)
-        yield Figure("all-layers", f"Tokens a second in a prompt of {PROMPT}: {OURS}", rate)
-        for peer in reversed(self.peers):
-            rate = 1 / peer.prefill(path, PROMPT)
-            yield Figure(
-                "all-layers", f"Tokens a second in a prompt of {PROMPT}: {peer.name}", rate
-            )
+        yield Figure("loading", "The file, GB", size)
+        yield Figure("loading", "Seconds to load", seconds)
+        yield Figure("loading", "The process's peak memory, GB", peak, at_most=size + 1.5)
+        check(model)
+        step = self.decode(path, model, DEPTHS[0])
+        yield from self.row("all-layers", f"A step after {DEPTHS[0]}", step, 1, 1.4)
+        rate = 1 / median(generate_timer(model)(1) for _ in range(3))
+        yield Figure("all-layers", f"The same inside `generate`{GRID}{OURS}", rate)
+        prompt = self.prefill(path, prefill_timer(model, logits_to_keep=1))
+        yield from self.row("all-layers", f"A prompt of {PROMPT}", prompt, PROMPT, 1.4)
 
 
 @torch.no_grad()
@@ -221,7 +233,8 @@ def main() -> None:
         else:
             figures = [each for format in options.formats for each in races.cut_model(format)]
     if races.rates:
-        caption = f"Three layers of DeepSeek-V2-Lite's sizes in q4_0, {max(options.threads)} cores of {options.cpu}"
+        cores = f"{max(options.threads)} cores of {options.cpu}"
+        caption = f"Three layers of DeepSeek-V2-Lite's sizes in q4_0, on {cores}"
         charts.draw_peers(races.rates, caption, options.chart)
         console.print(f"Wrote {options.chart}")
     report.finish(figures, parser, options, free=["chart", "llama_bench", "ik_bench", "all_layers"])

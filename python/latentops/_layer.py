@@ -66,7 +66,7 @@ def mla_prolog(
         q_epsilon: Added to the mean square in the norm after `q_a`.
         kv_epsilon: The same in the latent's norm.
         rope: Where the rotary pairs are read and written; see `latentops.rope`.
-        activations: As for `linear`, in every product.
+        activations: As for `linear`. The product with a whole `kv_b` is always "exact".
         dtype: The results' type. By default, the one that `mla_attention` takes with this cache.
         out: Two tensors to fill.
 

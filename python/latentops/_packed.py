@@ -280,7 +280,7 @@ class PackedWeight:
 
 
 def assemble(pieces: Iterable[Source], shape: tuple[int, ...]) -> PackedWeight:
-    """Pack a weight from runs of its rows, in order, so that only one run is in memory at a time.
+    """Pack a weight from pieces of its rows, in order, so that only one is in memory at a time.
 
     They share a format and a width. Each but the last of a matrix is whole panels.
     """

@@ -1,16 +1,23 @@
 """The typed functions for linear layers and experts. docs/weights.md explains them."""
 
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from latentops import _dispatch
 from latentops._ops import T, Tensor, pair
 from latentops._packed import PackedWeight
 
+
+class PlainWeight(Tensor, Protocol):
+    """A float tensor, which is read in place. For a few tokens that is as fast as a packed one."""
+
+    @property
+    def shape(self) -> Any: ...
+
+
 Activations = Literal["auto", "exact", "int8"]
 FloatType = Literal["fp32", "fp16", "bf16"]
-# A float tensor is read in place, which is as fast for a few tokens.
-Weight = PackedWeight | Tensor
+Weight = PackedWeight | PlainWeight
 
 _embedding = _dispatch.operator("embedding")
 _gated_mlp = _dispatch.operator("gated_mlp")
@@ -24,7 +31,8 @@ def operands_of(operator: str, name: str, weight: Any, x: Tensor) -> tuple[Any, 
     """Return the four arguments that stand for a weight in a schema."""
     if isinstance(weight, PackedWeight):
         return weight.arguments(x)
-    if len(shape := getattr(weight, "shape", ())) < 2:
+    shape: Any = getattr(weight, "shape", ())
+    if len(shape) < 2:
         expected = "a PackedWeight, or a tensor [(E,) N, K]"
         got = type(weight).__name__ + (f" of shape {list(shape)}" if shape else "")
         raise TypeError(f"[{operator}] {name}: expected {expected}, got {got}")

@@ -33,7 +33,9 @@ class Stages {
   void operator()(const Args& args) {
     static const Operator& op = find_operator(Args::kName);
     if (mode_ == Mode::reference) return op.forward.reference.run(&args, context_);
-    const Kernel& kernel = op.forward.backends.front().kernel;  // the CPU's
+    static const Kernel& kernel = std::ranges::find_if(op.forward.backends, [](const auto& each) {
+                                    return each.device == DeviceType::cpu;
+                                  })->kernel;
     Context context = context_;
     if (mode_ == Mode::size) {
       const size_t own = kernel.workspace_size ? kernel.workspace_size(&args, context) : 0;

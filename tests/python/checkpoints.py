@@ -20,7 +20,7 @@ SIZES = {
     "n_shared_experts": 2,
     "routed_scaling_factor": 1.5,
     "num_hidden_layers": 3,
-    "rms_norm_eps": 1e-6,  # GGUF has one for all the norms.
+    "rms_norm_eps": 2**-7,
 }
 ROTATION = {"rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}}
 GROUPS = {"n_group": 4, "topk_group": 2}
@@ -83,6 +83,9 @@ def view_of(model, name):
 def write_gguf(path, model, type_of=lambda name: "F32", metadata=None, **options):
     """The model's weights become what the gguf package decodes from the file."""
     random = np.random.default_rng(0)
+    for module in model.modules():  # GGUF has one epsilon for all the norms.
+        if hasattr(module, "variance_epsilon"):
+            module.variance_epsilon = model.config.rms_norm_eps
 
     def contents(name, shape):
         view = view_of(model, name)

@@ -25,7 +25,7 @@ def test_each_turn_is_what_the_stock_model_says_to_the_whole_conversation(stock_
     conversation = chat.Conversation(
         load(path, cache_format="fp32"), tokenizer, "be {{ brief }}", options
     )
-    # A reply of random bytes comes back as other tokens, so the cache must be cut where they differ.
+    # A reply of random bytes comes back as other tokens, so the cache must be cut.
     for text in ("hello there", "and again", "\u4e2d"):
         assert "tokens/s" in conversation.answer(text)
         *asked, reply = conversation.messages
@@ -41,7 +41,7 @@ def test_each_turn_is_what_the_stock_model_says_to_the_whole_conversation(stock_
 
 
 def test_the_command_streams_and_reports(stock_and_path, monkeypatch, capsys):
-    monkeypatch.setattr("sys.stdin", io.StringIO("hello\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("hello \udce9\n"))
     assert main(["chat", str(stock_and_path[1]), "--max-tokens=3"]) == 0
     printed, notes = capsys.readouterr()
     assert printed.endswith("\n")

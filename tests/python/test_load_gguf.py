@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import gguf_writer
 import published_sizes
@@ -80,7 +81,9 @@ def test_a_type_without_a_kernel_is_repacked_with_a_note(path):
     stock = model_of("V3", **ALL_EXPERTS)
     types = {"attn_output": "Q4_1", "ffn_up_exps": "Q4_0"}  # A gate and its up must be one weight.
     write_gguf(path, stock, lambda name: types.get(name.split(".")[-2], "Q8_0"))
-    note = r"no kernel \(3 in q4_1, 2 in q4_0\+q8_0\), and are repacked as q8_0. They take .* MB"
+    note = (
+        r"q8_0 \(3 with no kernel for q4_1; 2 with a gate and an up in q4_0 and q8_0\). They take"
+    )
     with pytest.warns(UserWarning, match=note):
         model = load(path)
     assert set(formats_of(model).values()) == {"q8_0"}
@@ -215,7 +218,8 @@ def test_loading_takes_little_more_memory_than_the_model(path):
         import re, pathlib, gguf, transformers.models.deepseek_v2.modeling_deepseek_v2
         from latentops.transformers import load
         def size(name):
-            return 1024 * int(re.search(name + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+            status = pathlib.Path("/proc/self/status").read_text()
+            return 1024 * int(re.search(name + r":\\s*(\\d+)", status)[1])
         before = size("VmRSS")
         model = load({str(path)!r})
         print(size("VmHWM") - before)
@@ -223,3 +227,30 @@ def test_loading_takes_little_more_memory_than_the_model(path):
     growth, size = int(run_python(source).split()[-1]), path.stat().st_size
     path.unlink()
     assert 0.9 * size < growth < size + 300e6
+
+
+def test_an_architecture_without_mla_goes_through_transformers(path):
+    def write(shapes):
+        writer, random = gguf.GGUFWriter(path, "llama"), np.random.default_rng(0)
+        sizes = {"block_count": 1, "embedding_length": 32, "feed_forward_length": 32}
+        for key, size in (sizes | {"attention.head_count": 2, "vocab_size": 96}).items():
+            writer.add_uint32(f"llama.{key}", size)
+        for name, shape in shapes.items():
+            kind = gguf.GGMLQuantizationType["Q4_0" if len(shape) > 1 else "F32"]
+            data = gguf.quantize(random.normal(0, 0.2, shape).astype(np.float32), kind)
+            writer.add_tensor(f"{name}.weight", data, raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+
+    write({"output_norm": (32,)})
+    with pytest.raises(ValueError, match="weights of its model, got 32"):
+        load(path)
+    parts = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+    norms = dict.fromkeys(["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"], (32,))
+    write({"token_embd": (96, 32)} | norms | {f"blk.0.{part}": (32, 32) for part in parts})
+    with pytest.warns(UserWarning, match="repacked as q8_0"):
+        model = load(path)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name)
+    assert error_of(model(tokens(1, 9)).logits, stock(tokens(1, 9)).logits) < INT8_ERROR

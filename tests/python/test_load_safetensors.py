@@ -1,5 +1,6 @@
 """load, from folders of safetensors."""
 
+import base64
 import json
 
 import pytest
@@ -8,7 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from checkpoints import model_of
-from latentops.transformers import load
+from latentops.transformers import load, load_tokenizer
+from latentops.transformers._checkpoints import fill
 from models import (
     FAMILIES,
     assert_close,
@@ -219,3 +221,47 @@ def test_scales_of_the_wrong_shape_are_named(tmp_path):
     edit_tensors(tmp_path, lambda old: old | {name: old[name][:4].clone()})
     with pytest.raises(ValueError, match=rf"{name} in .*: expected shape \[5, 2\]"):
         load(tmp_path)
+
+
+def test_a_tensor_with_no_place_is_a_warning_and_a_lone_file_an_error(tmp_path):
+    model_of("V3", attention_bias=True).save_pretrained(tmp_path)
+    edit_config(tmp_path, attention_bias=False, num_hidden_layers=2)
+    with pytest.warns(UserWarning, match=r"6 tensors in .*, such as model.layers.0.self_attn.kv_a"):
+        load(tmp_path)
+    with pytest.raises(ValueError, match="expected the folder that has"):
+        load(tmp_path / "model.safetensors")
+
+
+def test_tied_weights_that_differ_in_the_files_stay_apart(tmp_path):
+    stock = model_of("V3")
+    stock.save_pretrained(tmp_path)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    assert_close(load(tmp_path)(tokens(1, 5)).logits, stock(tokens(1, 5)).logits)
+
+
+def test_what_transformers_must_load_is_checked_first(tmp_path, monkeypatch):
+    other_model("mixtral").save_pretrained(tmp_path)
+    edit_config(tmp_path, num_hidden_layers=200)
+    with pytest.raises(ValueError, match=r"expected the [\d,]+ weights of its model"):
+        load(tmp_path)
+    edit_config(tmp_path, num_hidden_layers=3)
+    with pytest.raises(ValueError, match=r"expected a tensor model.layers.2"):
+        load(tmp_path)
+    monkeypatch.setattr(fill, "_available_bytes", lambda: 1000)
+    with pytest.raises(MemoryError, match="expected a model that fits"):
+        load(tmp_path)
+
+
+def test_kimis_tokenizer_is_read_from_its_ranks(tmp_path):
+    model_of("K2").save_pretrained(tmp_path)
+    edit_config(tmp_path, model_type="kimi_k2")
+    words = [bytes([byte]) for byte in range(256)] + [b"bc", b"ab", b"abc", b"cA", b" x"]
+    lines = (base64.b64encode(word) + b" %d\n" % rank for rank, word in enumerate(words))
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
+    added = {"262": {"content": "[EOS]", "special": True}}
+    settings = {"added_tokens_decoder": added, "eos_token": "[EOS]", "chat_template": "t"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer = load_tokenizer(tmp_path)
+    # "bc" ranks before "ab", and a capital starts a word.
+    assert tokenizer.encode("abcbcAb x[EOS]") == [258, 256, ord("A"), ord("b"), 260, 262]
+    assert (tokenizer.eos_token_id, tokenizer.chat_template) == (262, "t")

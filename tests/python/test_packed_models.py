@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import operator
 import weakref
 
 import gguf
@@ -86,8 +87,10 @@ CHANGES = {
     "a hook on a layer": lambda m: double_output(m.layers[0]),
     "a hook on the embeddings": lambda m: double_output(m.embed_tokens),
     "a norm in place": lambda m: m.norm.weight.data.mul_(2),
+    "the rotation in place": lambda m: m.rotary_emb.inv_freq.mul_(0.25),
     "a new module": lambda m: setattr(m.layers[2], "mlp", torch.nn.Identity()),
     "a new activation": lambda m: setattr(m.layers[0].mlp, "act_fn", torch.nn.GELU()),
+    "in the experts": lambda m: setattr(m.layers[1].mlp.experts, "act_fn", torch.nn.GELU()),
     "fewer experts": lambda m: setattr(m.layers[1].mlp.gate, "top_k", 1),
     "fewer layers": lambda m: setattr(m.config, "num_hidden_layers", 2),
     "another scale": lambda m: setattr(m.layers[2].self_attn, "scaling", 0.01),
@@ -98,7 +101,7 @@ CHANGES = {
 def test_a_change_between_steps_is_seen(change):
     logits = []
     for model in stock_and_packed():
-        before, cache = logits_in_chunks(model, tokens(1, 6), [5, 1])
+        cache = logits_in_chunks(model, tokens(1, 6), [5, 1])[1]
         change(model.model)
         logits.append(model(tokens(1, 1), **{CACHE: cache}).logits)
     assert_close(*logits)
@@ -187,8 +190,16 @@ def test_what_packed_weights_rule_out(tmp_path):
     assert quantize(model, "q4_0") is model
     with pytest.raises(TypeError, match=r"q_proj.weight: expected .* packed as q4_0"):
         quantize(model, "q8_0")
-    with pytest.raises(TypeError, match="packed as q4_0, and cannot change"):
-        model.lm_head.weight.data.mul_(2)
+    weight = model.lm_head.weight
+    for write in (
+        lambda: weight.data.mul_(2),
+        lambda: operator.iadd(weight.data, 1),
+        lambda: operator.setitem(weight, 3, 0),
+        lambda: setattr(weight, "data", weight.clone()),
+        lambda: model.load_state_dict(other_model("llama").state_dict()),
+    ):
+        with pytest.raises(RuntimeError, match="packed as q4_0, and cannot change"):
+            write()
     with pytest.raises(TypeError, match=r"\[save_pretrained\] .* packed"):
         model.save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())

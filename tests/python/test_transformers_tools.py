@@ -41,10 +41,11 @@ def assert_same_steps(model, stock):
 @pytest.mark.parametrize("way", ["patched first", "patched last", "packed", "loaded", "DoRA"])
 def test_lora_on_every_projection(tmp_path, way):
     base = model_of("V3", first_k_dense_replace=3)
+    path = write_gguf(tmp_path / "a.gguf", base)
     options = {"use_dora": way == "DoRA"}
     stock = with_lora(copy.deepcopy(base), **options)
     if way == "loaded":
-        model = with_lora(load(write_gguf(tmp_path / "a.gguf", base), cache_format="fp32"))
+        model = with_lora(load(path, cache_format="fp32"))
     elif way == "patched first":
         model = with_lora(patch(base))
     else:
@@ -55,6 +56,30 @@ def test_lora_on_every_projection(tmp_path, way):
     for each in (model, stock):
         each.model.model.layers[1].self_attn.kv_b_proj.lora_B.default.weight.data[3, 2] += 1
     assert_same_steps(model, stock)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lora_on_packed_experts():
+    def adapted(model):
+        torch.manual_seed(3)
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, r=2)
+        return peft.get_peft_model(model, config).eval()
+
+    assert_same_steps(adapted(patch(model_of("V3"), weights="fp32")), adapted(model_of("V3")))
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_merging_into_packed_weights_is_refused(safe_merge):
+    model = with_lora(patch(model_of("V3", first_k_dense_replace=3), weights="q8_0"))
+    with pytest.raises(RuntimeError, match="cannot change"):
+        model.merge_and_unload(safe_merge=safe_merge)
+
+
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_an_adapter_with_a_bias_on_kv_b_proj_is_refused():
+    model = patch(with_lora(model_of("V3", first_k_dense_replace=3), lora_bias=True))
+    with pytest.raises(TypeError, match=r"kv_b_proj: .* has a bias"):
+        model(tokens(1, 3))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -91,10 +116,11 @@ has_latent_pages = hasattr(transformers.generation.continuous_batching.cache, "M
 
 
 @pytest.mark.skipif(not has_latent_pages, reason="this release's generate_batch caches no latents")
-@pytest.mark.parametrize("weights", [None, "fp32"])
-def test_generate_batch_gives_what_generate_does(weights):
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_generate_batch_gives_what_generate_does(tmp_path, is_loaded):
     stock = model_of("V2")
-    model = patch(copy.deepcopy(stock), weights=weights)
+    path = write_gguf(tmp_path / "a.gguf", stock)
+    model = load(path) if is_loaded else patch(copy.deepcopy(stock))
     # One is read in several chunks, and two share their first pages.
     prompts = [
         tokens(1, length, seed)[0].tolist() for length, seed in [(3, 1), (200, 2), (40, 2), (17, 3)]
@@ -103,8 +129,6 @@ def test_generate_batch_gives_what_generate_does(weights):
     for prompt in prompts:
         expected = generate(stock, input_ids=torch.tensor([prompt]), max_new_tokens=20).sequences
         assert results[tuple(prompt)] == expected[0, len(prompt) :].tolist()
-    with pytest.raises(ValueError, match="cache_format: expected None, as generate_batch"):
-        generate_batch(patch(model, "int8_tiled"), prompts)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])

@@ -1,6 +1,8 @@
 """`latentops chat`: a conversation with a model, whose cache lasts from turn to turn."""
 
 import argparse
+import inspect
+import os
 import sys
 import time
 from typing import Any
@@ -23,7 +25,7 @@ class _Streamer(transformers.TextStreamer):
     def put(self, value: torch.Tensor) -> None:
         self.ids += value.tolist() if self.times else []
         self.times.append(time.perf_counter())
-        super().put(value)
+        super().put(value)  # type: ignore[no-untyped-call]
 
     def rates(self, prompt_tokens: int) -> str:
         start, first, last = self.times[0], self.times[1], self.times[-1]
@@ -36,10 +38,12 @@ class Conversation:
     def __init__(self, model: Any, tokenizer: Any, system: str | None, options: dict[str, Any]):
         self.model, self.tokenizer, self.options = model, tokenizer, options
         self.messages = [] if system is None else [{"role": "system", "content": system}]
+        names = inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if "cache" in names else "past_key_values"
         self._forget()
 
     def _forget(self) -> None:
-        self.cache = transformers.DynamicCache(config=self.model.config)
+        self.cache: Any = transformers.DynamicCache(config=self.model.config)
         self.cached: list[int] = []
 
     def _keep_what_continues(self, ids: list[int]) -> None:
@@ -71,13 +75,12 @@ class Conversation:
             self.model.generate(
                 prompt,
                 attention_mask=torch.ones_like(prompt),
-                past_key_values=self.cache,
                 streamer=streamer,
-                **self.options | {"max_new_tokens": most},
+                **self.options | {"max_new_tokens": most, self._cache_name: self.cache},
             )
             self.cached = (ids + streamer.ids)[: self.cache.get_seq_length()]
         except KeyboardInterrupt:
-            streamer.end()
+            print()
             self._forget()  # Some layers may have a token more than others.
         if not streamer.ids:
             return "interrupted"
@@ -101,6 +104,21 @@ def _generation_options(options: argparse.Namespace) -> dict[str, Any]:
     )
 
 
+@torch.inference_mode()
+def _talk(conversation: Conversation) -> None:
+    while True:
+        try:
+            text = input("> " if sys.stdin.isatty() else "")
+        except (EOFError, KeyboardInterrupt):
+            return
+        except UnicodeDecodeError as error:
+            raise UsageError(f"the input is not {error.encoding} text") from None
+        if text.strip():  # In some locales, bytes that are no text arrive as surrogates.
+            print(
+                f"[{conversation.answer(text.encode(errors='replace').decode())}]", file=sys.stderr
+            )
+
+
 def run_chat(options: argparse.Namespace) -> int:
     generation = _generation_options(options)
     try:
@@ -110,12 +128,8 @@ def run_chat(options: argparse.Namespace) -> int:
         model = load(options.model, weights=options.weights, cache_format=options.cache_format)
     except (OSError, ValueError, TypeError, MemoryError) as error:
         raise UsageError(str(error)) from None
-    conversation = Conversation(model, tokenizer, options.system, generation)
-    while True:
-        try:
-            text = input("> " if sys.stdin.isatty() else "")
-        except (EOFError, KeyboardInterrupt):
-            return 0
-        if text.strip():
-            with torch.inference_mode():
-                print(f"[{conversation.answer(text)}]", file=sys.stderr)
+    try:
+        _talk(Conversation(model, tokenizer, options.system, generation))
+    except BrokenPipeError:  # Python would fail again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0

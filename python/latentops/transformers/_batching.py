@@ -30,11 +30,9 @@ def is_probe(cache: Any) -> bool:
     return hasattr(cache, "hooked")
 
 
-def check_continuous(cache: Any, storage: Storage, format: str | None) -> None:
+def check_continuous(cache: Any, storage: Storage) -> None:
     if storage.index_dim or storage.ranks > 1:
         refuse("model", "a dense one on one rank, for generate_batch", "another", TypeError)
-    if format is not None:
-        refuse("cache_format", "None, as generate_batch keeps the model's type", format)
     if not (is_probe(cache) or hasattr(_allocator_of(cache), "_latent_token_views")):
         expected = "5.27 or later, whose generate_batch caches latents"
         refuse("transformers", expected, transformers.__version__, TypeError)

@@ -83,7 +83,7 @@ class PagedForward:
         past, step = pages.columns, None
         try:
             step = self._plan(kwargs, storage, pages, real)
-            if replay is not None and replay.takes(step):
+            if replay is not None and replay.allows_tokens(step):
                 return replay(kwargs, step)
             return self.__wrapped__(**self._for_layers(kwargs, step))
         except BaseException as error:
@@ -158,13 +158,14 @@ class PagedForward:
     def _call_continuous(self, kwargs: dict[str, Any]) -> Any:
         """A call from `generate_batch`, which has its own cache."""
         storage, cache = self._checked_storage(), kwargs.pop(self.cache_name)
-        check_continuous(cache, storage, self.format)
+        check_continuous(cache, storage)
         plain = {name: kwargs.get(name) for name in ("input_ids", "position_ids")}
         if is_probe(cache):
             describe_rows(cache, storage, plain["input_ids"], self._first.kv_a_layernorm.weight)
             return self(**plain, use_cache=False)
         step = plan_continuous(cache, kwargs, storage, self._first.sizes)
-        if (replay := self._replay_for(plain)) is not None and replay.takes(step):
+        replay = None if step.cache(0).format == "fp16" else self._replay_for(plain)
+        if replay is not None and replay.allows_tokens(step):
             return replay(plain, step)
         return self.__wrapped__(**self._for_layers(plain, step), use_cache=False)
 
@@ -177,7 +178,11 @@ class PagedForward:
             self._replay = None
             if is_packed:
                 self._replay = Replay(self.decoder, self._checked_storage(), self.cache_name)
-        return self._replay if self._replay is not None and self._replay.suits(kwargs) else None
+        return (
+            self._replay
+            if self._replay is not None and self._replay.allows_options(kwargs)
+            else None
+        )
 
     @property
     def _first(self) -> Any:

@@ -16,7 +16,7 @@ class Family:
     shares_selection: bool = False  # A layer without an indexer takes the last one's tokens.
     scales_low_ranks: bool = False  # the queries, and the latent after its norm
     scales_by_position: bool = False  # the queries
-    # A layer is a norm, dense attention, a norm and an MLP or experts, with two plain residual sums.
+    # A layer is a norm, dense attention, a norm and an MLP or experts, with two residual sums.
     has_plain_layers: bool = False
 
 

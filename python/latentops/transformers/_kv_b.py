@@ -47,6 +47,7 @@ class KvB(NamedTuple):
         return both[..., : self.nope], both[..., self.nope :]
 
     def last_value_rows(self) -> torch.Tensor:
+        """Return each head's last row, [H, Dv]. Multiplying it by 1 reads it from any format."""
         values = halves_of(self.weight)[1]
         rows = values.shape[-2] // (self.heads if len(values.shape) == 2 else 1)
         ones = torch.ones(self.heads, 1, dtype=torch.float32, device="cpu")
@@ -78,8 +79,10 @@ def weight_of(module: Any, width: int, dtype: torch.dtype) -> Any:
     if known is None or not torch.equal(known.response, response):
         weight = module(torch.eye(width, dtype=dtype, device="cpu")[None])[0].T.contiguous()
         error = (lo.linear(probe.float(), weight) - response).norm() / response.float().norm()
-        if error > _MOST_NONLINEARITY:
-            got = f"a {type(module).__name__} that is {error:.0%} from one"
+        has_bias = bool(module(torch.zeros_like(probe)).any())
+        if has_bias or error > _MOST_NONLINEARITY:
+            fault = "has a bias" if has_bias else f"is {error:.0%} from one"
+            got = f"a {type(module).__name__} that {fault}"
             refuse("kv_b_proj", "a linear map, with no bias or dropout", got, TypeError)
         known = _measured[module] = _Measured(response, weight)
     return known.weight

@@ -97,8 +97,8 @@ def are_plain_experts(module: Any) -> bool:
     )
 
 
-def mlp_weights(mlp: Any) -> dict[str, Any] | None:
-    """Return an MLP's keywords for `gated_mlp`, if its gate and up were packed as one."""
+def mlp_weights(mlp: Any) -> Any:
+    """Return an MLP's keywords for `gated_mlp`, if its gate and up were packed as one, or None."""
     if not is_gated_mlp(mlp):
         return None
     parts = mlp.gate_proj, mlp.up_proj, mlp.down_proj
@@ -170,7 +170,7 @@ class FastExperts(Mixin):
     ) -> Any:
         weights = self.gate_up_proj, self.down_proj
         is_packed = all(isinstance(each, PackedTensor) for each in weights)
-        if not (is_packed or _can_read(hidden_states, *weights)):
+        if not (_is_silu(self.act_fn) and (is_packed or _can_read(hidden_states, *weights))):
             return super().forward(hidden_states, top_k_index, top_k_weights)
         return self._moe(hidden_states, top_k_index, top_k_weights)
 
@@ -220,7 +220,7 @@ def mix_in(model: nn.Module) -> None:
         return
     for module in model.modules():
         if not isinstance(module, Mixin) and (mixin := _mixin_for(module)):
-            module.__class__ = _mixed(module.__class__, mixin)
+            module.__class__ = _mixed(stock_class(module), mixin)
 
 
 def mix_out(model: nn.Module) -> None:

@@ -86,14 +86,14 @@ def check_packable(caller: str, model: nn.Module, weights: str) -> None:
         if isinstance(tensor, PackedTensor):
             if tensor.packed.format == weights or tensor.shape[-1] % BLOCK_COLUMNS:
                 continue
-            got = f"one that is packed as {tensor.packed.format}; give `weights` to load instead"
+            got = f"one already packed as {tensor.packed.format}; give `weights` to load"
         elif type(tensor) is not nn.Parameter:
             got = f"a {type(tensor).__name__}"
         elif tensor.is_cpu and tensor.dtype in FLOAT_FORMATS:
             continue
         else:
             got = f"{tensor.dtype} on {tensor.device}"
-        expected = "a weight on the CPU, in fp32, bf16 or fp16"
+        expected = "a plain weight on the CPU, in fp32, bf16 or fp16"
         raise TypeError(f"[{caller}] {slot.name}: expected {expected}, got {got}")
 
 

@@ -38,7 +38,7 @@ class Recorder:
 
     def __call__(self, op: str, **arguments: Any) -> list[Value]:
         """Add a call, with the schema's names. A weight stands for its four arguments."""
-        operands = {}
+        operands: dict[str, Any] = {}
         for name, value in arguments.items():
             if isinstance(value, PackedWeight) or getattr(value, "ndim", 0) > 1:
                 data, *options = operands_of(op, name, value, torch.empty(0))

@@ -1,8 +1,8 @@
 """Runs all the layers of a decode step as one native call.
 
 Each product empties the CPU's caches, so the Python between two of them runs several times as
-slowly as it otherwise would. A replay has none. It describes the layers once, as a graph of our
-operators, and checks at each call that no module has changed. Its values are all fp32.
+slowly as it otherwise would. A replay runs no Python between products. It records the layers once,
+as a graph of our operators, and checks at each call that no module has changed.
 """
 
 import inspect
@@ -15,115 +15,27 @@ import torch
 from torch import nn
 
 from latentops._cache import LatentCache
-from latentops._layer import query_type
 from latentops._pages import PagedBatch
 from latentops.graph._containers import Watch
 from latentops.transformers._attention import angles_of
 from latentops.transformers._cache import PagedCache, Storage
 from latentops.transformers._modules import (
-    are_plain_experts,
-    has_hooks,
     has_own_hooks,
     is_bare_norm,
-    mlp_weights,
-    native_weight,
 )
-from latentops.transformers._recording import Recorder, Recording, Value
+from latentops.transformers._plain_layers import is_replayable, record_layers, table_of
+from latentops.transformers._recording import Recorder, Recording
 from latentops.transformers._step import Step
 
-# With more, the layers' Python is a small part of the step.
+# In a call with more tokens, the layers' Python is a small part of the time.
 _MOST_TOKENS = 64
-_MOST_RECORDINGS = 8
+_MOST_RECORDINGS = 16
 _ANGLES_AHEAD = 256
 
 _INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache"}
 _INPUTS |= {"cache", "past_key_values"}
 _ONE_QUERY = np.ones(1, np.int64)
 _TABLES = "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
-
-
-def _routing(router: Any) -> dict[str, Any] | None:
-    """Return a router's keywords for `route`. V2's has no bias, and never normalises."""
-    options = {"top_k": router.top_k, "scale": float(router.routed_scaling_factor)}
-    groups = {"groups": router.num_group, "top_groups": router.topk_group}
-    if (method := getattr(router, "topk_method", None)) is None:
-        options |= {"bias": router.e_score_correction_bias, "scoring": "sigmoid"}
-        return options | groups | {"normalize": bool(router.norm_topk_prob)}
-    limited = options | groups | {"group_score": "max"}
-    return {"greedy": options, "group_limited_greedy": limited}.get(method)
-
-
-def _is_replayable(layer: Any, prefix: str) -> bool:
-    mlp = layer.mlp
-    if not (
-        type(layer).__name__ == f"{prefix}DecoderLayer"
-        and is_bare_norm(layer.input_layernorm)
-        and is_bare_norm(layer.post_attention_layernorm)
-        and layer.self_attn.fused_operands() is not None
-    ):
-        return False
-    if type(mlp).__name__.lower() != f"{prefix}MoE".lower():
-        return mlp_weights(mlp) is not None
-    experts = mlp.experts
-    return (
-        type(mlp.gate).__name__ == f"{prefix}TopkRouter"
-        and are_plain_experts(experts)
-        and mlp_weights(mlp.shared_experts) is not None
-        and _routing(mlp.gate) is not None
-        and all(
-            native_weight(each) is not None for each in (mlp.gate.weight, *experts.parameters())
-        )
-    )
-
-
-def _table_of(decoder: Any) -> Any:
-    embeddings = decoder.embed_tokens
-    if type(embeddings) is not nn.Embedding or has_hooks(embeddings) or embeddings.max_norm:
-        return None
-    return native_weight(embeddings.weight)
-
-
-def _record_layers(
-    decoder: Any, record: Recorder, inputs: dict[str, Value], caches: list[LatentCache]
-) -> Value:
-    def norm_of(module: Any) -> dict[str, Any]:
-        return {"gamma": module.weight, "epsilon": module.variance_epsilon}
-
-    def add_and_normalise(x: Value, residual: Value, module: Any) -> list[Value]:
-        return record("add_rms_norm", x=x, residual=residual, **norm_of(module))
-
-    layers = decoder.layers[: decoder.config.num_hidden_layers]
-    next_norms = [layer.input_layernorm for layer in layers[1:]] + [decoder.norm]
-    writing = {name: inputs[name] for name in ("cos", "sin", "slots")}
-    sequences = {name: inputs[name] for name in ("block_table", "seq_lens", "query_lens")}
-    if "ids" in inputs:
-        (residual,) = record("embedding", ids=inputs["ids"], weight=_table_of(decoder))
-    else:
-        residual = inputs["x"]
-    (x,) = record("rms_norm", x=residual, **norm_of(layers[0].input_layernorm))
-    for layer, next_norm in zip(layers, next_norms, strict=True):
-        attention, mlp = layer.self_attn, layer.mlp
-        prolog, epilog = attention.fused_operands()
-        cache = caches[attention.layer_idx]
-        stored = record.cache(attention.layer_idx, cache)
-        prolog |= {"is_split": len(prolog["kv_b"].shape) == 3, "dtype": query_type(cache, "fp32")}
-        q_latent, q_rope = record("mla_prolog", x=x, **writing, **stored, **prolog)
-        queries = {"q_latent": q_latent, "q_rope": q_rope, "scale": attention.scaling}
-        x, _ = record("mla_attention", **queries, **stored, **sequences)
-        (x,) = record("mla_epilog", x=x, **epilog)
-        x, residual = add_and_normalise(x, residual, layer.post_attention_layernorm)
-
-        if hasattr(mlp, "experts"):
-            (logits,) = record("linear", x=x, weight=mlp.gate.weight)
-            ids, factors = record("route", logits=logits, **_routing(mlp.gate) or {})
-            gate_up, down = map(native_weight, (mlp.experts.gate_up_proj, mlp.experts.down_proj))
-            chosen = {"expert_ids": ids, "expert_weights": factors}
-            (routed,) = record("moe", x=x, gate_up=gate_up, down=down, **chosen)
-            _, residual = add_and_normalise(routed, residual, next_norm)  # for its sum alone
-            mlp = mlp.shared_experts
-        (x,) = record("gated_mlp", x=x, **mlp_weights(mlp) or {})
-        x, residual = add_and_normalise(x, residual, next_norm)
-    return x
 
 
 def _is_one_index(ids: Any) -> TypeGuard[torch.Tensor]:
@@ -136,7 +48,7 @@ def _hides_nothing(mask: Any, pages: PagedBatch) -> bool:
 
 
 class Replay:
-    """For a decoder as it is now. If that has parts that it cannot stand for, it suits no call."""
+    """Stands in for a decoder's forward, until `is_current` finds that the decoder has changed."""
 
     def __init__(self, decoder: Any, storage: Storage, cache_name: str) -> None:
         self._decoder, self.storage, self._cache_name = weakref.ref(decoder), storage, cache_name
@@ -166,9 +78,9 @@ class Replay:
             and not config.output_attentions
             and getattr(config, "is_causal", True)
             and is_bare_norm(decoder.norm)
-            and all(_is_replayable(layer, prefix) for layer in decoder.layers)
+            and all(is_replayable(layer, prefix) for layer in decoder.layers)
         )
-        self._has_table, self._dtype = _table_of(decoder) is not None, decoder.norm.weight.dtype
+        self._has_table, self._dtype = table_of(decoder) is not None, decoder.norm.weight.dtype
         self._parameters = list(decoder.parameters())
         self._output = inspect.signature(type(decoder).forward).return_annotation
         self._no_outputs = dict.fromkeys(self._output.__dataclass_fields__)
@@ -176,22 +88,26 @@ class Replay:
         rope_type = decoder.rotary_emb.rope_type
         self._has_fixed_angles = "dynamic" not in rope_type and rope_type != "longrope"
         self._angles: dict[int, tuple[Any, Any]] = {}
+        # The rotation's frequencies, and their bytes when those angles were computed.
+        self._frequencies = decoder.rotary_emb.inv_freq.detach().view(torch.uint8).numpy()
+        self._known_frequencies = b""
 
     def is_current(self) -> bool:
         return self._watch.are_same()
 
-    def suits(self, call: dict[str, Any]) -> bool:
+    def allows_options(self, call: dict[str, Any]) -> bool:
         if not self._is_possible or torch.is_autocast_enabled("cpu"):
             return False
         for name in call.keys() - _INPUTS:
-            if call[name] is not None and call[name] is not (name == "return_dict"):
+            harmless = name == "return_dict"  # Every other option must be off.
+            if call[name] is not None and call[name] is not harmless:
                 return False
         if not torch.is_grad_enabled():
             return True
         tensors = [call.get("inputs_embeds"), *self._parameters]
         return not any(getattr(each, "requires_grad", False) for each in tensors)
 
-    def takes(self, step: Step) -> bool:
+    def allows_tokens(self, step: Step) -> bool:
         span = step.only_span
         return span is not None and span.causal and span.queries.stop <= _MOST_TOKENS
 
@@ -226,7 +142,7 @@ class Replay:
         if (slot := pages.append_to_last_page()) is None:
             return None
         try:
-            cos, sin = self._angles_at(past if positions is None else positions.item())
+            cos, sin = self._angles_at(past if positions is None else int(positions))
             inputs = {
                 "ids": np.array([ids.item()]),
                 "cos": cos,
@@ -258,11 +174,11 @@ class Replay:
         buffers = [each.fields.latent for each in caches]
         key = "ids" in inputs, shape, wide.shape, buffers[0].shape, buffers[0].dtype
         if (recording := self._recordings.get(key)) is None:
-            if len(self._recordings) >= _MOST_RECORDINGS:
-                self._recordings.clear()
+            if len(self._recordings) >= _MOST_RECORDINGS:  # The oldest goes.
+                self._recordings = dict(list(self._recordings.items())[1:])
             record = Recorder()
             values = {name: record.input(name, tensor) for name, tensor in inputs.items()}
-            recording = record.finish(_record_layers(self._module, record, values, caches))
+            recording = record.finish(record_layers(self._module, record, values, caches))
             self._recordings[key] = recording
         hidden = recording(inputs | dict(enumerate(buffers))).view(*shape, -1)
         hidden = hidden if self._dtype is torch.float32 else hidden.to(self._dtype)
@@ -279,6 +195,8 @@ class Replay:
 
     def _angles_at(self, position: int) -> tuple[Any, Any]:
         """The next call most likely brings the next position, so look ahead."""
+        if (frequencies := self._frequencies.tobytes()) != self._known_frequencies:
+            self._angles, self._known_frequencies = {}, frequencies
         if (angles := self._angles.get(position)) is None:
             count = _ANGLES_AHEAD if self._has_fixed_angles else 1
             positions = torch.arange(position, position + count, device="cpu")

@@ -25,6 +25,8 @@ def attend(
     **kwargs: Any,
 ) -> Any:
     """Computes what "sdpa" does, and leaves to it the calls that we have no kernel for."""
+    if kwargs.get("s_aux") is not None:
+        raise ValueError(f'[{NAME}] s_aux: expected no attention sinks; this model needs "eager"')
     tensors = query, key, value
     mask_types = torch.bool, torch.float32, query.dtype
     if (
@@ -34,8 +36,10 @@ def attend(
         or (attention_mask is not None and attention_mask.dtype not in mask_types)
         or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
     ):
-        options = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
-        return sdpa_attention_forward(module, *tensors, attention_mask, **options, **kwargs)
+        options: Any = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
+        return sdpa_attention_forward(
+            module, query, key, value, attention_mask, **options, **kwargs
+        )
 
     q, k, v = (each.transpose(1, 2) for each in tensors)
     queries = q.shape[1]

@@ -1,4 +1,4 @@
-"""A tensor that is read a run of rows at a time, and the packed weight that several such make."""
+"""A tensor that is read a chunk of rows at a time, and the packed weight that several such make."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,10 +12,13 @@ from latentops import _native
 from latentops._packed import PANEL_ROWS, PackedWeight, Source, assemble
 from latentops.transformers._cache import FLOAT_FORMATS
 
-# A run has at most this many values, or else one block of fp8's rows.
-_RUN_VALUES = 1 << 23
-_RUN_STEP = 128
+# A chunk has about this many values. Its rows are a multiple of the 128 that share an fp8 scale.
+_CHUNK_VALUES = 1 << 23
+_CHUNK_STEP = 128
 BLOCK_COLUMNS = 32
+
+# As GGUF and safetensors both spell them.
+FLOATS_IN_FILES = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
 
 _FLOAT_BITS = {"fp32": 32.0, "fp16": 16.0, "bf16": 16.0}
 _BITS = {name: 8 * size / values for name, (values, size) in _native.GGUF_BLOCKS.items()}
@@ -62,12 +65,12 @@ class Matrix(NamedTuple):
     def rows(self) -> int:
         return (1, *self.stored.shape)[-2]
 
-    def runs(self) -> Iterator[slice]:
-        step = max(1, _RUN_VALUES // max(1, self.stored.shape[-1]) // _RUN_STEP) * _RUN_STEP
+    def chunks(self) -> Iterator[slice]:
+        step = max(1, _CHUNK_VALUES // max(1, self.stored.shape[-1]) // _CHUNK_STEP) * _CHUNK_STEP
         return (slice(row, min(row + step, self.rows)) for row in range(0, self.rows, step))
 
     def floats(self) -> Iterator[torch.Tensor]:
-        return (self.stored.floats(self.number, rows) for rows in self.runs())
+        return (self.stored.floats(self.number, rows) for rows in self.chunks())
 
 
 @dataclass
@@ -97,6 +100,13 @@ class Weight:
             return own.pop()
         return "q8_0" if has_blocks else "fp32"
 
+    def why_changed(self) -> str:
+        """Why `format_for(None)` is not the published format."""
+        own = sorted(self.own_formats)
+        if len(own) > 1:
+            return f"a gate and an up in {' and '.join(own)}"
+        return f"no kernel for {own[0]}" if self._is_aligned else "rows that fill no whole panels"
+
     def bytes_in(self, format: str) -> int:
         return int(math.prod(self.shape) * _BITS[format] / 8)
 
@@ -106,8 +116,8 @@ class Weight:
     def unpacked(self, dtype: torch.dtype) -> torch.Tensor:
         tensor = torch.empty(self.shape, dtype=dtype, device="cpu")
         rows = tensor.view(math.prod(self.shape[:-1]), (1, *self.shape)[-1])
-        for run in (run for part in self.parts for run in part.floats()):
-            rows[: len(run)], rows = run, rows[len(run) :]
+        for chunk in (chunk for part in self.parts for chunk in part.floats()):
+            rows[: len(chunk)], rows = chunk, rows[len(chunk) :]
         return tensor
 
     def _sources(self, format: str) -> Iterator[Source]:
@@ -116,9 +126,9 @@ class Weight:
             return
         for part in self.parts:
             if part.stored.format == format:
-                yield from (part.stored.source(part.number, rows) for rows in part.runs())
+                yield from (part.stored.source(part.number, rows) for rows in part.chunks())
             else:
-                yield from (Source.of_floats(run, format) for run in part.floats())
+                yield from (Source.of_floats(chunk, format) for chunk in part.floats())
 
     def _whole_matrices(self) -> Iterator[torch.Tensor]:
         count = len(self.parts) // math.prod(self.shape[:-2])

@@ -3,7 +3,7 @@
 Pickles name `as_parameter` and `SplitKvB`; see docs/compatibility.md.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -81,6 +81,22 @@ class PackedTensor(torch.Tensor):
             return out if bias is None else out + bias
         return lo.linear(x, self.packed, bias)
 
+    def refuse_write(self, how: object) -> NoReturn:
+        # Not a TypeError, which `+=` would take as a reason to try `+`.
+        raise RuntimeError(
+            f"[PackedTensor] {how}: expected a float weight, got one that is packed as"
+            f" {self.packed.format}, and cannot change. Do this before packing."
+        )
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        self.refuse_write("[...] =")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `Module.to` sets it to the same bytes, with another type.
+        if name == "data" and not _are_same(self, value):
+            self.refuse_write(".data =")
+        super().__setattr__(name, value)
+
     def unpacked(self) -> torch.Tensor:
         return torch.as_tensor(self.packed.unpack()).to(self.dtype)
 
@@ -88,20 +104,22 @@ class PackedTensor(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            weight = args[1] if len(args) > 1 else None
+            weight: Any = args[1] if len(args) > 1 else None
             if func is functional.linear and isinstance(weight, cls):
                 return weight.linear(args[0], args[2] if len(args) > 2 else kwargs.get("bias"))
-            if func is functional.embedding and isinstance(weight, cls):
-                if kwargs.get("max_norm") is None and isinstance(weight.packed, PackedWeight):
-                    ids, dtype = args[0], FLOAT_FORMATS[weight.dtype]
-                    rows = lo.embedding(ids.reshape(-1), weight.packed, dtype=dtype)
-                    return rows.view(*ids.shape, weight.shape[1])
+            is_table = isinstance(weight, cls) and isinstance(weight.packed, PackedWeight)
+            if func is functional.embedding and is_table and kwargs.get("max_norm") is None:
+                ids, dtype = args[0], FLOAT_FORMATS[weight.dtype]
+                rows = lo.embedding(ids.reshape(-1), weight.packed, dtype=dtype)
+                return rows.view(*ids.shape, weight.shape[1])
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
-        if func in (_aten.detach.default, _aten.alias.default, _aten.clone.default):
+        if func in (_aten.detach.default, _aten.alias.default):
             return cls(args[0].whole, args[0].dtype, args[0].rows)
         if (
             func is _aten._to_copy.default
@@ -110,17 +128,16 @@ class PackedTensor(torch.Tensor):
             dtype = kwargs.get("dtype") or args[0].dtype
             if dtype in FLOAT_FORMATS:
                 return cls(args[0].whole, dtype, args[0].rows)
+        if func is _aten.set_.source_Tensor and _are_same(*args):  # as `parametrize` does
+            return args[0]
         for position, argument in enumerate(func._schema.arguments):
             value = args[position] if position < len(args) else kwargs.get(argument.name)
             if isinstance(value, cls) and argument.alias_info and argument.alias_info.is_write:
-                raise TypeError(
-                    f"[PackedTensor] {func}: expected a float weight, got one that is packed as"
-                    f" {value.packed.format}, and cannot change. Do this before packing."
-                )
+                value.refuse_write(func)
         args, kwargs = tree_map_only(cls, cls.unpacked, (args, kwargs))
         return func(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedTensor({list(self.shape)}, {self.packed.format}, dtype={self.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -128,6 +145,11 @@ class PackedTensor(torch.Tensor):
 
     def __deepcopy__(self, memo: Any) -> Any:
         return as_parameter(self.whole, self.dtype, self.rows)
+
+
+def _are_same(a: Any, b: Any) -> bool:
+    are_packed = isinstance(a, PackedTensor) and isinstance(b, PackedTensor)
+    return are_packed and a.whole is b.whole and a.rows == b.rows
 
 
 def as_parameter(whole: Any, dtype: torch.dtype, rows: tuple[int, int] | None = None) -> Any:

@@ -97,6 +97,7 @@ void prolog_stages(const MlaPrologArgs& args, Stages& stage) {
   const Tensor q(project(source, args.q_b, args.dtype).data, args.dtype,
                  {tokens, args.heads, width});
 
+  // A whole kv_b is summed over its rows, across its blocks, so x cannot be rounded for it.
   stage(HeadLinearArgs{.x = q.slice(2, 0, unrotated),
                        .weight = args.kv_b,
                        .rows = args.is_split ? args.kv_b.rows : unrotated,

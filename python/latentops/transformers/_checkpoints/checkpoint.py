@@ -35,11 +35,16 @@ class Checkpoint(ABC):
     def experts(self, module: str, projection: str, shape: tuple[int, ...]) -> Weight:
         """Return every expert's "gate", "up" or "down", where `find` has no one tensor for them."""
 
+    def finish(self, model: Any) -> None:
+        model.generation_config = self.generation_config
+        model.name_or_path = model.config.name_or_path = str(self.path)
+
     def halves(self, name: str, shape: tuple[int, ...]) -> tuple[Weight, Weight] | None:
         """Return the keys' and the values' part of a kv_b_proj that is stored in two."""
         return None
 
-    def check_nothing_is_left(self) -> None:  # noqa: B027
+    @abstractmethod
+    def check_nothing_is_left(self) -> None:
         """Called once every parameter has been asked for."""
 
     def spelling(self, name: str) -> str:

@@ -102,44 +102,43 @@ class Plan:
             return Item([slot], [weight], [])
         format = weight.format_for(None)
         for item in self.items:  # A tied output layer in the same format has the bytes already.
-            if item.slots[0].tensor is slot.tensor and item.formats == [format]:
+            is_tied = item.weights[0].parts[0].stored.name == weight.parts[0].stored.name
+            if is_tied and item.formats == [format]:
                 self._shared[slot.name] = item.slots[0]
                 return Item([slot], [], [format])
         return Item(
             [slot], [weight], [] if format == FLOAT_FORMATS[slot.tensor.dtype] else [format]
         )
 
-    def check_memory(self) -> None:
-        needed, free = sum(item.nbytes for item in self.items + self._kept), _available_bytes()
-        if needed > free:
-            expected = f"a model that fits in the {free / 1e9:,.1f} GB of memory that is available"
-            got = f"one of {needed / 1e9:,.1f} GB"
-            refuse(self._checkpoint.path, expected, got, MemoryError)
+    @property
+    def nbytes(self) -> int:
+        return sum(item.nbytes for item in self.items + self._kept)
 
     def warn_of_changes(self) -> None:
-        before, after, formats, left = 0, 0, Counter[str](), []
-        for item in self.items + self._kept:
-            for weight, format in zip(item.weights, item.formats, strict=False):
-                if self._wanted not in (None, format) and item in self.items:
-                    left.append(item.slots[0].name)
-                elif format != self._wanted and weight.own_formats != {format} != {"fp32"}:
-                    before += sum(each.nbytes for each in {part.stored for part in weight.parts})
-                    after += weight.bytes_in(format)
-                    formats.update(["+".join(sorted(weight.own_formats))])
-        warn_of_floats(left, self._wanted)
-        if formats:
-            counts = ", ".join(f"{count} in {name}" for name, count in formats.items())
-            warnings.warn(
-                f"Some weights have no kernel ({counts}), and are repacked as q8_0. They take"
-                f" {after / 1e6:,.1f} MB in place of {before / 1e6:,.1f}, and are that much slower.",
-                stacklevel=4,
-            )
+        wanted = self._wanted
+        missed = [item for item in self.items if wanted and set(item.formats) != {wanted}]
+        warn_of_floats([item.slots[0].name for item in missed], wanted)
+        changed = [
+            weight
+            for item in self._kept + ([] if wanted else self.items)
+            for weight, format in zip(item.weights, item.formats, strict=False)
+            if format == "q8_0" and weight.own_formats != {format}
+        ]
+        if not changed:
+            return
+        before = sum(each.nbytes for each in {part.stored for w in changed for part in w.parts})
+        after = sum(weight.bytes_in("q8_0") for weight in changed)
+        reasons = Counter(weight.why_changed() for weight in changed)
+        counts = "; ".join(f"{count} with {reason}" for reason, count in reasons.items())
+        warnings.warn(
+            f"Some weights are repacked as q8_0 ({counts}). They take {after / 1e6:,.1f} MB in"
+            f" place of {before / 1e6:,.1f}, and a decode step has that much more to read.",
+            stacklevel=5,
+        )
 
     def run(self) -> None:
-        items = self.items + self._kept
-        total = sum(item.nbytes for item in items)
-        with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True) as bar:
-            for item in items:
+        with tqdm(total=self.nbytes, desc="Loading weights", unit="B", unit_scale=True) as bar:
+            for item in self.items + self._kept:
                 size = item.nbytes
                 self._read(item)
                 bar.update(size)
@@ -158,8 +157,15 @@ class Plan:
         return setattr(slot.module, slot.attribute, value)
 
 
+def check_memory(path: Path, needed: int) -> None:
+    if needed > (free := _available_bytes()):
+        expected = f"a model that fits in the {free / 1e9:,.1f} GB of memory that is available"
+        refuse(path, expected, f"one of {needed / 1e9:,.1f} GB", MemoryError)
+
+
 def _available_bytes() -> int:
-    """What the system can give without swapping, within any limit of a container."""
-    sizes = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+    """What the system can give without swapping, or a container's whole limit if that is less."""
+    import psutil  # Only here, as `patch` works without it.
+
     limits = (each.read_text().strip() for each in Path("/sys/fs/cgroup").glob("memory.max"))
-    return min([1024 * int(size) for size in sizes] + [int(n) for n in limits if n.isdigit()])
+    return min([int(psutil.virtual_memory().available), *(int(n) for n in limits if n.isdigit())])

@@ -47,11 +47,19 @@ class GgufCheckpoint(Checkpoint):
         self.path, self._tensors, self._left = path, tensors, set(tensors)
         self.config = config_of(path, metadata, tensors)
         ends = end_tokens(metadata)
-        self.generation_config = transformers.GenerationConfig(
+        settings: Any = transformers.GenerationConfig
+        self.generation_config = settings(
             bos_token_id=self.config.bos_token_id,
             eos_token_id=ends or None,
             pad_token_id=metadata.get("tokenizer.ggml.padding_token_id", (*ends, None)[0]),
         )
+
+    def finish(self, model: Any) -> None:
+        """The file has one epsilon for all norms. transformers gives the low-rank ones its own."""
+        super().finish(model)
+        for module in model.modules():
+            if hasattr(module, "variance_epsilon"):
+                module.variance_epsilon = self.config.rms_norm_eps
 
     def spelling(self, name: str) -> str:
         if (match := _IN_LAYER.fullmatch(name)) is None:

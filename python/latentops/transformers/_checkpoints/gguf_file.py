@@ -11,10 +11,9 @@ import torch
 
 from latentops._packed import Source
 from latentops.transformers._checkpoints.checkpoint import refuse
-from latentops.transformers._stored import Stored
+from latentops.transformers._stored import FLOATS_IN_FILES, Stored
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_FLOAT_FORMATS = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
@@ -50,7 +49,7 @@ class GgufTensor(Stored):
     def __init__(self, path: Path, tensor: gguf.ReaderTensor) -> None:
         self.name, self.shape = tensor.name, tuple(reversed(tensor.shape.tolist()))
         self.nbytes, self._type = tensor.n_bytes, tensor.tensor_type
-        self.format = _FLOAT_FORMATS.get(self._type.name, self._type.name.lower())
+        self.format = FLOATS_IN_FILES.get(self._type.name, self._type.name.lower())
         self._path, self._offset = path, tensor.data_offset
 
     def _bytes(self, matrix: int, rows: slice) -> torch.Tensor:

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 
 from latentops.transformers._checkpoints.checkpoint import refuse
 
-_CONTROL, _USER_DEFINED = 3, 4  # as token_type numbers them
+CONTROL, USER_DEFINED = 3, 4  # as token_type numbers them
 # Tokens that end a turn, though a file need not say so.
 _TURN_ENDS = "<|im_end|>", "<|user|>", "<|observation|>", "<|endoftext|>"
 
@@ -54,7 +54,7 @@ _PATTERNS = {
     "glm5": [_WORDS],
 }
 # With these, a word that is in the vocabulary is one token, whatever the merges would make of it.
-_WHOLE_WORDS = "glm4", "glm5"
+_WHOLE_WORDS = "glm4", "glm5", "kimi-k2"
 
 
 def is_known(metadata: Mapping[str, Any]) -> bool:
@@ -89,9 +89,9 @@ def tokenizer_of(path: Path, metadata: Mapping[str, Any]) -> Any:
     )
     core.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kind == _CONTROL)
+            AddedToken(token, normalized=False, special=kind == CONTROL)
             for token, kind in zip(tokens, get("token_type", ()), strict=False)
-            if kind in (_CONTROL, _USER_DEFINED)
+            if kind in (CONTROL, USER_DEFINED)
         ]
     )
     names = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}

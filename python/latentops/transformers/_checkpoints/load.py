@@ -1,5 +1,6 @@
 """load and load_tokenizer. The modules for GGUF are imported late, as they need its package."""
 
+import math
 import os
 import warnings
 from pathlib import Path
@@ -12,10 +13,16 @@ from latentops._cache import Format
 from latentops.transformers import _sdpa
 from latentops.transformers._cache import FLOAT_FORMATS
 from latentops.transformers._checkpoints.checkpoint import Checkpoint, MissingTensorError, refuse
-from latentops.transformers._checkpoints.fill import Plan, empty_model
+from latentops.transformers._checkpoints.fill import Plan, check_memory, empty_model
 from latentops.transformers._checkpoints.gguf_config import ARCHITECTURE
+from latentops.transformers._checkpoints.gguf_tokenizer import is_known, tokenizer_of
+from latentops.transformers._checkpoints.kimi_tokenizer import kimi_tokenizer
 from latentops.transformers._checkpoints.locate import locate
-from latentops.transformers._checkpoints.safetensors_checkpoint import SafetensorsCheckpoint
+from latentops.transformers._checkpoints.safetensors_checkpoint import (
+    SafetensorsCheckpoint,
+    read_config,
+)
+from latentops.transformers._checkpoints.stock import stock_model
 from latentops.transformers._families import FAMILIES
 from latentops.transformers._packing import check_format, pack_in_place
 from latentops.transformers._patch import checked_format, patch
@@ -38,12 +45,13 @@ def load(
     Args:
         name_or_path: A .gguf file or any of its shards, a folder of safetensors, or on the hub
             "owner/repository" or "owner/repository/file.gguf".
-        weights: "q4_0", "q8_0", "bf16", "fp16" or "fp32". None keeps each tensor's published format.
+        weights: "q4_0", "q8_0", "bf16", "fp16" or "fp32". None keeps the published formats.
         cache_format: As for `patch`. By default "bf16" for a GGUF file, or else the model's type.
         dtype: Of the activations. By default fp32 for a GGUF file, or else the checkpoint's.
     """
     if weights is not None:
         check_format("load", weights)
+    dtype = None if dtype == "auto" else dtype
     dtype = _TYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype in FLOAT_FORMATS):
         refuse("dtype", "torch.float32, torch.bfloat16 or torch.float16", repr(dtype))
@@ -59,15 +67,11 @@ def _load_gguf(path: Path, weights: str | None, cache_format: Any, dtype: torch.
     from latentops.transformers._checkpoints.gguf_file import read_gguf
 
     metadata, tensors = read_gguf(path)
-    if (architecture := metadata.get("general.architecture")) == ARCHITECTURE:
+    if metadata.get("general.architecture") == ARCHITECTURE:
         checkpoint = GgufCheckpoint(path, metadata, tensors)
         return _filled(checkpoint, weights, cache_format or "bf16", dtype)
     _refuse_cache_format(cache_format)
-    try:
-        model = _stock_model(path.parent, gguf_file=path.name, dtype=dtype)
-    except ValueError as error:
-        expected = f"the architecture {ARCHITECTURE}, or one that transformers reads"
-        refuse(path, expected, f"{architecture!r} ({error})")
+    model = stock_model(path, sum(math.prod(each.shape) for each in tensors.values()), dtype)
     if weights is None and any(each.format not in _TYPES for each in tensors.values()):
         warnings.warn(f"transformers decoded {path.name}; it is repacked as q8_0", stacklevel=3)
         weights = "q8_0"
@@ -79,6 +83,9 @@ def _load_folder(path: Path, weights: str | None, cache_format: Any, dtype: Any)
     own = checkpoint.config.dtype
     dtype = dtype or (own if own in FLOAT_FORMATS else torch.float32)
     if checkpoint.config.model_type not in FAMILIES:
+        if type(checkpoint.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            got = f"{checkpoint.config.model_type}; load it with transformers, and call quantize"
+            refuse(path, "a causal language model", got)
         _refuse_cache_format(cache_format)
     try:
         return _filled(checkpoint, weights, cache_format, dtype)
@@ -86,20 +93,12 @@ def _load_folder(path: Path, weights: str | None, cache_format: Any, dtype: Any)
         if checkpoint.config.model_type in FAMILIES or checkpoint.is_quantised:
             raise
     # Only transformers knows what this architecture's tensors are called in its files.
-    return _without_mla(_stock_model(path, dtype=dtype), weights)
+    return _without_mla(stock_model(path, checkpoint.values, dtype), weights)
 
 
 def _refuse_cache_format(cache_format: object) -> None:
     if cache_format is not None:
         refuse("cache_format", "None for a model without MLA", repr(cache_format))
-
-
-def _stock_model(folder: Path, **options: Any) -> Any:
-    auto: Any = transformers.AutoModelForCausalLM
-    model, report = auto.from_pretrained(folder, output_loading_info=True, **options)
-    if missing := sorted(report["missing_keys"]):
-        refuse(folder, f"a tensor {missing[0]}", "none")
-    return model.requires_grad_(False)
 
 
 def _filled(checkpoint: Checkpoint, weights: str | None, cache_format: Any, dtype: Any) -> Any:
@@ -108,11 +107,10 @@ def _filled(checkpoint: Checkpoint, weights: str | None, cache_format: Any, dtyp
         checked_format(checkpoint.config, cache_format, 1, "load")
     model = empty_model(checkpoint.config, dtype)
     plan = Plan(model, checkpoint, weights)
-    plan.check_memory()
+    check_memory(checkpoint.path, plan.nbytes)
     plan.warn_of_changes()
     plan.run()
-    model.generation_config = checkpoint.generation_config
-    model.name_or_path = model.config.name_or_path = str(checkpoint.path)
+    checkpoint.finish(model)
     pack_in_place(model, weights)  # what is left: GPT-2's transposed layers
     return patch(model, cache_format) if has_mla else _sdpa.selected(model)
 
@@ -127,9 +125,14 @@ def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Any:
     path = locate(name_or_path, ["*.json", "*.jinja", "*.txt", "*.model"])
     auto: Any = transformers.AutoTokenizer
     if path.is_dir():
-        return auto.from_pretrained(path, trust_remote_code=False)
+        config, _ = read_config(path)
+        has_only_ranks = (path / "tiktoken.model").is_file() and not (
+            path / "tokenizer.json"
+        ).is_file()
+        if has_only_ranks and config.model_type in FAMILIES:
+            return kimi_tokenizer(path)
+        return auto.from_pretrained(path, config=config, trust_remote_code=False)
     from latentops.transformers._checkpoints.gguf_file import read_gguf
-    from latentops.transformers._checkpoints.gguf_tokenizer import is_known, tokenizer_of
 
     metadata, _ = read_gguf(path)
     if is_known(metadata) or metadata.get("general.architecture") == ARCHITECTURE:

@@ -19,8 +19,10 @@ def locate(name: str | os.PathLike[str], patterns: list[str]) -> Path:
     path = Path(name).expanduser()
     if path.is_dir() and not (path / "config.json").is_file():
         return _only_gguf(path)
+    if path.suffix == ".safetensors":
+        refuse(name, "the folder that has the model's config.json", "a single safetensors file")
     if path.exists():
-        return path.parent if path.suffix == ".safetensors" else path
+        return path
     match = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
     if (
         match is None

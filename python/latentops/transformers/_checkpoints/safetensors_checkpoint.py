@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,11 +15,12 @@ from safetensors import SafetensorError, safe_open
 from latentops._packed import Source, assemble
 from latentops.transformers._checkpoints.checkpoint import Checkpoint, refuse
 from latentops.transformers._families import FAMILIES
-from latentops.transformers._stored import BLOCK_COLUMNS, Stored, Weight
+from latentops.transformers._stored import BLOCK_COLUMNS, FLOATS_IN_FILES, Stored, Weight
 
 _ALIASES = {"kimi_k2": "deepseek_v3"}
-_FLOAT_FORMATS = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
 _FP8_BLOCK = 128
+_OTHER_TOWERS = re.compile("vision|visual|audio|projector")
+_NEVER_READ = re.compile(r"(inv_freq|weight_shape|input_scale|activation_scale)$|mtp")
 
 
 class _Entry(NamedTuple):
@@ -26,25 +29,24 @@ class _Entry(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
-    def read(self, matrix: int = 0, rows: slice = slice(None)) -> torch.Tensor:
+    def read(self, matrix: int = 0, rows: slice = slice(None)) -> Any:
         """The file is closed each time, or its mapped pages would count as our memory."""
         with safe_open(self.path, "pt") as file:
             if len(self.shape) < 2:
                 return torch.atleast_2d(file.get_tensor(self.name))
             if len(self.shape) > 3:  # a convolution's
                 return file.get_tensor(self.name).flatten(0, -3)[matrix, rows]
-            run: torch.Tensor = file.get_slice(self.name)[(matrix, rows)[3 - len(self.shape) :]]
-            return run
+            return file.get_slice(self.name)[(matrix, rows)[3 - len(self.shape) :]]
 
 
 class _Floats(Stored):
     def __init__(self, entry: _Entry) -> None:
         self.name, self.shape, self._entry = entry.name, entry.shape, entry
-        self.format = _FLOAT_FORMATS.get(entry.dtype, entry.dtype.lower())
+        self.format = FLOATS_IN_FILES.get(entry.dtype, entry.dtype.lower())
         self.nbytes = math.prod(self.shape) * (4 if self.format == "fp32" else 2)
 
     def floats(self, matrix: int, rows: slice) -> torch.Tensor:
-        return self._entry.read(matrix, rows)
+        return torch.as_tensor(self._entry.read(matrix, rows))
 
 
 class _Scaled(Stored):
@@ -139,6 +141,7 @@ def _check_quantisation(path: Path, scheme: Mapping[str, Any]) -> None:
             each.get("symmetric", True)
             and each.get("actorder") not in ("group", "dynamic", True)
             and (each.get("type"), each.get("num_bits")) in (("int", 4), ("float", 4), ("float", 8))
+            and (each.get("num_bits"), each.get("strategy")) != (8, "channel")
             and not str(scheme.get("format")).startswith("nvfp4")
             for each in groups
         )
@@ -149,25 +152,31 @@ def _check_quantisation(path: Path, scheme: Mapping[str, Any]) -> None:
         refuse(f"quantization_config in {path}", expected, f"{json.dumps(scheme):.300}")
 
 
+def read_config(folder: Path) -> tuple[Any, Mapping[str, Any] | None]:
+    """Return transformers' configuration, and apart from it the scheme of quantisation.
+
+    Of a multimodal model with MLA, it is that of the language model.
+    """
+    fields = read_json(folder / "config.json")
+    scheme = fields.pop("quantization_config", None)
+    text: Any = fields.get("text_config") or {}
+    if _ALIASES.get(kind := text.get("model_type"), kind) in FAMILIES:
+        scheme, fields = text.pop("quantization_config", scheme), text
+    kind = fields.pop("model_type", None)
+    if (kind := _ALIASES.get(kind, kind)) not in transformers.CONFIG_MAPPING:
+        refuse(folder / "config.json", "a model_type that transformers has", repr(kind))
+    for name in ("auto_map", "architectures"):  # They name code that came with the checkpoint.
+        fields.pop(name, None)
+    return transformers.CONFIG_MAPPING[kind].from_dict(fields), scheme
+
+
 class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, folder: Path) -> None:
-        self.path, config_path = folder, folder / "config.json"
-        fields = read_json(config_path)
-        scheme = fields.pop("quantization_config", None)
-        text = fields.get("text_config") or {}
-        # Of a multimodal model with MLA, we load the language model.
-        is_nested = _ALIASES.get(kind := text.get("model_type"), kind) in FAMILIES
-        if is_nested:
-            scheme, fields = text.pop("quantization_config", scheme), text
+        self.path = folder
+        self.config, scheme = read_config(folder)
         if scheme:
-            _check_quantisation(config_path, scheme)
+            _check_quantisation(folder / "config.json", scheme)
         self.is_quantised = bool(scheme)
-        kind = fields.pop("model_type", None)
-        if (kind := _ALIASES.get(kind, kind)) not in transformers.CONFIG_MAPPING:
-            refuse(config_path, "a model_type that transformers has", repr(kind))
-        for name in ("auto_map", "architectures"):  # They name code that came with the checkpoint.
-            fields.pop(name, None)
-        self.config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
         generation = folder / "generation_config.json"
         self.generation_config = (
             transformers.GenerationConfig.from_dict(read_json(generation))
@@ -175,13 +184,33 @@ class SafetensorsCheckpoint(Checkpoint):
             else transformers.GenerationConfig.from_model_config(self.config)
         )
         self._entries = _entries_of(folder)
-        if is_nested:
-            self._entries |= {
-                name.replace("language_model.", "", 1): each for name, each in self._entries.items()
+        self.values = sum(math.prod(each.shape) for each in self._entries.values())
+        if self.config.model_type in FAMILIES:
+            self._entries = {
+                name.replace("language_model.", "", 1): each
+                for name, each in self._entries.items()
+                if not _OTHER_TOWERS.search(name)
             }
+        self._left = set(self._entries)
+
+    def check_nothing_is_left(self) -> None:
+        """Warn, as transformers does. Layers past the last only draft tokens."""
+        layers = getattr(self.config, "num_hidden_layers", 0)
+        numbers = {name: re.search(r"layers\.(\d+)\.", name) for name in sorted(self._left)}
+        left = [name for name, n in numbers.items() if n is None or int(n[1]) < layers]
+        if left := [name for name in left if not _NEVER_READ.search(name)]:
+            warnings.warn(
+                f"{len(left)} tensors in {self.path}, such as {left[0]}, have no place in the model"
+                " that its config.json describes, and are left out",
+                stacklevel=6,
+            )
+
+    def _take(self, name: str) -> _Entry | None:
+        self._left.discard(name)
+        return self._entries.get(name)
 
     def find(self, name: str) -> Stored | None:
-        get = self._entries.get
+        get = self._take
         if (packed := get(f"{name}_packed")) and (scales := get(f"{name}_scale")):
             is_int4 = packed.dtype == "I32"
             return _Scaled(packed, scales, *(("int4_g32", 8) if is_int4 else ("mxfp4", 2)))
@@ -191,7 +220,7 @@ class SafetensorsCheckpoint(Checkpoint):
             if (scales := get(f"{name}_scale_inv") or get(f"{name}_scale")) is None:
                 refuse(self.path, f"a tensor {name}_scale_inv", "none")
             return _Scaled(entry, scales, "fp8_block", 1)
-        if entry.dtype not in _FLOAT_FORMATS and len(entry.shape) > 1 and self.is_quantised:
+        if entry.dtype not in FLOATS_IN_FILES and len(entry.shape) > 1 and self.is_quantised:
             refuse(f"{name} in {entry.path}", "floats or fp8", entry.dtype)
         return _Floats(entry)
 

@@ -25,8 +25,9 @@ LATENTOPS_INLINE const T* plain_row(const weights::PanelLayout& layout, const st
   return reinterpret_cast<const T*>(layout.plain.row(panel, row));
 }
 
-// For a few tokens. The sum runs along the lanes, so each result is a dot product. Each half of two
-// panels is one stream from memory, and the four streams share every load of x.
+// For a few tokens. The sum runs along the lanes, so each result is a dot product. Four rows are
+// read at once, and share every load of x: rows r and r + 8 of two panels. As r goes from 0 to 7,
+// each of the four reads on through memory without a break.
 template <class T, class Operand>
 struct PlainProduct {
   static constexpr int kStreams = 4;
@@ -89,7 +90,7 @@ struct PlainProduct {
   }
 
   static void multiply(const weights::StripJob& job) {
-    for (int panel = 0; panel < job.strip.count; panel += 2) {
+    for (int panel = 0; panel < job.strip.count; panel += 2) {  // A strip has an even count.
       Rows rows = rows_at(job, job.strip, panel, 0);
       for (int row = 0; row < kHalf; ++row) {
         const Rows ahead = row + 1 < kHalf      ? rows_at(job, job.strip, panel, row + 1)
