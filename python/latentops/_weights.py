@@ -9,7 +9,7 @@ from latentops._packed import PackedWeight
 
 
 class PlainWeight(Tensor, Protocol):
-    """A float tensor, which is read in place. For a few tokens that is as fast as a packed one."""
+    """A float tensor, which is read in place."""
 
     @property
     def shape(self) -> Any: ...

@@ -13,7 +13,7 @@ from weight_cases import EXACT_ERRORS, SOURCES, TYPES, error_of, random_weight, 
 @pytest.mark.parametrize(("weight_type", "x_type"), list(product(TYPES, TYPES)))
 def test_linear_reads_any_rows_in_place(isa, weight_type, x_type):
     random = np.random.default_rng(0)
-    for tokens in (1, 2, 3, 4, 7, 24, 25, 100):
+    for tokens in (1, 2, 3, 4, 7, 32, 33, 100):
         rows, columns = int(random.integers(20, 150)), int(random.integers(1, 700))
         memory = np.full((2 * rows, columns + 9), np.nan, TYPES[weight_type])
         weight = memory[::2, 3 : 3 + columns]

@@ -35,7 +35,7 @@ _ANGLES_AHEAD = 256
 _INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache"}
 _INPUTS |= {"cache", "past_key_values"}
 _ONE_QUERY = np.ones(1, np.int64)
-_TABLES = "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
+_HOOKS, _MEMBERS = ("_forward_hooks", "_forward_pre_hooks"), ("_modules", "_parameters", "_buffers")
 
 
 def _is_one_index(ids: Any) -> TypeGuard[torch.Tensor]:
@@ -53,7 +53,9 @@ class Replay:
     def __init__(self, decoder: Any, storage: Storage, cache_name: str) -> None:
         self._decoder, self.storage, self._cache_name = weakref.ref(decoder), storage, cache_name
         modules, prefix = list(decoder.modules()), type(decoder).__name__.removesuffix("Model")
-        tables = [vars(module)[name] for module in modules[1:] for name in _TABLES]
+        tables = [vars(module)[name] for module in modules[1:] for name in _HOOKS]
+        # A first member of a kind would be new to the module, whose forward would not use it.
+        tables += filter(None, (vars(module)[name] for module in modules[1:] for name in _MEMBERS))
         global_hooks = (
             nn.modules.module._global_forward_hooks,
             nn.modules.module._global_forward_pre_hooks,

@@ -16,7 +16,7 @@ constexpr int kMostStreamedTokens = 64;
 // The same against a matrix unit.
 constexpr int kMostStreamedBesideUnit = 4;
 // Plain weights' dot products load more for each multiplication.
-constexpr int kMostStreamedPlain = 24;
+constexpr int kMostStreamedPlain = 32;
 
 }  // namespace
 
