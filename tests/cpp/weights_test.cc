@@ -52,7 +52,8 @@ struct RandomWeight : PackedWeight {
   RandomWeight(WeightFormat name, int64_t experts, int64_t n, int64_t k, Random& random)
       : PackedWeight{{}, name, n, k} {
     if (name == WeightFormat::plain) {  // Its last row ends at a guard page.
-      memory = random_array(kFloats.at(random.between(0, 2)), {experts, n, k}, random, -0.1, 0.1);
+      const Array dense(kFloats.at(random.between(0, 2)), {experts, n, k});
+      memory = dense.fill([&](int64_t) { return random.real(-0.1, 0.1); });
       data = memory;
       return;
     }
