@@ -37,17 +37,25 @@ def random_ids(model: Any, count: int) -> torch.Tensor:
     return torch.randint(model.config.vocab_size, (1, count))
 
 
-def check(model: Any) -> None:
+def distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    """The median over tokens, as a near tie among experts may go either way."""
+    return float(((logits.float() - expected).norm(dim=1) / expected.norm(dim=1)).median())
+
+
+def check(model: Any, is_deep: bool = False) -> None:
     """Steps must give what transformers' own attention and routers make of our products."""
-    ids = random_ids(model, 17)
-    expected = unpatch(copy.deepcopy(model))(ids).logits[0, 8:].float()
+    ids, stock = random_ids(model, 17), unpatch(copy.deepcopy(model))
+    expected, bound = stock(ids).logits[0, 8:].float(), _MOST_ERROR
+    if is_deep:
+        # Many random layers magnify any rounding. So the measure is how far the stock layers' own
+        # result moves when their input is rounded to bf16, as our cache is.
+        rounded = stock.model.embed_tokens(ids).bfloat16().float()
+        bound = 1.5 * distance(stock(inputs_embeds=rounded).logits[0, 8:], expected)
     cache = model_cases.stock_cache(model, 0)
     model(ids[:, :8], None, None, cache)
     got = torch.cat([model(each, None, None, cache).logits[0] for each in ids[:, 8:].split(1, 1)])
-    # The median, as a near tie among experts may go either way.
-    error = ((got - expected).norm(dim=1) / expected.norm(dim=1)).median()
-    if not error < _MOST_ERROR:
-        raise SystemExit(f"a step is {error:.2g} from the stock layers' result")
+    if not (error := distance(got, expected)) < bound:
+        raise SystemExit(f"a step is {error:.2g} from the stock layers' result, past {bound:.2g}")
 
 
 def decode_timer(model: Any, depth: int) -> Timer:
@@ -104,8 +112,12 @@ def bytes_of_a_step(model: Any) -> float:
     )
 
 
+def share_of_bandwidth(model: Any, steps: Turns) -> float:
+    return 100 * bytes_of_a_step(model) * steps.ratio("a byte", OURS)
+
+
 def share_outside_products(model: Any) -> float:
-    """A fused operator counts as a product, with its norms and its activation."""
+    """In percent. A fused operator counts as a product, with its norms and its activation."""
     cache, ids = model_cases.stock_cache(model, DEPTHS[0]), random_ids(model, STEPS).split(1, 1)
     model(ids[0], None, None, cache)
     with lo.profile() as profile:
@@ -113,7 +125,8 @@ def share_outside_products(model: Any) -> float:
         for each in ids[1:]:
             model(each, None, None, cache)
         seconds = time.perf_counter() - start
-    return 1 - sum(call.seconds for call in profile.calls if call.op in _PRODUCTS) / seconds
+    inside = sum(call.seconds for call in profile.calls if call.op in _PRODUCTS)
+    return 100 * (1 - inside / seconds)
 
 
 class Races:
@@ -169,7 +182,7 @@ class Races:
             turns, name = self.decode(path, model, depth), f"{format}, a step after {depth:,}"
             yield from self.row("whole-model", name, turns, 1, 1.4 if is_q4 else None)
             if depth == DEPTHS[0]:
-                share = 100 * bytes_of_a_step(model) * turns.ratio("a byte", OURS)
+                share = share_of_bandwidth(model, turns)
                 yield Figure(
                     "whole-model", f"{name}{GRID}% of bandwidth", share, 70 if is_q4 else 75
                 )
@@ -182,7 +195,7 @@ class Races:
         name = f"{format}, a prompt of {PROMPT}"
         yield from self.row("whole-model", name, turns, PROMPT, None if format == "bf16" else 1.4)
         if is_q4:
-            share = 100 * median(share_outside_products(model) for _ in range(5))
+            share = median(share_outside_products(model) for _ in range(5))
             yield Figure(
                 "whole-step", "% of a q4_0 step outside products and attention", share, at_most=10
             )
@@ -203,9 +216,12 @@ class Races:
         yield Figure("loading", "The file, GB", size)
         yield Figure("loading", "Seconds to load", seconds)
         yield Figure("loading", "The process's peak memory, GB", peak, at_most=size + 1.5)
-        check(model)
+        check(model, is_deep=True)
         step = self.decode(path, model, DEPTHS[0])
-        yield from self.row("all-layers", f"A step after {DEPTHS[0]}", step, 1, 1.4)
+        name = f"A step after {DEPTHS[0]}"
+        yield from self.row("all-layers", name, step, 1, 1.4)
+        yield Figure("all-layers", f"{name}{GRID}% of bandwidth", share_of_bandwidth(model, step))
+        yield Figure("all-layers", f"{name}{GRID}% outside products", share_outside_products(model))
         rate = 1 / median(generate_timer(model)(1) for _ in range(3))
         yield Figure("all-layers", f"The same inside `generate`{GRID}{OURS}", rate)
         prompt = self.prefill(path, prefill_timer(model, logits_to_keep=1))
