@@ -27,14 +27,19 @@ class Shares {
 
   // Calls run(task, is_last) until no task is left for this worker. Unless `is_last`, it will
   // probably get task + 1 next.
+  //
+  // It takes half of what is left of a share at a time. An atomic addition stalls the core, and one
+  // for each task took 4% of a decode step.
   template <class Run>
   void work(int worker, Run run) {
     for (int i = 0; i < std::min(workers_, 1 + kNeighbours); ++i) {
       Share& share = shares_[(worker + i) % workers_];
-      for (int64_t task = 0;
-           share.next.load(std::memory_order_relaxed) < share.end &&
-           (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;)
-        run(task, task + 1 == share.end);
+      for (int64_t left = 0; (left = share.end - share.next.load(std::memory_order_relaxed)) > 0;) {
+        const int64_t count = (left + 1) / 2;
+        const int64_t first = share.next.fetch_add(count, std::memory_order_relaxed);
+        for (int64_t task = first; task < std::min(first + count, share.end); ++task)
+          run(task, task + 1 == share.end);
+      }
     }
   }
 

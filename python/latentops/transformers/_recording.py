@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from latentops import _native
@@ -41,7 +42,8 @@ class Recorder:
         operands: dict[str, Any] = {}
         for name, value in arguments.items():
             if isinstance(value, PackedWeight) or getattr(value, "ndim", 0) > 1:
-                data, *options = operands_of(op, name, value, torch.empty(0))
+                # Each call views every weight, which for an array costs less than for a tensor.
+                data, *options = operands_of(op, name, value, np.empty(0))
                 names = f"{name}_format", f"{name}_rows", f"{name}_columns"
                 operands |= {name: self._constant(data), **dict(zip(names, options, strict=True))}
             elif isinstance(value, torch.Tensor):

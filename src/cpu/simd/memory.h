@@ -115,21 +115,21 @@ LATENTOPS_INLINE const T* bytes_after(const T* from, int64_t bytes) {
   return reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(from) + bytes);
 }
 
-template <int... kLine>
+template <Reuse kReuse, int... kLine>
 LATENTOPS_INLINE void prefetch_lines(uintptr_t first,
                                      std::integer_sequence<int, kLine...> /*all*/) {
   if (!prefetches_to_l1) return prefetch_to_l2(first + kLine * kLineBytes...);
   // Or GCC computes every address ahead of the branch, each with an instruction of its own.
   asm("" : "+r"(first));
-  prefetch_to_l1(first + kLine * kLineBytes...);
+  prefetch_to_l1<kReuse>(first + kLine * kLineBytes...);
 }
 
 // Asks for the kCount values that start `offset` bytes after `from`. They need not exist.
-template <int64_t kCount, class T>
+template <int64_t kCount, Reuse kReuse = Reuse::soon, class T>
 LATENTOPS_INLINE void prefetch(const T* from, int64_t offset) {
   constexpr int kLines = (kCount * sizeof(T) + kLineBytes - 1) / kLineBytes;
-  prefetch_lines(reinterpret_cast<uintptr_t>(from) + offset,
-                 std::make_integer_sequence<int, kLines>{});
+  prefetch_lines<kReuse>(reinterpret_cast<uintptr_t>(from) + offset,
+                         std::make_integer_sequence<int, kLines>{});
 }
 
 // Keeps a compiler from loading a vector again for each instruction that uses it.

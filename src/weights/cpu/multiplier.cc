@@ -41,10 +41,14 @@ void PlacedStrip::place(const Matrices& matrices, int64_t expert, int64_t first_
   // Runs that start inside a panel would each need two.
   const int all_runs = first_row % kPanelRows == 0 ? strips.runs(tokens) : 1;
   for (int i = 0; i < all_runs; ++i) {
-    const Strips::Run run = strips.run(number, all_runs, i);
-    if (run.rows > 0)
-      runs_[run_count_++] = {
-          run, append_panels(*this, matrices, expert, first_row + run.first_row, run.rows)};
+    // Field by field. A copy of the whole would load what two stores have just written, and so wait
+    // for every earlier store, among them the last task's results on their way to memory.
+    const auto [start, rows] = strips.run(number, all_runs, i);
+    if (rows == 0) continue;
+    Run& run = runs_[run_count_++];
+    run.first_row = start;
+    run.rows = rows;
+    run.column = append_panels(*this, matrices, expert, first_row + start, rows);
   }
   make_even(*this);
 }

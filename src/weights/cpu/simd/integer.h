@@ -114,11 +114,11 @@ struct IntegerProduct {
                                         bytes_after(strip.panels[1], shift)};
       for (const int64_t end = is_second ? panel_bytes : panel_bytes - distance; at < end;
            at += block_bytes, ++block) {
-        prefetch<kCoding.most_block_bytes()>(ahead[0], at);
-        prefetch<kCoding.most_block_bytes()>(ahead[1], at);
+        prefetch<kCoding.most_block_bytes(), Reuse::never>(ahead[0], at);
+        prefetch<kCoding.most_block_bytes(), Reuse::never>(ahead[1], at);
         if (kCoding.has_header() && block % 8 == 0) {
-          prefetch<kLineBytes>(ahead[0], at + kCoding.most_block_bytes());
-          prefetch<kLineBytes>(ahead[1], at + kCoding.most_block_bytes());
+          prefetch<kLineBytes, Reuse::never>(ahead[0], at + kCoding.most_block_bytes());
+          prefetch<kLineBytes, Reuse::never>(ahead[1], at + kCoding.most_block_bytes());
           header = std::exchange(at, at + header_bytes);
         }
 #pragma GCC unroll 2
