@@ -258,7 +258,7 @@ void unpack(const PackedWeight& packed, const Tensor& out, const Context& contex
 void unpack_rows(const PackedWeight& packed, const Tensor& ids, const Tensor& out,
                  const Context& context) {
   const Matrices matrices(packed);
-  const Kernels& kernels = cpu::kernels_for<Kernels>(base_of(cpu::active_isa()));
+  const auto& kernels = cpu::kernels_for<Kernels>(base_of(cpu::active_isa()));
   const DecodePanel decode = kernels.decode(matrices.format);
   const int workers = cpu::workers_for(ids.shape[0], matrices.layout.bytes(), context.threads);
   const InterruptCheck interrupt;
