@@ -151,7 +151,8 @@ def _show_linear(console: Console) -> bool:
         all_right &= error <= demo_linear.TOLERANCE
         name, rate = f"{format}, {copies.nbytes / 2**20:.1f} MiB", copies.nbytes / ours / 1e9
         table.add_row(name, *_compared(ours, theirs), f"{error:.1e}", f"{rate:.0f} GB/s")
-    table.add_row("bandwidth", *[""] * 4, f"{bandwidth:.0f} GB/s")
+    # No ceiling: our kernels prefetch, and may read faster than it.
+    table.add_row("scan's bandwidth", *[""] * 4, f"{bandwidth:.0f} GB/s")
     console.print(table)
     return all_right
 
