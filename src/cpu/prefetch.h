@@ -16,8 +16,8 @@ template <class... Address>
   (__builtin_prefetch(reinterpret_cast<const void*>(at), /*rw=*/0, /*locality=*/2), ...);
 }
 
-// Lines that are read only once are the first to leave the caches. On Zen 5 that makes a model's
-// decode step 2% faster, as its weights then displace less of everything else.
+// `never` is the non-temporal hint, for lines that are read only once. On Zen 5 it makes a q4_0
+// model's decode step 2% faster, and does nothing for bf16. The values are the builtin's locality.
 enum class Reuse { never = 0, soon = 3 };
 
 template <Reuse kReuse = Reuse::soon, class... Address>

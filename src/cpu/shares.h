@@ -29,7 +29,7 @@ class Shares {
   // probably get task + 1 next.
   //
   // It takes half of what is left of a share at a time. An atomic addition stalls the core, and one
-  // for each task took 4% of a decode step.
+  // for each task makes a decode step 2% slower on Zen 5.
   template <class Run>
   void work(int worker, Run run) {
     for (int i = 0; i < std::min(workers_, 1 + kNeighbours); ++i) {
