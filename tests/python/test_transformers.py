@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import latentops as lo
-from latentops.transformers import PagedCache, _step, patch, unpatch
+from latentops._models import plan
+from latentops.transformers import PagedCache, patch, unpatch
 from latentops.transformers._families import family_of
 from latentops.transformers._trial import try_on_twin
 from models import (
@@ -249,7 +250,7 @@ def youtu():
     scratch=st.sampled_from([1, 2000, 10_000]),
 )
 def test_any_mask_and_chunks_in_any_scratch(youtu, monkeypatch, sizes, seed, density, scratch):
-    monkeypatch.setattr(_step, "SCRATCH_VALUES", scratch)
+    monkeypatch.setattr(plan, "SCRATCH_VALUES", scratch)
     stock, patched = youtu
     ids = tokens(3, sum(sizes), seed)
     mask = torch.rand(ids.shape, generator=torch.Generator().manual_seed(seed)) < density
@@ -260,7 +261,7 @@ def test_any_mask_and_chunks_in_any_scratch(youtu, monkeypatch, sizes, seed, den
 @pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
 def test_sparse_prefill_in_pieces_with_gaps(family, monkeypatch):
     stock, patched = stock_and_patched(family)
-    monkeypatch.setattr(_step, "SCRATCH_VALUES", 1600)
+    monkeypatch.setattr(plan, "SCRATCH_VALUES", 1600)
     ids = tokens(2, 40)
     mask = ids % 5 != 0
     expected = stock(ids, attention_mask=mask).logits

@@ -8,14 +8,16 @@ import torch
 from torch import nn
 
 import latentops as lo
+from latentops._models.floats import FLOAT_FORMATS
+from latentops._models.forms import Operands, attend, rotate_start
+from latentops._models.kv_b import KvB, halves_of
+from latentops._models.plan import Sizes
 from latentops._ops import RopeStyle
 from latentops.torch._eager import aligned
-from latentops.transformers._cache import FLOAT_FORMATS
 from latentops.transformers._families import Family
-from latentops.transformers._forms import Operands, absorbed, expanded
-from latentops.transformers._kv_b import KvB, halves_of, weight_of
+from latentops.transformers._measured import weight_of
 from latentops.transformers._modules import bare_weight, is_bare_norm, uncompiled
-from latentops.transformers._step import Sizes, Step
+from latentops.transformers._step import Step
 
 
 class FusedOperands(NamedTuple):
@@ -43,13 +45,6 @@ def angles_of(embeddings: Any, batch: int) -> tuple[torch.Tensor, torch.Tensor]:
         embeddings = torch.view_as_real(embeddings).repeat_interleave(2, dim=-2).unbind(-1)
     cos, sin = (x.float().expand(batch, -1, -1).flatten(0, 1)[:, None] for x in embeddings)
     return cos, sin
-
-
-def _rotate_start(
-    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, style: RopeStyle
-) -> torch.Tensor:
-    width = cos.shape[-1]
-    return torch.cat([lo.rope(x[..., :width], cos, sin, rope=style), x[..., width:]], dim=-1)
 
 
 class PagedAttention(nn.Module):
@@ -154,7 +149,7 @@ class PagedAttention(nn.Module):
             kv_b = KvB(
                 weight_of(self.kv_b_proj, self.kv_lora_rank, hidden.dtype), self.num_heads, nope
             )
-            out, lse = self._attend(Operands(q[..., :nope], q_rope, cache, kv_b, scale), step)
+            out, lse = attend(Operands(q[..., :nope], q_rope, cache, kv_b, scale), step)
         if step.ranks is not None:
             out, _ = step.ranks.merge(out, lse)
         return self.o_proj(out.to(q.dtype).reshape(*hidden.shape[:2], -1))
@@ -177,7 +172,7 @@ class PagedAttention(nn.Module):
         if (style := self.family.indexer_rope) is None or (indexer := self.indexer) is None:
             return
         hidden, q_low_rank = hidden.flatten(0, 1), q_low_rank.flatten(0, 1)
-        k = _rotate_start(indexer.k_norm(indexer.wk(hidden)), cos[:, 0], sin[:, 0], style)
+        k = rotate_start(indexer.k_norm(indexer.wk(hidden)), cos[:, 0], sin[:, 0], style)
         assert step.index_keys is not None
         keys = step.index_keys(self.layer_idx, k.dtype)
         lo.indexer_cache_write(keys, k, step.slots)
@@ -186,29 +181,13 @@ class PagedAttention(nn.Module):
             q = indexer.wq_b(q_low_rank[tokens]).unflatten(1, (indexer.n_heads, -1))
             # The model's two positive scales are left out: they change no ranking.
             step.selected[number] = lo.lightning_indexer(
-                _rotate_start(q, cos[tokens], sin[tokens], style),
+                rotate_start(q, cos[tokens], sin[tokens], style),
                 indexer.weights_proj(hidden[tokens].to(indexer.weights_proj.weight.dtype)),
                 keys,
                 top_k=self.config.index_topk,
                 return_slots=True,
                 **span.sequences,
             )
-
-    def _attend(self, operands: Operands, step: Step) -> tuple[torch.Tensor, torch.Tensor]:
-        def absorb(number: int) -> tuple[torch.Tensor, torch.Tensor]:
-            selected = step.selected[number] if step.is_sparse else None
-            return absorbed(operands, step.absorbed[number], selected)
-
-        shape = operands.q_nope.shape[:2]
-        if step.absorbed and step.absorbed[0].queries == slice(0, shape[0]):
-            return absorb(0)
-        out = operands.q_nope.new_zeros(*shape, self.v_head_dim, dtype=torch.float32)
-        lse = out.new_full(shape, -torch.inf)
-        if step.expanded:
-            expanded(operands, step.expanded, out, lse)
-        for number, span in enumerate(step.absorbed):
-            out[span.queries], lse[span.queries] = absorb(number)
-        return out, lse
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (self.stock, self.family), vars(self)

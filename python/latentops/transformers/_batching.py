@@ -13,11 +13,12 @@ import torch
 import transformers
 
 from latentops._cache import LatentCache
+from latentops._models.plan import Sizes, choose_forms
 from latentops._pages import BlockTable
 from latentops._runs import Run
 from latentops.transformers._cache import Storage
 from latentops.transformers._checks import refuse
-from latentops.transformers._step import Sizes, Step, choose_forms
+from latentops.transformers._step import Step
 
 
 def is_continuous(call: dict[str, Any]) -> bool:
@@ -74,6 +75,4 @@ def plan_continuous(cache: Any, call: dict[str, Any], storage: Storage, sizes: S
         rows = latent.as_strided(shape, (page_size * width, width, 1))
         return LatentCache.from_rows(rows, storage.latent_dim)
 
-    return Step(
-        cache_of, None, None, slots, *choose_forms(BlockTable(table, page_size), runs, sizes)
-    )
+    return Step(slots, *choose_forms(BlockTable(table, page_size), runs, sizes), cache=cache_of)

@@ -5,7 +5,7 @@ Pickles name this module's classes and their attributes; see docs/compatibility.
 
 import operator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
@@ -13,12 +13,6 @@ from transformers.cache_utils import DynamicCache
 
 from latentops._cache import Format, LatentCache, cache_read, cache_write
 from latentops._pages import Mask, PagedBatch
-
-FLOAT_FORMATS: dict[torch.dtype, Literal["fp32", "fp16", "bf16"]] = {
-    torch.float32: "fp32",
-    torch.float16: "fp16",
-    torch.bfloat16: "bf16",
-}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import nn
 
-from latentops.transformers._cache import FLOAT_FORMATS
+from latentops._models.floats import FLOAT_FORMATS
 from latentops.transformers._families import FAMILIES, Family
 from latentops.transformers._modules import has_hooks, stock_class
 from latentops.transformers._tensor import PackedTensor

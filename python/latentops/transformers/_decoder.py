@@ -10,6 +10,8 @@ import torch
 from transformers.cache_utils import DynamicCache
 
 from latentops._cache import Format, LatentCache
+from latentops._models.floats import FLOAT_FORMATS
+from latentops._models.plan import choose_forms
 from latentops._pages import Mask, PagedBatch
 from latentops._ranks import Ranks
 from latentops._runs import runs_of
@@ -21,12 +23,12 @@ from latentops.transformers._batching import (
     is_probe,
     plan_continuous,
 )
-from latentops.transformers._cache import FLOAT_FORMATS, PagedCache, Storage
+from latentops.transformers._cache import PagedCache, Storage
 from latentops.transformers._checks import check_options, check_weights, refuse
 from latentops.transformers._families import Family
 from latentops.transformers._modules import uncompiled
 from latentops.transformers._replay import Replay
-from latentops.transformers._step import Step, choose_forms
+from latentops.transformers._step import Step
 from latentops.transformers._tensor import PackedTensor
 
 
@@ -145,7 +147,8 @@ class PagedForward:
             return pages.buffer(("index", layer if is_kept else 0), storage.index_dim, dtype)
 
         forms = choose_forms(pages, runs_of(pages, total - past), self._first.sizes)
-        return Step(cache, index_keys, self.ranks, pages.flat_slots(past), *forms)
+        slots = pages.flat_slots(past)
+        return Step(slots, *forms, cache=cache, index_keys=index_keys, ranks=self.ranks)
 
     def _for_layers(self, kwargs: dict[str, Any], step: Step) -> dict[str, Any]:
         # transformers takes this for a finished mask, and so builds none of tokens x tokens.

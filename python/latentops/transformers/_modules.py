@@ -11,15 +11,12 @@ import torch
 from torch import nn
 
 import latentops as lo
-from latentops.transformers._cache import FLOAT_FORMATS
+from latentops._models.floats import FLOAT_FORMATS, HALF_TYPES, is_ours_faster
 from latentops.transformers._families import FAMILIES
 from latentops.transformers._tensor import PackedTensor
 
 Function = TypeVar("Function")
 
-_HALF_TYPES = torch.bfloat16, torch.float16
-# With more, and a CPU that has arithmetic for the type, torch's products are as fast as ours.
-_MOST_TOKENS_BESIDE_ONEDNN = 64
 _CAPTURE_MODULE = "transformers.utils.output_capturing"
 
 
@@ -127,19 +124,6 @@ def _can_read(x: Any, *weights: Any) -> bool:
     )
 
 
-@functools.cache
-def _has_onednn(dtype: torch.dtype) -> bool:
-    """Without oneDNN's help, torch's 16-bit products take about nine times as long as fp32's."""
-    is_helped = getattr(torch.ops.mkldnn, f"_is_mkldnn_{FLOAT_FORMATS[dtype]}_supported", None)
-    return is_helped is not None and bool(is_helped())
-
-
-def is_ours_faster(x: torch.Tensor) -> bool:
-    """For a product with a weight of x's type that is not packed."""
-    is_few = x.numel() <= _MOST_TOKENS_BESIDE_ONEDNN * x.shape[-1]
-    return x.dtype in _HALF_TYPES and (is_few or not _has_onednn(x.dtype))
-
-
 class Mixin(nn.Module):
     stock: ClassVar[Any]
     mixin: ClassVar[Any]
@@ -216,7 +200,7 @@ def _mixin_for(module: Any) -> type | None:
 
 def mix_in(model: nn.Module) -> None:
     """An fp32 model whose weights are not packed is left to torch, which is about as fast."""
-    if not any(isinstance(p, PackedTensor) or p.dtype in _HALF_TYPES for p in model.parameters()):
+    if not any(isinstance(p, PackedTensor) or p.dtype in HALF_TYPES for p in model.parameters()):
         return
     for module in model.modules():
         if not isinstance(module, Mixin) and (mixin := _mixin_for(module)):

@@ -9,10 +9,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from latentops._models.floats import FLOAT_FORMATS
+from latentops._models.stored import BLOCK_COLUMNS, InMemory, Weight
 from latentops._packed import PANEL_ROWS
-from latentops.transformers._cache import FLOAT_FORMATS
 from latentops.transformers._modules import are_plain_experts, is_gated_mlp, mix_in, stock_class
-from latentops.transformers._stored import BLOCK_COLUMNS, InMemory, Weight
 from latentops.transformers._tensor import PackedTensor, as_parameter
 
 WEIGHT_FORMATS = "q4_0", "q8_0", "bf16", "fp16", "fp32"

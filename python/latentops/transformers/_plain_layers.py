@@ -1,11 +1,10 @@
-"""The layers of DeepSeek V2, V3 and their like, as calls of our operators in fp32."""
+"""Recognises transformers' layers of DeepSeek V2, V3 and their like, and finds their weights."""
 
 from typing import Any
 
 from torch import nn
 
-from latentops._cache import LatentCache
-from latentops._layer import query_type
+from latentops._models.plain_layers import Experts, PlainLayer, norm_of
 from latentops.transformers._modules import (
     are_plain_experts,
     has_hooks,
@@ -13,7 +12,6 @@ from latentops.transformers._modules import (
     mlp_weights,
     native_weight,
 )
-from latentops.transformers._recording import Recorder, Value
 
 
 def _routing(router: Any) -> Any:
@@ -57,45 +55,15 @@ def table_of(decoder: Any) -> Any:
     return native_weight(embeddings.weight)
 
 
-def record_layers(
-    decoder: Any, record: Recorder, inputs: dict[str, Value], caches: list[LatentCache]
-) -> Value:
-    def norm_of(module: Any) -> dict[str, Any]:
-        return {"gamma": module.weight, "epsilon": module.variance_epsilon}
-
-    def add_and_normalise(x: Value, residual: Value, module: Any) -> list[Value]:
-        return record("add_rms_norm", x=x, residual=residual, **norm_of(module))
-
-    layers = decoder.layers[: decoder.config.num_hidden_layers]
-    next_norms = [layer.input_layernorm for layer in layers[1:]] + [decoder.norm]
-    writing = {name: inputs[name] for name in ("cos", "sin", "slots")}
-    sequences = {name: inputs[name] for name in ("block_table", "seq_lens", "query_lens")}
-    if "ids" in inputs:
-        (residual,) = record("embedding", ids=inputs["ids"], weight=table_of(decoder))
-    else:
-        residual = inputs["x"]
-    (x,) = record("rms_norm", x=residual, **norm_of(layers[0].input_layernorm))
-    for layer, next_norm in zip(layers, next_norms, strict=True):
-        attention, mlp = layer.self_attn, layer.mlp
-        prolog, epilog = attention.fused_operands()
-        cache = caches[attention.layer_idx]
-        stored = record.cache(attention.layer_idx, cache)
-        prolog |= {"is_split": len(prolog["kv_b"].shape) == 3, "dtype": query_type(cache, "fp32")}
-        q_latent, q_rope = record("mla_prolog", x=x, **writing, **stored, **prolog)
-        queries = {"q_latent": q_latent, "q_rope": q_rope, "scale": attention.scaling}
-        x, _ = record("mla_attention", **queries, **stored, **sequences)
-        (x,) = record("mla_epilog", x=x, **epilog)
-        x, residual = add_and_normalise(x, residual, layer.post_attention_layernorm)
-
-        if hasattr(mlp, "experts"):
-            (logits,) = record("linear", x=x, weight=mlp.gate.weight)
-            ids, factors = record("route", logits=logits, **_routing(mlp.gate))
-            gate_up, down = map(native_weight, (mlp.experts.gate_up_proj, mlp.experts.down_proj))
-            chosen = {"expert_ids": ids, "expert_weights": factors}
-            (routed,) = record("moe", x=x, gate_up=gate_up, down=down, **chosen)
-            # We have no operator that only adds. The norm that is dropped costs a microsecond.
-            _, residual = add_and_normalise(routed, residual, next_norm)
-            mlp = mlp.shared_experts
-        (x,) = record("gated_mlp", x=x, **mlp_weights(mlp))
-        x, residual = add_and_normalise(x, residual, next_norm)
-    return x
+def plain_layer(layer: Any) -> PlainLayer:
+    """Describe one that `is_replayable`."""
+    attention, mlp, experts = layer.self_attn, layer.mlp, None
+    if hasattr(mlp, "experts"):
+        gate_up, down = map(native_weight, (mlp.experts.gate_up_proj, mlp.experts.down_proj))
+        experts, mlp = (
+            Experts(mlp.gate.weight, _routing(mlp.gate), gate_up, down),
+            mlp.shared_experts,
+        )
+    prolog, epilog = attention.fused_operands()
+    norms = norm_of(layer.input_layernorm), norm_of(layer.post_attention_layernorm)
+    return PlainLayer(*norms, prolog, attention.scaling, epilog, experts, mlp_weights(mlp))

@@ -15,6 +15,8 @@ import torch
 from torch import nn
 
 from latentops._cache import LatentCache
+from latentops._models.plain_layers import norm_of, record_layers
+from latentops._models.recording import MOST_TOKENS, Recorder, Recordings, Value
 from latentops._pages import PagedBatch
 from latentops.graph._containers import Watch
 from latentops.transformers._attention import angles_of
@@ -23,13 +25,9 @@ from latentops.transformers._modules import (
     has_own_hooks,
     is_bare_norm,
 )
-from latentops.transformers._plain_layers import is_replayable, record_layers, table_of
-from latentops.transformers._recording import Recorder, Recording
+from latentops.transformers._plain_layers import is_replayable, plain_layer, table_of
 from latentops.transformers._step import Step
 
-# In a call with more tokens, the layers' Python is a small part of the time.
-_MOST_TOKENS = 64
-_MOST_RECORDINGS = 16
 _ANGLES_AHEAD = 256
 
 _INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache"}
@@ -86,7 +84,7 @@ class Replay:
         self._parameters = list(decoder.parameters())
         self._output = inspect.signature(type(decoder).forward).return_annotation
         self._no_outputs = dict.fromkeys(self._output.__dataclass_fields__)
-        self._recordings: dict[Any, Recording] = {}
+        self._recordings = Recordings()
         rope_type = decoder.rotary_emb.rope_type
         self._has_fixed_angles = "dynamic" not in rope_type and rope_type != "longrope"
         self._angles: dict[int, tuple[Any, Any]] = {}
@@ -111,7 +109,7 @@ class Replay:
 
     def allows_tokens(self, step: Step) -> bool:
         span = step.only_span
-        return span is not None and span.causal and span.queries.stop <= _MOST_TOKENS
+        return span is not None and span.causal and span.queries.stop <= MOST_TOKENS
 
     def __call__(self, call: dict[str, Any], step: Step) -> Any:
         if (embeds := call.get("inputs_embeds")) is None:
@@ -169,20 +167,7 @@ class Replay:
     def _result(
         self, inputs: dict[Any, Any], caches: list[LatentCache], shape: tuple[int, ...], cache: Any
     ) -> Any:
-        # A recording is for fixed sizes. With its width rounded up, a table seldom changes those.
-        table = inputs["block_table"]
-        inputs["block_table"] = wide = np.zeros((len(table), 1 << table.shape[1].bit_length()), int)
-        wide[:, : table.shape[1]] = table
-        buffers = [each.fields.latent for each in caches]
-        key = "ids" in inputs, shape, wide.shape, buffers[0].shape, buffers[0].dtype
-        if (recording := self._recordings.get(key)) is None:
-            if len(self._recordings) >= _MOST_RECORDINGS:  # The oldest goes.
-                self._recordings = dict(list(self._recordings.items())[1:])
-            record = Recorder()
-            values = {name: record.input(name, tensor) for name, tensor in inputs.items()}
-            recording = record.finish(record_layers(self._module, record, values, caches))
-            self._recordings[key] = recording
-        hidden = recording(inputs | dict(enumerate(buffers))).view(*shape, -1)
+        hidden = self._recordings(inputs, caches, self._record).view(*shape, -1)
         hidden = hidden if self._dtype is torch.float32 else hidden.to(self._dtype)
         fields = {"last_hidden_state": hidden} | (
             {} if cache is None else {self._cache_name: cache}
@@ -194,6 +179,17 @@ class Replay:
         for name, value in fields.items():
             OrderedDict.__setitem__(output, name, value)
         return output
+
+    def _record(
+        self, record: Recorder, inputs: dict[str, Value], caches: list[LatentCache]
+    ) -> Value:
+        decoder = self._module
+        if "ids" in inputs:
+            (x,) = record("embedding", ids=inputs["ids"], weight=table_of(decoder))
+        else:
+            x = inputs["x"]
+        layers = [plain_layer(each) for each in decoder.layers[: decoder.config.num_hidden_layers]]
+        return record_layers(record, x, layers, norm_of(decoder.norm), inputs, caches)[0]
 
     def _angles_at(self, position: int) -> tuple[Any, Any]:
         """The next call most likely brings the next position, so look ahead."""

@@ -8,7 +8,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import latentops as lo
-from latentops.transformers._cache import FLOAT_FORMATS
+from latentops._models.floats import FLOAT_FORMATS
 
 NAME = "latentops"
 

@@ -3,7 +3,7 @@
 Pickles name `as_parameter` and `SplitKvB`; see docs/compatibility.md.
 """
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -11,39 +11,11 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 import latentops as lo
+from latentops._models.floats import FLOAT_FORMATS
+from latentops._models.kv_b import SplitKvB
 from latentops._packed import PackedWeight, rows_of
-from latentops.transformers._cache import FLOAT_FORMATS
 
 _aten = torch.ops.aten
-
-
-class SplitKvB(NamedTuple):
-    """kv_b_proj as GGUF keeps it. The keys' blocks run along the other axis, so it stays in two."""
-
-    keys: PackedWeight  # [H, Dv, nope]
-    values: PackedWeight  # [H, value, Dv]
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        heads, latent, nope = self.keys.shape
-        return heads * (nope + self.values.shape[1]), latent
-
-    @property
-    def format(self) -> str:
-        return "+".join(dict.fromkeys(each.format for each in self))
-
-    @property
-    def nbytes(self) -> int:
-        return self.keys.nbytes + self.values.nbytes
-
-    def unpack(self) -> torch.Tensor:
-        keys, values = (torch.as_tensor(each.unpack()) for each in self)
-        return torch.cat([keys.mT, values], dim=1).flatten(0, 1)
-
-    def expand(self, latent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return each head's keys and values, from [..., Dv]."""
-        x = latent[..., None, :].expand(*latent.shape[:-1], self.keys.shape[0], -1)
-        return lo.head_linear(x, self.keys, transposed=True), lo.head_linear(x, self.values)
 
 
 class PackedTensor(torch.Tensor):

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, NoReturn
 
-from latentops.transformers._stored import Stored, Weight
+from latentops._models.stored import Stored, Weight
 
 _EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 

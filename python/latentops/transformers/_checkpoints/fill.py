@@ -11,11 +11,11 @@ import transformers
 from torch import nn
 from transformers.utils.logging import tqdm
 
-from latentops.transformers._cache import FLOAT_FORMATS
+from latentops._models.floats import FLOAT_FORMATS
+from latentops._models.stored import Weight
 from latentops.transformers._checkpoints.checkpoint import Checkpoint, refuse
 from latentops.transformers._families import FAMILIES
 from latentops.transformers._packing import Slot, groups_of, install, joined, warn_of_floats
-from latentops.transformers._stored import Weight
 from latentops.transformers._tensor import SplitKvB, as_parameter
 
 

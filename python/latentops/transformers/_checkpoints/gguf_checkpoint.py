@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import transformers
 
+from latentops._models.stored import InMemory, Stored, Weight
 from latentops.transformers._checkpoints.checkpoint import Checkpoint, refuse
 from latentops.transformers._checkpoints.gguf_config import config_of
 from latentops.transformers._checkpoints.gguf_tokenizer import end_tokens
-from latentops.transformers._stored import InMemory, Stored, Weight
 
 _OUTER_NAMES = {
     "model.embed_tokens.weight": "token_embd.weight",

@@ -6,8 +6,8 @@ from typing import Any
 
 import transformers
 
+from latentops._models.stored import Stored
 from latentops.transformers._checkpoints.checkpoint import refuse
-from latentops.transformers._stored import Stored
 
 ARCHITECTURE = "deepseek2"
 

@@ -9,9 +9,9 @@ import gguf
 import numpy as np
 import torch
 
+from latentops._models.stored import FLOATS_IN_FILES, Stored
 from latentops._packed import Source
 from latentops.transformers._checkpoints.checkpoint import refuse
-from latentops.transformers._stored import FLOATS_IN_FILES, Stored
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from latentops._cache import Format
+from latentops._models.floats import FLOAT_FORMATS
 from latentops.transformers import _sdpa
-from latentops.transformers._cache import FLOAT_FORMATS
 from latentops.transformers._checkpoints.checkpoint import Checkpoint, MissingTensorError, refuse
 from latentops.transformers._checkpoints.fill import Plan, check_memory, empty_model
 from latentops.transformers._checkpoints.gguf_config import ARCHITECTURE

@@ -12,13 +12,12 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 
-from latentops._packed import Source, assemble
+from latentops._models.scaled import KNOWN_SCHEMES, Scaled, is_known_scheme
+from latentops._models.stored import FLOATS_IN_FILES, Stored, Weight
 from latentops.transformers._checkpoints.checkpoint import Checkpoint, refuse
 from latentops.transformers._families import FAMILIES
-from latentops.transformers._stored import BLOCK_COLUMNS, FLOATS_IN_FILES, Stored, Weight
 
 _ALIASES = {"kimi_k2": "deepseek_v3"}
-_FP8_BLOCK = 128
 _OTHER_TOWERS = re.compile("vision|visual|audio|projector")
 _NEVER_READ = re.compile(r"(inv_freq|weight_shape|input_scale|activation_scale)$|mtp")
 
@@ -28,6 +27,9 @@ class _Entry(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.path}"
 
     def read(self, matrix: int = 0, rows: slice = slice(None)) -> Any:
         """The file is closed each time, or its mapped pages would count as our memory."""
@@ -47,50 +49,6 @@ class _Floats(Stored):
 
     def floats(self, matrix: int, rows: slice) -> torch.Tensor:
         return torch.as_tensor(self._entry.read(matrix, rows))
-
-
-class _Scaled(Stored):
-    """Scales that are coarser than our format's are repeated, which loses nothing."""
-
-    def __init__(self, values: _Entry, scales: _Entry, format: str, values_in_item: int) -> None:
-        self.name, self.format, self._values, self._scales = values.name, format, values, scales
-        self.shape = (*values.shape[:-1], values.shape[-1] * values_in_item)
-        self.nbytes = math.prod(self.shape) // (1 if format == "fp8_block" else 2)
-        *matrices, rows, columns = (1, *self.shape) if len(self.shape) < 2 else self.shape
-        if format == "fp8_block":
-            grid = -(-rows // _FP8_BLOCK), -(-columns // _FP8_BLOCK)
-            self._is_per_matrix = math.prod(scales.shape) == math.prod(matrices)
-            fits = self._is_per_matrix or scales.shape == (*matrices, *grid)
-        else:
-            grid = rows, columns // BLOCK_COLUMNS
-            groups = (0, *scales.shape)[-1]
-            fits = scales.shape[:-1] == (*matrices, rows) and groups > 0 and grid[1] % groups == 0
-        if not fits:
-            expected = f"shape {[*matrices, *grid]}, for {format} of {list(self.shape)}"
-            refuse(f"{scales.name} in {scales.path}", expected, list(scales.shape))
-        self._grid = grid
-
-    def source(self, matrix: int, rows: slice) -> Source:
-        if self.format != "fp8_block":
-            scales = self._scales.read(matrix, rows)
-            scales = scales.repeat_interleave(self._grid[1] // scales.shape[1], dim=1)
-        else:
-            blocks = slice(rows.start // _FP8_BLOCK, -(-rows.stop // _FP8_BLOCK))
-            if not self._is_per_matrix:
-                scales = self._scales.read(matrix, blocks)
-            else:
-                one = (
-                    self._scales.read(matrix)
-                    if len(self._scales.shape) > 2
-                    else self._scales.read()
-                )
-                scale = one.flatten()[matrix % one.numel()]
-                scales = scale.float().expand(self._grid)[blocks]
-        return Source.of_scaled(self._values.read(matrix, rows), scales, self.format)
-
-    def floats(self, matrix: int, rows: slice) -> torch.Tensor:
-        source = self.source(matrix, rows)
-        return torch.as_tensor(assemble([source], source.shape).unpack())
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -130,28 +88,6 @@ def _entries_of(folder: Path) -> dict[str, _Entry]:
     return {key: entry for name in names for key, entry in _entries_in(folder / name).items()}
 
 
-def _check_quantisation(path: Path, scheme: Mapping[str, Any]) -> None:
-    """Refuse what the tensors' own names and shapes would not show."""
-    method = scheme.get("quant_method")
-    if method == "fp8":
-        is_known = scheme.get("weight_block_size") in (None, [_FP8_BLOCK] * 2)
-    elif method == "compressed-tensors":
-        groups = [each.get("weights") or {} for each in scheme.get("config_groups", {}).values()]
-        is_known = not (scheme.get("transform_config") or scheme.get("sparsity_config")) and all(
-            each.get("symmetric", True)
-            and each.get("actorder") not in ("group", "dynamic", True)
-            and (each.get("type"), each.get("num_bits")) in (("int", 4), ("float", 4), ("float", 8))
-            and (each.get("num_bits"), each.get("strategy")) != (8, "channel")
-            and not str(scheme.get("format")).startswith("nvfp4")
-            for each in groups
-        )
-    else:
-        is_known = False
-    if not is_known:
-        expected = "floats, fp8 in blocks of 128, or compressed-tensors' symmetric int4 or MXFP4"
-        refuse(f"quantization_config in {path}", expected, f"{json.dumps(scheme):.300}")
-
-
 def read_config(folder: Path) -> tuple[Any, Mapping[str, Any] | None]:
     """Return transformers' configuration, and apart from it the scheme of quantisation.
 
@@ -174,8 +110,9 @@ class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, folder: Path) -> None:
         self.path = folder
         self.config, scheme = read_config(folder)
-        if scheme:
-            _check_quantisation(folder / "config.json", scheme)
+        if scheme and not is_known_scheme(scheme):
+            where = f"quantization_config in {folder / 'config.json'}"
+            refuse(where, KNOWN_SCHEMES, f"{json.dumps(scheme):.300}")
         self.is_quantised = bool(scheme)
         generation = folder / "generation_config.json"
         self.generation_config = (
@@ -213,13 +150,13 @@ class SafetensorsCheckpoint(Checkpoint):
         get = self._take
         if (packed := get(f"{name}_packed")) and (scales := get(f"{name}_scale")):
             is_int4 = packed.dtype == "I32"
-            return _Scaled(packed, scales, *(("int4_g32", 8) if is_int4 else ("mxfp4", 2)))
+            return Scaled(packed, scales, *(("int4_g32", 8) if is_int4 else ("mxfp4", 2)))
         if (entry := get(name)) is None:
             return None
         if entry.dtype == "F8_E4M3":
             if (scales := get(f"{name}_scale_inv") or get(f"{name}_scale")) is None:
                 refuse(self.path, f"a tensor {name}_scale_inv", "none")
-            return _Scaled(entry, scales, "fp8_block", 1)
+            return Scaled(entry, scales, "fp8_block", 1)
         if entry.dtype not in FLOATS_IN_FILES and len(entry.shape) > 1 and self.is_quantised:
             refuse(f"{name} in {entry.path}", "floats or fp8", entry.dtype)
         return _Floats(entry)

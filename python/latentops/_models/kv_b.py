@@ -1,19 +1,41 @@
 """kv_b_proj, which attention folds into its other products instead of calling it."""
 
-import weakref
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 import latentops as lo
-from latentops.torch._eager import aligned
-from latentops.transformers._checks import refuse
-from latentops.transformers._modules import bare_weight, is_ours_faster, stock_class
-from latentops.transformers._tensor import SplitKvB
+from latentops._models.floats import is_ours_faster
+from latentops._packed import PackedWeight
 
-# A module that rounds its input to 8 bits is about 1% from linear.
-_MOST_NONLINEARITY = 0.1
+
+class SplitKvB(NamedTuple):
+    """kv_b_proj as GGUF keeps it. The keys' blocks run along the other axis, so it stays in two."""
+
+    keys: PackedWeight  # [H, Dv, nope]
+    values: PackedWeight  # [H, value, Dv]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        heads, latent, nope = self.keys.shape
+        return heads * (nope + self.values.shape[1]), latent
+
+    @property
+    def format(self) -> str:
+        return "+".join(dict.fromkeys(each.format for each in self))
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.values.nbytes
+
+    def unpack(self) -> torch.Tensor:
+        keys, values = (torch.as_tensor(each.unpack()) for each in self)
+        return torch.cat([keys.mT, values], dim=1).flatten(0, 1)
+
+    def expand(self, latent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return each head's keys and values, from [..., Dv]."""
+        x = latent[..., None, :].expand(*latent.shape[:-1], self.keys.shape[0], -1)
+        return lo.head_linear(x, self.keys, transposed=True), lo.head_linear(x, self.values)
 
 
 def halves_of(weight: Any) -> tuple[Any, Any]:
@@ -52,37 +74,3 @@ class KvB(NamedTuple):
         rows = values.shape[-2] // (self.heads if len(values.shape) == 2 else 1)
         ones = torch.ones(self.heads, 1, dtype=torch.float32, device="cpu")
         return lo.head_linear(ones, values, first_row=rows - 1, transposed=True)
-
-
-class _Measured(NamedTuple):
-    response: torch.Tensor  # to the probe
-    weight: torch.Tensor
-
-
-_measured: weakref.WeakKeyDictionary[nn.Module, _Measured] = weakref.WeakKeyDictionary()
-
-
-def weight_of(module: Any, width: int, dtype: torch.dtype) -> Any:
-    """Return the matrix that a module multiplies by.
-
-    With an adapter, or another library's quantised weight, that is its response to the identity.
-    One random probe at each call shows whether the module has changed since.
-    """
-    if (weight := bare_weight(module)) is not None:
-        return weight
-    if stock_class(module) is nn.Linear and type(module.weight) is nn.Parameter:
-        return aligned(module.weight.contiguous())
-    random = torch.Generator().manual_seed(0)
-    probe = torch.randn(1, 1, width, generator=random, dtype=torch.float32, device="cpu").to(dtype)
-    response = module(probe)
-    known = _measured.get(module)
-    if known is None or not torch.equal(known.response, response):
-        weight = module(torch.eye(width, dtype=dtype, device="cpu")[None])[0].T.contiguous()
-        error = (lo.linear(probe.float(), weight) - response).norm() / response.float().norm()
-        has_bias = bool(module(torch.zeros_like(probe)).any())
-        if has_bias or error > _MOST_NONLINEARITY:
-            fault = "has a bias" if has_bias else f"is {error:.0%} from one"
-            got = f"a {type(module).__name__} that {fault}"
-            refuse("kv_b_proj", "a linear map, with no bias or dropout", got, TypeError)
-        known = _measured[module] = _Measured(response, weight)
-    return known.weight

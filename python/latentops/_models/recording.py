@@ -1,6 +1,6 @@
 """Records calls of operators as a native graph, which then runs them all at once."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,11 @@ from latentops._results import zeros
 from latentops._weights import operands_of
 
 Value = tuple[int]  # as the native graph spells one
+
+# In a call with more tokens, the layers' Python is a small part of the time.
+MOST_TOKENS = 64
+# A server's batch takes every size up to that. A recording holds no weights, and a small arena.
+_MOST_RECORDINGS = MOST_TOKENS
 
 _EACH_CALL = 2  # graph::Stage::call
 
@@ -35,6 +40,8 @@ class Recorder:
         """Return the keywords for a cache of one buffer, which each call brings."""
         fields = like.fields
         options = {"cache_latent_dim": fields.latent_dim, "cache_format": fields.format}
+        if fields.dequant_scale is not None:
+            options["cache_dequant_scale"] = self._constant(fields.dequant_scale)
         return options | {"cache_latent": self.input(name, fields.latent)}
 
     def __call__(self, op: str, **arguments: Any) -> list[Value]:
@@ -102,3 +109,32 @@ class Recording:
         self._run(arena, *tensors, result)
         self._arenas.append(arena)
         return result
+
+
+class Recordings:
+    """A model's recordings, one for each set of sizes that its steps have had of late."""
+
+    def __init__(self) -> None:
+        self._by_sizes: dict[Hashable, Recording] = {}
+
+    def __call__(
+        self,
+        inputs: dict[Any, Any],
+        caches: list[LatentCache],
+        layers: Callable[[Recorder, dict[str, Value], list[LatentCache]], Value],
+    ) -> torch.Tensor:
+        """Run a step. If its sizes are new, `layers` records it first."""
+        # With its width rounded up, a block table seldom changes the sizes.
+        table = inputs["block_table"]
+        inputs["block_table"] = wide = np.zeros((len(table), 1 << table.shape[1].bit_length()), int)
+        wide[:, : table.shape[1]] = table
+        buffers = [each.fields.latent for each in caches]
+        tokens = inputs["slots"].shape[0]
+        key = "ids" in inputs, tokens, wide.shape, buffers[0].shape, buffers[0].dtype
+        if (recording := self._by_sizes.get(key)) is None:
+            if len(self._by_sizes) >= _MOST_RECORDINGS:  # The oldest goes.
+                self._by_sizes = dict(list(self._by_sizes.items())[1:])
+            record = Recorder()
+            values = {name: record.input(name, tensor) for name, tensor in inputs.items()}
+            recording = self._by_sizes[key] = record.finish(layers(record, values, caches))
+        return recording(inputs | dict(enumerate(buffers)))

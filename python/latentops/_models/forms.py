@@ -6,10 +6,11 @@ import torch
 
 import latentops as lo
 from latentops._layer import query_type
+from latentops._models.floats import FLOAT_FORMATS
+from latentops._models.kv_b import KvB
+from latentops._models.plan import Block, Plan
+from latentops._ops import RopeStyle
 from latentops._runs import Span
-from latentops.transformers._cache import FLOAT_FORMATS
-from latentops.transformers._kv_b import KvB
-from latentops.transformers._step import Block
 
 _FLOAT_TYPES: dict[str, torch.dtype] = {name: dtype for dtype, name in FLOAT_FORMATS.items()}
 
@@ -24,6 +25,14 @@ class Operands(NamedTuple):
     cache: lo.LatentCache
     kv_b: KvB
     scale: float
+
+
+def rotate_start(
+    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, style: RopeStyle
+) -> torch.Tensor:
+    """Rotate as the indexer does: a head's first values, where attention rotates its last."""
+    width = cos.shape[-1]
+    return torch.cat([lo.rope(x[..., :width], cos, sin, rope=style), x[..., width:]], dim=-1)
 
 
 def _fits_fp16(queries: tuple[torch.Tensor, ...], kv_b: KvB) -> bool:
@@ -72,3 +81,23 @@ def expanded(operands: Operands, blocks: list[Block], out: torch.Tensor, lse: to
                 outs = torch.cat([out[None, queries], part])
                 lses = torch.cat([lse[None, queries], part_lse])
                 lo.merge_attention(outs, lses, out=(out[queries], lse[queries]))
+
+
+def attend(operands: Operands, plan: Plan) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return every query's (out [T, H, value], lse) in fp32, each in the form that is planned."""
+
+    def absorb(number: int) -> tuple[torch.Tensor, torch.Tensor]:
+        selected = plan.selected[number] if plan.is_sparse else None
+        return absorbed(operands, plan.absorbed[number], selected)
+
+    shape, kv_b = operands.q_nope.shape[:2], operands.kv_b
+    if plan.absorbed and plan.absorbed[0].queries == slice(0, shape[0]):
+        return absorb(0)
+    value_dim = kv_b.weight.shape[0] // kv_b.heads - kv_b.nope
+    out = operands.q_nope.new_zeros(*shape, value_dim, dtype=torch.float32)
+    lse = out.new_full(shape, -torch.inf)
+    if plan.expanded:
+        expanded(operands, plan.expanded, out, lse)
+    for number, span in enumerate(plan.absorbed):
+        out[span.queries], lse[span.queries] = absorb(number)
+    return out, lse

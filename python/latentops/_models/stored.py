@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from latentops import _native
+from latentops._models.floats import FLOAT_FORMATS
 from latentops._packed import PANEL_ROWS, PackedWeight, Source, assemble
-from latentops.transformers._cache import FLOAT_FORMATS
 
 # A chunk has about this many values. Its rows are a multiple of the 128 that share an fp8 scale.
 _CHUNK_VALUES = 1 << 23

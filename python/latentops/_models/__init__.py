@@ -1,0 +1,1 @@
+"""What the integrations with transformers and vLLM share. It imports neither of them."""

@@ -1,0 +1,1 @@
+"""Serves MLA models through vLLM on a CPU. vLLM loads this by itself; see docs/vllm.md."""

@@ -1,0 +1,131 @@
+"""Stands in for the forward of vLLM's MLA layer, its projections included."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import latentops as lo
+from latentops._models.forms import Operands, attend, rotate_start
+from latentops._models.kv_b import KvB
+from latentops._models.plan import Plan, Sizes
+from latentops._ops import RopeStyle
+from latentops.vllm._backend import Backend, batch_of, check_one_block_table
+from latentops.vllm._scope import CACHE_FORMATS
+
+_FP8_SCALE_BYTES = 4
+
+
+def rope_style(rotary: Any) -> RopeStyle:
+    return "halves" if rotary.is_neox_style else "pairs"
+
+
+def angles_at(rotary: Any, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return cos and sin, [T, Dk] in fp32. vLLM's table has one of each for a pair of values."""
+    halves = rotary.cos_sin_cache[positions].float().unflatten(1, (2, -1))
+    doubled = halves.repeat(1, 1, 2) if rotary.is_neox_style else halves.repeat_interleave(2, dim=2)
+    return doubled[:, 0], doubled[:, 1]
+
+
+class Attention:
+    """The `forward` of a MultiHeadLatentAttentionWrapper, whose submodules it uses.
+
+    Every layer takes the batch of the model's `first`, so that a step is planned once and an
+    indexer's selection reaches the layers after it.
+    """
+
+    def __init__(self, layer: Any, top_k: int | None, first: "Attention | None") -> None:
+        self.layer, self.inner = layer, layer.mla_attn
+        self.name: str = self.inner.layer_name
+        self._first_name: str = self.name if first is None else first.name
+        self.kv_b = KvB(self.inner.impl.kv_b, layer.num_heads, layer.qk_nope_head_dim)
+        widths = layer.kv_lora_rank, layer.qk_nope_head_dim, layer.qk_rope_head_dim
+        self.sizes = Sizes(layer.num_heads, *widths, layer.v_head_dim, top_k)
+        if layer.indexer is not None:
+            self._describe_index_keys(layer.indexer)
+
+    def _describe_index_keys(self, indexer: Any) -> None:
+        """vLLM always rounds these to fp8, which selects other tokens. Ours follow the cache."""
+        keys, dtype = indexer.k_cache, self.layer.kv_a_layernorm.weight.dtype
+        is_fp8 = CACHE_FORMATS[self.inner.kv_cache_dtype] is not None
+        keys.dtype = torch.uint8 if is_fp8 else dtype
+        keys.head_dim = indexer.head_dim + is_fp8 * _FP8_SCALE_BYTES
+        keys.get_attn_backend = lambda: Backend  # vLLM's own needs Triton.
+
+    @functools.cached_property
+    def cache(self) -> lo.LatentCache:
+        """vLLM allots it once, after the model is loaded."""
+        keys = [] if self.layer.indexer is None else [self.layer.indexer.k_cache.prefix]
+        check_one_block_table(self._first_name, self.name, *keys)
+        inner, format = self.inner, CACHE_FORMATS[self.inner.kv_cache_dtype]
+        rows = inner.kv_cache if format is None else inner.kv_cache.view(torch.uint8)
+        has_one_scale = format not in (None, "fp8_ds_mla")
+        return lo.LatentCache.from_rows(
+            rows,
+            self.sizes.latent,
+            format=format,
+            dequant_scale=inner._k_scale_float if has_one_scale else None,
+            rope_dim=self.sizes.rope,
+        )
+
+    def __call__(
+        self,
+        positions: torch.Tensor,
+        hidden_states: torch.Tensor,
+        llama_4_scaling: torch.Tensor | None = None,
+    ) -> Any:
+        layer, padded = self.layer, len(hidden_states)
+        if (batch := batch_of(self._first_name)) is None:
+            return hidden_states.new_zeros(padded, layer.o_proj.output_size)
+        plan, tokens = batch.plan(self.cache.page_size, self.sizes), len(batch.slots)
+        hidden, positions = hidden_states[:tokens], positions[:tokens]
+
+        if layer.q_lora_rank is None:
+            q, kv = layer.q_proj(hidden)[0], layer.kv_a_proj_with_mqa(hidden)[0]
+        else:
+            q_low_rank, kv = layer.fused_qkv_a_proj(hidden)[0].tensor_split([layer.q_lora_rank], 1)
+            q_low_rank = layer.q_a_layernorm(q_low_rank)
+            q = layer.q_b_proj(q_low_rank)[0]
+            if layer.indexer is not None:
+                self._select(hidden, q_low_rank, positions, plan)
+
+        cos, sin = angles_at(layer.rotary_emb, positions)
+        norm, style = layer.kv_a_layernorm, rope_style(layer.rotary_emb)
+        epsilon = norm.variance_epsilon
+        lo.cache_write(
+            self.cache, kv, norm.weight, cos, sin, plan.slots, epsilon=epsilon, rope=style
+        )
+
+        q = q.unflatten(1, (layer.num_heads, -1))
+        if llama_4_scaling is not None:
+            q *= llama_4_scaling[:tokens]
+        q_nope, q_rope = q.tensor_split([self.sizes.nope], 2)
+        q_rope = lo.rope(q_rope, cos[:, None], sin[:, None], rope=style)
+        out, _ = attend(Operands(q_nope, q_rope, self.cache, self.kv_b, self.inner.scale), plan)
+        out = out.to(q.dtype).flatten(1)
+        if tokens < padded:
+            out = functional.pad(out, (0, 0, 0, padded - tokens))
+        return layer.o_proj(out)[0]
+
+    def _select(
+        self, hidden: torch.Tensor, q_low_rank: torch.Tensor, positions: torch.Tensor, plan: Plan
+    ) -> None:
+        """Store the indexer's keys, and leave the sparse queries' slots in `plan`."""
+        indexer, rotary = self.layer.indexer, self.layer.indexer_rope_emb
+        (cos, sin), style = angles_at(rotary, positions), rope_style(rotary)
+        k, weights = indexer.wk_weights_proj(hidden)[0].tensor_split([indexer.head_dim], 1)
+        keys = indexer.k_cache.kv_cache
+        lo.indexer_cache_write(keys, rotate_start(indexer.k_norm(k), cos, sin, style), plan.slots)
+        for number, span in enumerate(plan.absorbed if plan.is_sparse else ()):
+            tokens = span.queries
+            q = indexer.wq_b(q_low_rank[tokens])[0].unflatten(1, (indexer.n_head, -1))
+            # The model's two positive scales are left out: they change no ranking.
+            plan.selected[number] = lo.lightning_indexer(
+                rotate_start(q, cos[tokens, None], sin[tokens, None], style),
+                weights[tokens],
+                keys,
+                top_k=indexer.topk_tokens,
+                return_slots=True,
+                **span.sequences,
+            )

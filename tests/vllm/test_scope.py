@@ -1,0 +1,93 @@
+"""When the plug-in steps aside, and what it refuses."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import transformers
+from engines import assert_refused
+from served_models import save, save_tokenizer
+
+# vLLM settles on a platform once, so each case has an interpreter of its own.
+REPORT = """
+import sys
+from vllm import platforms, version
+{change}
+import _latentops_vllm
+print("chose", _latentops_vllm.platform(), "latentops" in sys.modules)
+"""
+OURS = "chose latentops.vllm.platform.LatentOpsPlatform False\n"
+ASIDE = "chose None False\n"
+HAS_GPU = "platforms.builtin_platform_plugins['cuda'] = lambda: 'vllm.platforms.cuda.CudaPlatform'"
+UNTESTED = "version.__version__ = '0.99.0'"
+
+
+def said(change="", **environment):
+    command = [sys.executable, "-c", REPORT.format(change=change)]
+    return subprocess.check_output(command, env=os.environ | environment, text=True)
+
+
+@pytest.mark.short
+def test_it_steps_aside_in_silence_and_loads_nothing():
+    assert said() == OURS
+    assert said(HAS_GPU) == said(f"{HAS_GPU}; {UNTESTED}") == said(LATENTOPS_VLLM="0") == ASIDE
+
+
+def test_another_plug_ins_platform_comes_first(tmp_path):
+    """vLLM would stop if both answered."""
+    (tmp_path / "other.py").write_text("def find(): return 'other.Platform'")
+    (record := tmp_path / "other-1.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: other\nVersion: 1\n")
+    (record / "entry_points.txt").write_text("[vllm.platform_plugins]\nother = other:find\n")
+    assert said(PYTHONPATH=str(tmp_path)) == ASIDE
+    assert said(PYTHONPATH=str(tmp_path), VLLM_PLUGINS="latentops") == OURS
+
+
+@pytest.mark.parametrize("release", ["0.99.0", "0.32.0", "0.36.1.dev5+g1234"])
+def test_an_untested_release_gets_a_warning(release):
+    change = f"version.__version__ = {release!r}"
+    warning, choice = said(change).splitlines(keepends=True)
+    assert (choice, "WARNING" in warning, release in warning) == (ASIDE, True, True)
+    assert said(change, LATENTOPS_VLLM="untested") == OURS
+
+
+def test_a_mistyped_switch_is_named():
+    assert said(LATENTOPS_VLLM="off").endswith(f"expected 0, 1 or untested, got 'off'\n{ASIDE}")
+
+
+def test_it_serves_on_the_cpu_that_was_chosen(tmp_path):
+    """With this variable vLLM asks no platform plug-in."""
+    save(tmp_path)
+    script = (
+        "import sys, vllm\n"
+        "llm = vllm.LLM(sys.argv[1], kv_cache_memory_bytes=1 << 24, max_model_len=64)\n"
+        "llm.generate('w3 w4')"
+    )
+    environment = os.environ | {"VLLM_TARGET_DEVICE": "cpu"}
+    log = subprocess.check_output([sys.executable, "-c", script, tmp_path], env=environment)
+    assert b"dense attention in 3 layers" in log
+
+
+def test_a_model_without_mla_is_refused_where_vllm_has_no_kernels(tmp_path):
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    assert_refused(tmp_path, "model_type: expected one of deepseek_v2, .* got llama")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"enable_lora": True}, "--enable-lora: not supported"),
+        ({"kv_cache_dtype": "fp8_ds_mla"}, r"rows of 512 \+ 64 values, got 128 \+ 16"),
+        ({"quantization": "fp8", "dtype": "bfloat16"}, "--quantization: expected q4_0 or q8_0"),
+    ],
+)
+def test_an_option_that_cannot_work_is_refused_by_name(tmp_path, options, message):
+    save(tmp_path)
+    assert_refused(tmp_path, message, **options)
+
+
+def test_a_length_past_the_rotary_table_is_refused_at_the_start(tmp_path):
+    save(tmp_path, max_position_embeddings=4096)  # YaRN's factor gives it 512.
+    assert_refused(tmp_path, "--max-model-len: expected at most 512", max_model_len=513)

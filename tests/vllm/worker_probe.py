@@ -1,0 +1,34 @@
+"""Methods that vLLM mixes into its workers, with which a test looks inside them."""
+
+from collections import Counter
+
+import latentops as lo
+
+
+class Probe:
+    def start_counting(self):
+        self.probe_profile = lo.profile(max_calls=1_000_000).__enter__()
+
+    def stop_counting(self):
+        """Return how often each of our operators ran, since vLLM can fall back in silence."""
+        self.probe_profile.__exit__(None, None, None)
+        return dict(Counter(call.op for call in self.probe_profile.calls))
+
+    def packed_weights(self):
+        """Return each one's format, and its values."""
+        return {
+            f"{path}.{name}": (value.format, value.unpack().numpy())
+            for path, module in self.model_runner.get_model().named_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, lo.PackedWeight)
+        }
+
+    def cache_rows(self):
+        """Return the bytes of a row, and the rows of a page, of each kind of cache."""
+        return sorted(
+            {(c.shape[-1] * c.itemsize, c.shape[-2]) for c in self.model_runner.kv_caches}
+        )
+
+    def indexer_keys_weight(self):
+        indexer = self.model_runner.get_model().model.layers[0].self_attn.indexer
+        return indexer.wk_weights_proj.weight[: indexer.head_dim].detach().float().numpy()
