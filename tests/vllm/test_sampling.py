@@ -40,6 +40,9 @@ def test_a_seed_gives_the_same_tokens_in_any_batch(both):
     others = [{}, {"temperature": 1.0}, seeded | {"seed": 8}, seeded]
     greedy, _, other, again = served.generate([PROMPT] * 4, others, max_tokens=30)
     assert alone.tokens == again.tokens != other.tokens
+    # The second prompt of 100 is cut in two by the step's limit.
+    whole, cut = served.generate(prompts_of(100) * 2, [seeded] * 2)
+    assert whole.tokens == cut.tokens
     assert len(set(alone.tokens)) > 15  # Each position has its own draw.
     assert_greedy(stock, PROMPT, greedy.tokens)
 

@@ -25,7 +25,9 @@ UNTESTED = "version.__version__ = '0.99.0'"
 
 def said(change="", **environment):
     command = [sys.executable, "-c", REPORT.format(change=change)]
-    return subprocess.check_output(command, env=os.environ | environment, text=True)
+    return subprocess.check_output(
+        command, env=os.environ | environment, stderr=subprocess.STDOUT, text=True
+    )
 
 
 @pytest.mark.short
@@ -48,7 +50,8 @@ def test_another_plug_ins_platform_comes_first(tmp_path):
 def test_an_untested_release_gets_a_warning(release):
     change = f"version.__version__ = {release!r}"
     warning, choice = said(change).splitlines(keepends=True)
-    assert (choice, "WARNING" in warning, release in warning) == (ASIDE, True, True)
+    assert choice == ASIDE
+    assert f"tested with vLLM 0.33 to 0.36, and this is {release}." in warning
     assert said(change, LATENTOPS_VLLM="untested") == OURS
 
 

@@ -65,7 +65,7 @@ def test_a_quantised_checkpoint_is_repacked_without_loss(tmp_path, scheme):
 
 def test_an_indexer_in_fp8_is_decoded(tmp_path):
     # Few enough rows are left out that another choice changes little, but a random one would not.
-    save(tmp_path, "V3.2", **SIZES, index_topk=60, index_head_dim=128)
+    save(tmp_path, "V3.2", **SIZES | {"hidden_size": 256}, index_topk=60, index_head_dim=128)
     stock, prompts = quantise_folder(tmp_path, "fp8_block"), prompts_of(70, 75)
     with engine(tmp_path, dtype="bfloat16") as served:
         (got,) = served.on_workers("indexer_keys_weight")

@@ -10,22 +10,11 @@ import latentops as lo
 from latentops._models.forms import Operands, attend, rotate_start
 from latentops._models.kv_b import KvB
 from latentops._models.plan import Plan, Sizes
-from latentops._ops import RopeStyle
 from latentops.vllm._backend import Backend, batch_of, check_one_block_table
+from latentops.vllm._rotary import rotary_of
 from latentops.vllm._scope import CACHE_FORMATS
 
 _FP8_SCALE_BYTES = 4
-
-
-def rope_style(rotary: Any) -> RopeStyle:
-    return "halves" if rotary.is_neox_style else "pairs"
-
-
-def angles_at(rotary: Any, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return cos and sin, [T, Dk] in fp32. vLLM's table has one of each for a pair of values."""
-    halves = rotary.cos_sin_cache[positions].float().unflatten(1, (2, -1))
-    doubled = halves.repeat(1, 1, 2) if rotary.is_neox_style else halves.repeat_interleave(2, dim=2)
-    return doubled[:, 0], doubled[:, 1]
 
 
 class Attention:
@@ -39,6 +28,7 @@ class Attention:
         self.layer, self.inner = layer, layer.mla_attn
         self.name: str = self.inner.layer_name
         self._first_name: str = self.name if first is None else first.name
+        self.rotary = rotary_of(layer.rotary_emb)
         self.kv_b = KvB(self.inner.impl.kv_b, layer.num_heads, layer.qk_nope_head_dim)
         widths = layer.kv_lora_rank, layer.qk_nope_head_dim, layer.qk_rope_head_dim
         self.sizes = Sizes(layer.num_heads, *widths, layer.v_head_dim, top_k)
@@ -90,8 +80,8 @@ class Attention:
             if layer.indexer is not None:
                 self._select(hidden, q_low_rank, positions, plan)
 
-        cos, sin = angles_at(layer.rotary_emb, positions)
-        norm, style = layer.kv_a_layernorm, rope_style(layer.rotary_emb)
+        cos, sin = map(torch.from_numpy, self.rotary.angles_at(positions))
+        norm, style = layer.kv_a_layernorm, self.rotary.style
         epsilon = norm.variance_epsilon
         lo.cache_write(
             self.cache, kv, norm.weight, cos, sin, plan.slots, epsilon=epsilon, rope=style
@@ -112,8 +102,8 @@ class Attention:
         self, hidden: torch.Tensor, q_low_rank: torch.Tensor, positions: torch.Tensor, plan: Plan
     ) -> None:
         """Store the indexer's keys, and leave the sparse queries' slots in `plan`."""
-        indexer, rotary = self.layer.indexer, self.layer.indexer_rope_emb
-        (cos, sin), style = angles_at(rotary, positions), rope_style(rotary)
+        indexer, rotary = self.layer.indexer, rotary_of(self.layer.indexer_rope_emb)
+        (cos, sin), style = map(torch.from_numpy, rotary.angles_at(positions)), rotary.style
         k, weights = indexer.wk_weights_proj(hidden)[0].tensor_split([indexer.head_dim], 1)
         keys = indexer.k_cache.kv_cache
         lo.indexer_cache_write(keys, rotate_start(indexer.k_norm(k), cos, sin, style), plan.slots)

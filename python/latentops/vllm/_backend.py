@@ -62,7 +62,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **options: Any) -> Batch:
         common, count = common_attn_metadata, common_attn_metadata.num_reqs
         seq_lens = common.seq_lens.numpy()[:count]
-        pages = -(-int(seq_lens.max(initial=1)) // self.kv_cache_spec.block_size)
+        pages = -(-max(1, *seq_lens.tolist()) // self.kv_cache_spec.block_size)
         return Batch(
             common.slot_mapping[: common.num_actual_tokens],
             common.block_table_tensor.numpy()[:count, :pages],

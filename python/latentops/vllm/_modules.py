@@ -45,7 +45,7 @@ def _check(first: Attention, most_tokens: int) -> None:
             "[latentops] VLLM_PP_LAYER_PARTITION: expected stages that start at a layer with an"
             f" indexer, got one that starts at {first.name}, which uses an earlier layer's"
         )
-    if most_tokens > (positions := len(first.layer.rotary_emb.cos_sin_cache)):
+    if most_tokens > (positions := first.rotary.positions):
         raise ValueError(
             f"[latentops] --max-model-len: expected at most {positions}, the positions of the"
             f" model's rotary embedding, got {most_tokens}"

@@ -6,7 +6,6 @@ slowly as it otherwise would. A replay runs none between them.
 
 from typing import Any
 
-import numpy as np
 import torch
 from vllm.distributed import get_pp_group
 from vllm.sequence import IntermediateTensors
@@ -15,7 +14,7 @@ from latentops._cache import LatentCache
 from latentops._models.plain_layers import Experts, PlainLayer, norm_of, record_layers
 from latentops._models.recording import MOST_TOKENS, Recorder, Recordings, Value
 from latentops._packed import PANEL_ROWS, rows_of
-from latentops.vllm._attention import Attention, angles_at, rope_style
+from latentops.vllm._attention import Attention
 from latentops.vllm._backend import batch_of
 from latentops.vllm._modules import mlp_weights, packed_weight
 from latentops.vllm._weights import routing_of
@@ -23,11 +22,16 @@ from latentops.vllm._weights import routing_of
 _PLAIN_DECODERS = "DeepseekV2Model", "Glm4MoeLiteModel"
 
 
+def _norm_of(module: Any) -> dict[str, Any]:
+    """In fp32 once and for all, where a recording would convert the weight at each call."""
+    return norm_of(module) | {"gamma": module.weight.detach().float()}
+
+
 def _prolog_of(attention: Attention) -> dict[str, Any] | None:
     """Return the keywords for `mla_prolog`, if that can take the layer's weights."""
     layer, (latent, rope) = attention.layer, (attention.sizes.latent, attention.sizes.rope)
     prolog = {"kv_b": attention.kv_b.weight, "heads": layer.num_heads}
-    prolog |= {"rope": rope_style(layer.rotary_emb)}
+    prolog |= {"rope": attention.rotary.style}
     norms = {"kv": layer.kv_a_layernorm}
     if (rank := layer.q_lora_rank) is None:
         prolog |= {"q_b": layer.q_proj.packed, "kv_a": layer.kv_a_proj_with_mqa.packed}
@@ -38,7 +42,7 @@ def _prolog_of(attention: Attention) -> dict[str, Any] | None:
         prolog |= {"q_a": rows_of(both, 0, rank), "q_b": layer.q_b_proj.packed}
         prolog |= {"kv_a": rows_of(both, rank, both.shape[0])}
     for name, norm in norms.items():
-        prolog |= {f"{name}_{keyword}": value for keyword, value in norm_of(norm).items()}
+        prolog |= {f"{name}_{keyword}": value for keyword, value in _norm_of(norm).items()}
     return prolog
 
 
@@ -53,7 +57,7 @@ def _plain_layer(layer: Any, attention: Attention) -> PlainLayer | None:
         routing = routing_of(routed) | {"scale": float(mlp.routed_scaling_factor)}
         experts = Experts(mlp.gate.weight, routing, routed.gate_up, routed.down)
         mlp = mlp.shared_experts
-    norms = norm_of(layer.input_layernorm), norm_of(layer.post_attention_layernorm)
+    norms = _norm_of(layer.input_layernorm), _norm_of(layer.post_attention_layernorm)
     epilog = {"kv_b": attention.kv_b.weight, "o": output}
     return PlainLayer(*norms, prolog, attention.inner.scale, epilog, experts, mlp_weights(mlp))
 
@@ -65,7 +69,7 @@ class Replay:
         self._decoder, self._stock = decoder, decoder.forward
         self._layers, self._attentions = layers, attentions
         self._is_last = get_pp_group().is_last_rank
-        self._dtype = layers[0].first_norm["gamma"].dtype
+        self._dtype = attentions[0].layer.kv_a_layernorm.weight.dtype
         self._recordings = Recordings()
 
     def __call__(
@@ -79,10 +83,10 @@ class Replay:
         batch = batch_of(first.name)
         if batch is None or not positions.shape[0] == batch.slots.shape[0] <= MOST_TOKENS:
             return self._stock(input_ids, positions, intermediate_tensors, inputs_embeds)
-        cos, sin = angles_at(first.layer.rotary_emb, positions)
+        cos, sin = first.rotary.angles_at(positions)
         inputs: dict[str, Any] = {"cos": cos, "sin": sin, "slots": batch.slots}
         inputs |= {"block_table": batch.block_table, "seq_lens": batch.seq_lens}
-        inputs |= {"query_lens": np.diff(batch.query_starts)}
+        inputs |= {"query_lens": batch.query_starts[1:] - batch.query_starts[:-1]}
         if intermediate_tensors is not None:
             inputs["x"] = (
                 intermediate_tensors["residual"].float() + intermediate_tensors["hidden_states"]
@@ -106,7 +110,7 @@ class Replay:
         else:
             x = inputs["x"]
         # Only the last stage has a final norm. The others drop the result of this one.
-        norm = norm_of(self._decoder.norm) if self._is_last else self._layers[0].first_norm
+        norm = _norm_of(self._decoder.norm) if self._is_last else self._layers[0].first_norm
         normalised, residual = record_layers(record, x, self._layers, norm, inputs, caches)
         return normalised if self._is_last else residual
 

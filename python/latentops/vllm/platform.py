@@ -4,10 +4,12 @@ vLLM makes this class while it is still importing itself, so our other modules c
 """
 
 import logging
+import os
 from typing import Any
 from unittest import mock
 
 from vllm import platforms
+from vllm.utils.cpu_resource_utils import get_visible_memory_node
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 _WORKER = "latentops.vllm.worker.LatentOpsWorker"
@@ -79,11 +81,16 @@ class LatentOpsPlatform(_Stock):  # type: ignore[misc]
             return
         # Shown an MLA model, the parent imposes the limits of its own kernel: blocks of 16, and no
         # chunked prefill or prefix caching. On x86 it also insists on Triton, which we do not need.
+        executor = vllm_config.parallel_config.distributed_executor_backend
         with (
             mock.patch.object(vllm_config, "model_config", None),
             mock.patch("vllm.triton_utils.HAS_TRITON", True),
         ):
             super().check_and_update_config(vllm_config)
+        # It moves even a lone worker into a process of its own, in order to bind its threads. Then
+        # the scheduler's process spins beside ours, on a core that vLLM keeps from them.
+        if "VLLM_CPU_OMP_THREADS_BIND" not in os.environ and len(get_visible_memory_node()) == 1:
+            vllm_config.parallel_config.distributed_executor_backend = executor
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:

@@ -65,6 +65,21 @@ class LatentOpsWorker(CPUWorker):  # type: ignore[misc]
         taken += ["decode steps as one native call"] * has_replay
         logger.info("latentops %s (%s) runs %s", lo.__version__, lo.info()["isa"], "; ".join(taken))
 
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        """Hide the seeded generators of the requests that are still within their prompts.
+
+        vLLM 0.33 draws a token for these too, and then rewinds them as only a GPU's can be.
+        """
+        if not hasattr(self.model_runner, "discard_request_mask"):
+            return super().sample_tokens(grammar_output)
+        generators = self.model_runner.input_batch.generators
+        is_mid_prompt = self.model_runner.discard_request_mask.np
+        hidden = {row: generators.pop(row) for row in list(generators) if is_mid_prompt[row]}
+        try:
+            return super().sample_tokens(grammar_output)
+        finally:
+            generators.update(hidden)
+
     def determine_available_memory(self) -> Any:
         """By default, give the cache half of the memory that the model leaves free.
 

@@ -1,5 +1,7 @@
 """Chooses tokens from logits [T, vocabulary]."""
 
+import hashlib
+
 import numpy as np
 
 from latentops.vllm._kernels.batches import Array
@@ -37,7 +39,9 @@ def _draw(logits: Array, *key: int) -> int:
     if not np.isfinite(logits[best]):
         return best
     sums = np.exp(logits - logits[best], dtype=np.float32).cumsum(dtype=np.float64)
-    uniform = np.random.default_rng([each % 2**64 for each in key]).random()
+    # A hash, since seeding one of NumPy's generators would take as long as all the rest.
+    bits = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little")
+    uniform = (bits >> 11) / 2**53
     # `uniform` is below 1, and the right side of equal sums is past every word with no chance.
     return int(sums.searchsorted(uniform * sums[-1], side="right"))
 
@@ -62,7 +66,7 @@ def sample(
         if row < 0 or temperatures[row] == 0:
             tokens[number] = own.argmax()
         else:
-            scaled = own.astype(np.float32) / temperatures[row] if divides else own
+            scaled = own / temperatures[row] if divides else own
             tokens[number] = _draw(scaled, int(seeds[row]), int(positions[number]), is_draft)
     return tokens
 
