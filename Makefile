@@ -12,11 +12,14 @@ BENCH_FLAGS ?=
 COMPILERS ?= gcc-16 --build-only clang-23
 ALL_COMPILERS := gcc-11 gcc-12 gcc-13 gcc-14 gcc-15 gcc-16 gcc-15-aarch64 clang-23-aarch64 \
   clang-14 clang-16 clang-17 clang-18 clang-19 clang-20 clang-21 clang-22 --file-by-file clang-23
+# The oldest and the newest that the plug-in accepts. Only the first can speculate without Triton.
+VLLM_RELEASES ?= 0.33.0 0.36.0
+VLLM_TESTS ?=
 
 .PHONY: help demo dev dev-cuda test test-mindspore test-sanitizers test-emulated test-cuda test-package test-full
-.PHONY: test-compilers test-lowest test-wheel test-llama-cpp wheel
+.PHONY: test-compilers test-lowest test-wheel test-llama-cpp test-vllm test-vllm-short wheel
 .PHONY: test-gpu lint format bench bench-write bench-attention bench-models bench-diffusion bench-graphs
-.PHONY: bench-build bench-weights bench-whole-model
+.PHONY: bench-build bench-weights bench-whole-model bench-vllm
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -43,6 +46,15 @@ test-mindspore: dev ## Run the MindSpore tests, in .venv-mindspore
 test-llama-cpp: dev ## Compare logits and tokens with llama.cpp's, which pip builds from its Python package
 	@$(WITH_DEV) pip install -q --no-deps --no-compile --upgrade --target build/llama-cpp llama-cpp-python diskcache
 	@$(WITH_DEV) PYTHONPATH=build/llama-cpp pytest -q tests/llama_cpp
+
+test-vllm: dev ## Serve small models through each of VLLM_RELEASES, in .venv-vllm
+	@for release in $(VLLM_RELEASES); do \
+	  tools/install vllm $$release && .venv-vllm/bin/pytest -q tests/vllm $(VLLM_TESTS) || exit; \
+	done
+
+test-vllm-short: VLLM_RELEASES = 0.36.0
+test-vllm-short: VLLM_TESTS = -m short
+test-vllm-short: test-vllm ## The server and a few engines, with the newest release
 
 test-sanitizers: dev-cuda ## Run the C++ tests under ASan with UBSan, and under TSan
 	@$(WITH_DEV) tools/test-sanitizers
@@ -75,7 +87,8 @@ test-package: ## Run the demo from the wheel and from a git URL, outside the che
 
 test-full: export LATENTOPS_TEST_PERCENT = 100
 test-full: COMPILERS = $(ALL_COMPILERS)
-test-full: test test-mindspore test-llama-cpp test-sanitizers test-emulated test-cuda test-compilers test-lowest test-wheel test-package ## Run every case in every configuration
+test-full: VLLM_RELEASES = 0.33.0 0.34.0 0.35.0 0.36.0
+test-full: test test-mindspore test-vllm test-llama-cpp test-sanitizers test-emulated test-cuda test-compilers test-lowest test-wheel test-package ## Run every case in every configuration
 
 lint: dev-cuda ## Run clang-format, clang-tidy, ruff and mypy
 	@$(WITH_DEV) tools/build-asan
@@ -84,7 +97,7 @@ lint: dev-cuda ## Run clang-format, clang-tidy, ruff and mypy
 format: dev ## Reformat the code
 	@$(WITH_DEV) tools/lint --fix
 
-bench: bench-write bench-attention bench-weights bench-whole-model bench-models bench-diffusion bench-graphs ## Run all the benchmarks
+bench: bench-write bench-attention bench-weights bench-whole-model bench-vllm bench-models bench-diffusion bench-graphs ## Run all the benchmarks
 
 bench-write: bench-build ## Time the fused write beside the memory floor and torch
 	@$(WITH_DEV) python benchmarks/fused_write.py $(BENCH_FLAGS)
@@ -97,6 +110,10 @@ bench-weights: bench-build ## Time linear and moe beside the CPU's ceilings and 
 
 bench-whole-model: bench-build ## Time a loaded model beside the bandwidth, llama.cpp and ik_llama.cpp
 	@$(WITH_DEV) python benchmarks/whole_model.py $(BENCH_FLAGS)
+
+bench-vllm: dev ## Time vllm serve beside our transformers path and stock vLLM
+	@tools/install vllm $(lastword $(VLLM_RELEASES))
+	@.venv-vllm/bin/python benchmarks/served_model.py $(BENCH_FLAGS)
 
 bench-models: dev ## Time patched transformers models beside stock ones
 	@$(WITH_DEV) python benchmarks/patched_models.py $(BENCH_FLAGS)

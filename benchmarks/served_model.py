@@ -1,4 +1,4 @@
-"""Times `vllm serve` beside our transformers path and stock vLLM. docs/vllm.md has the method."""
+"""Times `vllm serve` beside our transformers path and stock vLLM. See docs/performance.md."""
 
 import argparse
 import contextlib

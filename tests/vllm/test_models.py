@@ -79,3 +79,17 @@ def test_an_8_bit_cache_has_8_bit_indexer_keys(tmp_path):
         assert served.on_workers("cache_rows") == [[(128 + 4, 64), (656, 64)]]
     assert error_of_all(stock, prompts, answers) < 0.1
     assert calls["sparse_mla_attention"] >= LAYERS
+
+
+def test_a_long_prompt_needs_no_more_memory_than_a_short_one(tmp_path):
+    # Expanded at once, the keys and values of 6,000 tokens would take 1 GB.
+    sizes = {"num_attention_heads": 128, "num_key_value_heads": 128, "num_hidden_layers": 1}
+    sizes |= {"qk_nope_head_dim": 128, "v_head_dim": 128, "qk_rope_head_dim": 64}
+    save(tmp_path, "GLM-4.7-Flash", **sizes, max_position_embeddings=8192)
+    peaks = []
+    with engine(tmp_path, max_model_len=8192, max_num_batched_tokens=512) as served:
+        for prompt in prompts_of(1024, 6000):
+            served.on_workers("peak_memory")
+            served.generate([prompt], max_tokens=1)
+            peaks += served.on_workers("peak_memory")
+    assert peaks[1] - peaks[0] < 200e6

@@ -45,3 +45,18 @@ def test_scales_are_cut_with_their_values(tmp_path, scheme, bound):
     stock, prompts = quantise_folder(tmp_path, scheme), prompts_of(4, 90)
     with engine(tmp_path, ONE_NODE, dtype="bfloat16", **TENSOR) as served:
         assert error_of_all(stock, prompts, served.generate(prompts)) < bound
+
+
+@pytest.mark.parametrize("options", [TENSOR, PIPELINE])
+def test_a_step_sends_what_the_manual_says(tmp_path, options):
+    stock = save(tmp_path, vocab_size=128)
+    layers, row_bytes, steps = stock.config.num_hidden_layers, 4 * stock.config.hidden_size, 5
+    with engine(tmp_path, ONE_NODE, **options) as served:
+        served.on_workers("watch_traffic")
+        served.generate(prompts_of(1), max_tokens=steps)
+        first, _ = served.on_workers("traffic")
+    if options is TENSOR:
+        reduced = ["all_reduce", row_bytes, steps * (2 * layers + 1)]
+        assert first == [reduced, ["all_gather_into_tensor", 4 * 128, steps]]
+    else:
+        assert ["isend", row_bytes, 2 * steps] in first

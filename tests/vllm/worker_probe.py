@@ -1,6 +1,10 @@
 """Methods that vLLM mixes into its workers, with which a test looks inside them."""
 
+import re
 from collections import Counter
+from pathlib import Path
+
+import torch
 
 import latentops as lo
 
@@ -32,3 +36,28 @@ class Probe:
     def indexer_keys_weight(self):
         indexer = self.model_runner.get_model().model.layers[0].self_attn.indexer
         return indexer.wk_weights_proj.weight[: indexer.head_dim].detach().float().numpy()
+
+    def watch_traffic(self):
+        self.probe_traffic = []
+
+        def watch(name, position):
+            stock = getattr(torch.distributed, name)
+
+            def call(*arguments, **options):
+                self.probe_traffic.append((name, arguments[position].nbytes))
+                return stock(*arguments, **options)
+
+            setattr(torch.distributed, name, call)
+
+        for name, position in (("all_reduce", 0), ("all_gather_into_tensor", 0), ("isend", 0)):
+            watch(name, position)
+
+    def traffic(self):
+        """Return how often each function of torch.distributed was given so many bytes."""
+        return [[*key, count] for key, count in Counter(self.probe_traffic).items()]
+
+    def peak_memory(self):
+        """Return the most bytes that were resident since the last call."""
+        status = Path("/proc/self/status").read_text()
+        Path("/proc/self/clear_refs").write_text("5")
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
