@@ -25,7 +25,7 @@ from vllm_server import Server, serve
 DEPTH, STEPS = 4096, 96
 CLIENTS = 1, 8
 OURS, STOCK, IN_TRANSFORMERS = "vLLM with latentops", "stock vLLM", "latentops in transformers"
-_PAUSE_SECONDS = 1.5
+_STOCK_SPINS_SECONDS = 1.5  # after a request, which would slow the next turn
 _MOST_ERROR = 0.1  # in a log-probability. The logits are in bf16, and near 4 are 0.03 apart.
 
 
@@ -81,35 +81,25 @@ def seconds_a_token(arrivals: list[list[float]]) -> float:
     return (stop - start) / sum(start < moment <= stop for each in arrivals for moment in each)
 
 
-def after_a_pause(timer: Timer) -> Timer:
-    """Stock vLLM's processes spin for a second after a request, and would slow the next turn."""
-
-    def paused(calls: int) -> float:
-        time.sleep(_PAUSE_SECONDS)
-        return timer(calls)
-
-    return paused
-
-
 def race(servers: dict[str, Server], model: Any, clients: int, rounds: int) -> Iterator[Figure]:
     row = "1 client" if clients == 1 else f"{clients} clients"
     first_tokens: dict[str, list[float]] = {name: [] for name in servers}
     whole: dict[str, list[float]] = {name: [] for name in servers}
-    for _ in range(min(rounds, 3)):
-        prompts = random_ids(model, clients, DEPTH)  # New ones, which no cache has seen.
-        for name, server in servers.items():
-            time.sleep(_PAUSE_SECONDS)
-            arrivals = server.stream(prompts.tolist(), STEPS)
+
+    def timer(name: str) -> Timer:
+        def requests(calls: int) -> float:
+            # The prompts are new each time, so that no cache has seen them.
+            arrivals = servers[name].stream(random_ids(model, clients, DEPTH).tolist(), STEPS)
             first_tokens[name].append(mean(each[0] for each in arrivals))
             whole[name].append(clients * (DEPTH + STEPS) / max(each[-1] for each in arrivals))
+            time.sleep(_STOCK_SPINS_SECONDS if name == STOCK else 0)
+            return seconds_a_token(arrivals)
 
-    def timer(server: Server) -> Timer:
-        return lambda calls: seconds_a_token(server.stream(prompts.tolist(), STEPS))
+        return requests
 
-    # Stock vLLM computes the prompts anew each time. With it first, the timed steps lie close.
-    timers = {name: timer(server) for name, server in reversed(servers.items())}
-    timers[IN_TRANSFORMERS] = transformers_timer(model, prompts)
-    turns = take_turns({name: after_a_pause(each) for name, each in timers.items()}, rounds, 0)
+    timers = {name: timer(name) for name in reversed(servers)}
+    timers[IN_TRANSFORMERS] = transformers_timer(model, random_ids(model, clients, DEPTH))
+    turns = take_turns(timers, rounds if clients == 1 else min(rounds, 3), turn_seconds=0)
     for name in (*servers, IN_TRANSFORMERS):
         yield Figure("vllm-decode", f"{row}{GRID}{name}", 1 / turns.median(name))
     share = 100 * turns.ratio(IN_TRANSFORMERS, OURS)
@@ -126,7 +116,7 @@ def race(servers: dict[str, Server], model: Any, clients: int, rounds: int) -> I
 
 @torch.no_grad()
 def main() -> None:
-    parser = report.parser_for(__doc__, rounds=7)
+    parser = report.parser_for(__doc__, rounds=9)
     parser.set_defaults(threads=[2])
     parser.add_argument(
         "--stock", type=Path, help="the Python of an environment with vLLM's CPU build"

@@ -6,6 +6,8 @@ import transformers
 from engines import engine
 from served_models import assert_follows, assert_greedy, log_probabilities, prompts_of, save
 
+from latentops.vllm._kernels.sampling import draw_with_seeds
+
 pytestmark = pytest.mark.short
 (PROMPT,) = prompts_of(9)
 
@@ -83,3 +85,10 @@ def test_a_prompt_of_the_greatest_length_is_scored_across_chunks(both):
         ]
         torch.testing.assert_close(torch.tensor(answer.of_prompt), expected, rtol=0, atol=2e-4)
         assert_greedy(stock, prompt, answer.tokens)
+
+
+def test_a_large_vocabulary_is_drawn_from_to_its_last_word():
+    logits = torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    logits[200:600], logits[-1] = -torch.inf, 4
+    draws = draw_with_seeds(logits.expand(20_000, -1).numpy(), torch.arange(20_000).numpy())
+    assert_follows(draws.tolist(), logits.softmax(-1))

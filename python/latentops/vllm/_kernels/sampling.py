@@ -6,6 +6,8 @@ import numpy as np
 
 from latentops.vllm._kernels.batches import Array
 
+_RUN = 256
+
 
 def most_likely(logits: Array) -> Array:
     tokens: Array = logits.argmax(axis=-1)
@@ -29,8 +31,16 @@ def keep_top(logits: Array, top_k: Array | None, top_p: Array | None = None) -> 
         np.putmask(own, own < kept[-1], -np.inf)
 
 
+def _choose(weights: Array, random_bytes: bytes) -> int:
+    """Choose in proportion to the weights, by inverting their running sum."""
+    uniform = (int.from_bytes(random_bytes, "little") >> 11) / 2**53
+    sums = weights.cumsum(dtype=np.float64)
+    # `uniform` is below 1, and the right side of equal sums is past every weight of 0.
+    return int(sums.searchsorted(uniform * sums[-1], side="right"))
+
+
 def _draw(logits: Array, *key: int) -> int:
-    """Draw from softmax(logits), by inverting its running sum. One key always draws alike.
+    """Draw from softmax(logits). One key always draws alike.
 
     vLLM's kernels add Gumbel noise to each logit, which has the same distribution but takes a
     random number and two logarithms for every word.
@@ -38,12 +48,12 @@ def _draw(logits: Array, *key: int) -> int:
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
         return best
-    sums = np.exp(logits - logits[best], dtype=np.float32).cumsum(dtype=np.float64)
+    weights = np.exp(logits - logits[best], dtype=np.float32)
     # A hash, since seeding one of NumPy's generators would take as long as all the rest.
-    bits = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little")
-    uniform = (bits >> 11) / 2**53
-    # `uniform` is below 1, and the right side of equal sums is past every word with no chance.
-    return int(sums.searchsorted(uniform * sums[-1], side="right"))
+    bits = hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
+    # A running sum is slow, as each term waits for the last. So choose a run of words first.
+    run = _choose(np.add.reduceat(weights, np.arange(0, len(weights), _RUN)), bits[:8])
+    return run * _RUN + _choose(weights[run * _RUN :][:_RUN], bits[8:])
 
 
 def draw_with_seeds(logits: Array, seeds: Array) -> Array:
