@@ -33,13 +33,14 @@ def write_random(folder: Path) -> None:
     config = published_sizes.v2_lite(is_whole=False)
     config.n_group = config.topk_group = 1
     torch.manual_seed(0)
-    model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model: Any = transformers.DeepseekV2ForCausalLM._from_config(config, dtype=torch.bfloat16)
     # With embeddings this large the token decides the routing, so a batch spreads over the experts.
     model.model.embed_tokens.weight.normal_()
     model.save_pretrained(folder)
     words = {f"w{number}": number for number in range(config.vocab_size)}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
+    wrapper: Any = transformers.PreTrainedTokenizerFast
+    wrapper(tokenizer_object=core).save_pretrained(folder)
 
 
 def random_ids(model: Any, *shape: int) -> torch.Tensor:

@@ -17,6 +17,7 @@ from typing import Any
 import machine
 
 _HOST = "127.0.0.1"
+_MOST_START_SECONDS = 1800
 
 
 class Server:
@@ -87,10 +88,10 @@ def serve(model: Path, threads: int, most_tokens: int, stock: Path | None) -> It
             command, stdout=file, stderr=file, env=environment, start_new_session=True
         )
     try:
-        server = Server(port)
+        server, deadline = Server(port), time.monotonic() + _MOST_START_SECONDS
         while not server.is_up():
-            if process.poll() is not None:
-                raise SystemExit(f"the server ended; see {log}")
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise SystemExit(f"the server did not start; see {log}")
             time.sleep(1)
         yield server
         process.terminate()

@@ -77,13 +77,14 @@ def platform() -> str | None:
 
 
 def general() -> None:
-    """The entry point in `vllm.general_plugins`.
+    """The entry point in `vllm.general_plugins`, which each of vLLM's processes calls.
 
     With VLLM_TARGET_DEVICE=cpu, vLLM makes its own CPU platform and asks no platform plug-in. That
     is how one serves on the CPU of a machine with a GPU, so the platform becomes ours here.
     """
     from vllm import envs, platforms
 
-    if envs.VLLM_TARGET_DEVICE == "cpu" and _should_load(is_cpu_chosen=True):
-        ours = importlib.import_module(_PLATFORM_MODULE).LatentOpsPlatform
-        platforms.current_platform.__class__ = ours
+    if _should_load(is_cpu_chosen=envs.VLLM_TARGET_DEVICE == "cpu"):
+        current, ours = platforms.current_platform, importlib.import_module(_PLATFORM_MODULE)
+        current.__class__ = ours.LatentOpsPlatform
+        ours.hide_gpu_triton()

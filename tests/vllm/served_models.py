@@ -28,6 +28,7 @@ ARCHITECTURES = {
     "V2-Lite": ("deepseek_v2", _V2_ROTATION | {"q_lora_rank": None}, {}),
     "V2": ("deepseek_v2", GROUPS | {"topk_method": "group_limited_greedy"}, {}),
     "V3": ("deepseek_v3", GROUPS, _V3_ROUTING),
+    "K2": ("deepseek_v3", {}, _V3_ROUTING | {"model_type": "kimi_k2"}),
     "GLM-4.7-Flash": ("glm4_moe_lite", {}, _V3_ROUTING),
     "V3.2": ("deepseek_v32", GROUPS | {"index_topk": 24}, _V3_ROUTING),
     "GLM-5": (

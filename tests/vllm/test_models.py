@@ -84,6 +84,7 @@ def test_an_8_bit_cache_has_8_bit_indexer_keys(tmp_path):
 def test_a_long_prompt_needs_no_more_memory_than_a_short_one(tmp_path):
     # Expanded at once, the keys and values of 6,000 tokens would take 1 GB.
     sizes = {"num_attention_heads": 128, "num_key_value_heads": 128, "num_hidden_layers": 1}
+    sizes |= {"first_k_dense_replace": 0, "mlp_layer_types": ["sparse"]}
     sizes |= {"qk_nope_head_dim": 128, "v_head_dim": 128, "qk_rope_head_dim": 64}
     save(tmp_path, "GLM-4.7-Flash", **sizes, max_position_embeddings=8192)
     peaks = []

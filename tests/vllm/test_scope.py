@@ -59,15 +59,16 @@ def test_a_mistyped_switch_is_named():
     assert said(LATENTOPS_VLLM="off").endswith(f"expected 0, 1 or untested, got 'off'\n{ASIDE}")
 
 
-def test_it_serves_on_the_cpu_that_was_chosen(tmp_path):
-    """With this variable vLLM asks no platform plug-in."""
+@pytest.mark.parametrize("variables", [{"VLLM_TARGET_DEVICE": "cpu"}, {}])
+def test_it_serves_on_the_cpu_beside_hidden_gpus(tmp_path, variables):
+    """With the one variable vLLM asks no platform plug-in; with the other it counts on Triton."""
     save(tmp_path)
     script = (
         "import sys, vllm\n"
         "llm = vllm.LLM(sys.argv[1], kv_cache_memory_bytes=1 << 24, max_model_len=64)\n"
         "llm.generate('w3 w4')"
     )
-    environment = os.environ | {"VLLM_TARGET_DEVICE": "cpu"}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | variables
     log = subprocess.check_output([sys.executable, "-c", script, tmp_path], env=environment)
     assert b"dense attention in 3 layers" in log
 
@@ -82,6 +83,8 @@ def test_a_model_without_mla_is_refused_where_vllm_has_no_kernels(tmp_path):
     ("options", "message"),
     [
         ({"enable_lora": True}, "--enable-lora: not supported"),
+        ({"hf_overrides": {"rope_interleave": False}}, "rope_interleave in config.json"),
+        ({"hf_overrides": {"attention_bias": True}}, "attention_bias in config.json"),
         ({"kv_cache_dtype": "fp8_ds_mla"}, r"rows of 512 \+ 64 values, got 128 \+ 16"),
         ({"quantization": "fp8", "dtype": "bfloat16"}, "--quantization: expected q4_0 or q8_0"),
     ],
@@ -94,3 +97,37 @@ def test_an_option_that_cannot_work_is_refused_by_name(tmp_path, options, messag
 def test_a_length_past_the_rotary_table_is_refused_at_the_start(tmp_path):
     save(tmp_path, max_position_embeddings=4096)  # YaRN's factor gives it 512.
     assert_refused(tmp_path, "--max-model-len: expected at most 512", max_model_len=513)
+
+
+def test_a_stage_cannot_start_at_a_layer_without_an_indexer(tmp_path, capfd):
+    save(tmp_path, "GLM-5")
+    environment = {"VLLM_PP_LAYER_PARTITION": "1,2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    script = "import sys, vllm; vllm.LLM(sys.argv[1], pipeline_parallel_size=2, max_model_len=64)"
+    assert subprocess.call([sys.executable, "-c", script, tmp_path], env=os.environ | environment)
+    assert "expected stages that start at a layer with an indexer" in "".join(capfd.readouterr())
+
+
+# The kernels are never called, so the wheel can pass for a CPU build. Arm needs no Triton.
+CONFIGURE = """
+import sys, vllm.platforms
+vllm.platforms.vllm_version_matches_substr = lambda part: part == "cpu"
+vllm.platforms.Platform.get_cpu_architecture = classmethod(lambda _: vllm.platforms.CpuArchEnum.ARM)
+config = vllm.EngineArgs(sys.argv[1], max_model_len=64).create_engine_config()
+print("\\n", type(vllm.platforms.current_platform).__name__)
+print(config.parallel_config.worker_cls, config.parallel_config.distributed_executor_backend)
+print(config.quant_config, config.compilation_config.mode, config.cache_config.block_size)
+"""
+
+
+def test_a_cpu_build_configures_a_model_without_mla_as_it_would_without_us(tmp_path):
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    (ours, *with_us), (stock, *without) = (
+        subprocess.check_output(
+            [sys.executable, "-c", CONFIGURE, tmp_path],
+            env=os.environ | {"LATENTOPS_VLLM": switch},
+            text=True,
+        ).splitlines()[-3:]
+        for switch in "10"
+    )
+    assert (ours.strip(), stock.strip()) == ("LatentOpsPlatform", "CpuPlatform")
+    assert with_us == without

@@ -1,5 +1,6 @@
 """Drafts change how fast tokens come, and never which."""
 
+import numpy as np
 import pytest
 import torch
 import vllm
@@ -7,6 +8,7 @@ from engines import assert_refused, engine
 from served_models import assert_follows, assert_greedy, log_probabilities, prompts_of, save
 
 from folders import edit_config, edit_tensors
+from latentops.vllm._kernels.speculation import draw_replacements, verify_at_random
 
 NGRAM = {
     "method": "ngram",
@@ -53,6 +55,7 @@ def test_tokens_and_their_distribution_stay_the_models(tmp_path, architecture, s
         drafted, accepted = (
             served.metric(f"spec_decode_num_{kind}_tokens") for kind in ("draft", "accepted")
         )
+        narrowed = served.generate(prompts, temperature=1, top_k=1, logprobs=None)
         # Any first token has been seen before, so even n-grams draft the second.
         seeds = [{"seed": each} for each in range(1000)]
         drawn = served.generate(
@@ -61,6 +64,7 @@ def test_tokens_and_their_distribution_stay_the_models(tmp_path, architecture, s
     for prompt, answer in zip(prompts, answers, strict=True):
         assert len(answer.tokens) == min(60, 384 - len(prompt))
         assert_greedy(stock, prompt, answer.tokens)
+    assert [each.tokens for each in narrowed] == [each.tokens[:12] for each in answers]
     assert 10 < accepted < drafted
     assert calls["moe"] > 0
 
@@ -75,3 +79,18 @@ def test_tokens_and_their_distribution_stay_the_models(tmp_path, architecture, s
 def test_a_later_release_names_the_one_that_speculates(tmp_path):
     save(tmp_path)
     assert_refused(tmp_path, "it needs vLLM 0.33", speculative_config=NGRAM)
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("has_chances", [True, False])
+def test_a_verified_draft_has_the_models_distribution(has_chances):
+    random, count = np.random.default_rng(0), 5000
+    p, q = (random.dirichlet(np.ones(8))[None].repeat(count, 0) for _ in range(2))
+    drafts, ends = random.choice(8, count, p=q[0]), np.arange(1, count + 1)
+    q, bonus = q if has_chances else None, np.full((count, 1), 99)
+    others, out = np.empty(count, int), np.full((count, 2), -1)
+    draw_replacements(others, ends, drafts, q, p, 1 / random.exponential(size=p.shape))
+    uniform, is_greedy = random.random(count), np.zeros(count, bool)
+    verify_at_random(out, ends, drafts, q, p, bonus, others, uniform, is_greedy)
+    assert_follows(out[:, 0].tolist(), torch.from_numpy(p[0]))
+    assert out[:, 1].tolist() == np.where(out[:, 0] == drafts, 99, -1).tolist()

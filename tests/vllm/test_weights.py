@@ -134,3 +134,21 @@ def test_a_scheme_without_kernels_is_refused(tmp_path):
     assert_refused(
         tmp_path, "quantization_config: expected floats, fp8 in blocks", dtype="bfloat16"
     )
+
+
+@pytest.mark.parametrize(("cache", "scale", "bound"), [("fp8", 2**-5, 0.06), ("fp8_e5m2", 1, 0.11)])
+def test_an_e4m3_cache_takes_the_checkpoints_scale(tmp_path, cache, scale, bound):
+    save(tmp_path, **SIZES)
+    stock, prompts = quantise_folder(tmp_path, "fp8_block"), prompts_of(4, 90)
+    names = [f"model.layers.{n}.self_attn.{k}_scale" for n in range(3) for k in "kv"]
+    edit_tensors(tmp_path, lambda old: old | {name: torch.tensor(2**-5) for name in names})
+    with engine(tmp_path, dtype="bfloat16", kv_cache_dtype=cache) as served:
+        assert error_of_all(stock, prompts, served.generate(prompts)) < bound
+        assert served.on_workers("cache_scale") == [scale]
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.gate.weight", "lm_head.weight"])
+def test_a_missing_tensor_that_is_not_packed_is_refused(tmp_path, name):
+    save(tmp_path)
+    edit_tensors(tmp_path, lambda old: {k: v for k, v in old.items() if k != name})
+    assert_refused(tmp_path, f"{name}: expected a tensor in the checkpoint")

@@ -61,3 +61,7 @@ class Probe:
         status = Path("/proc/self/status").read_text()
         Path("/proc/self/clear_refs").write_text("5")
         return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+    def cache_scale(self):
+        attention = self.model_runner.get_model().model.layers[0].self_attn.mla_attn.forward
+        return float(attention.cache.fields.dequant_scale)

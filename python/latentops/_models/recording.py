@@ -16,7 +16,7 @@ Value = tuple[int]  # as the native graph spells one
 
 # In a call with more tokens, the layers' Python is a small part of the time.
 MOST_TOKENS = 64
-# A server's batch takes every size up to that. A recording holds no weights, and a small arena.
+# A server's steps come in many sizes. A recording holds no weights, and only a small arena.
 _MOST_RECORDINGS = MOST_TOKENS
 
 _EACH_CALL = 2  # graph::Stage::call

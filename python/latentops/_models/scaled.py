@@ -78,6 +78,8 @@ def is_known_scheme(scheme: Mapping[str, Any]) -> bool:
         groups = [each.get("weights") or {} for each in scheme.get("config_groups", {}).values()]
         return not (scheme.get("transform_config") or scheme.get("sparsity_config")) and all(
             each.get("symmetric", True)
+            and each.get("block_structure") in (None, [FP8_BLOCK] * 2)
+            and max(each.get("group_size") or 0, 0) % BLOCK_COLUMNS == 0
             and each.get("actorder") not in ("group", "dynamic", True)
             and (each.get("type"), each.get("num_bits")) in (("int", 4), ("float", 4), ("float", 8))
             and (each.get("num_bits"), each.get("strategy")) != (8, "channel")

@@ -36,7 +36,7 @@ class Attention:
             self._describe_index_keys(layer.indexer)
 
     def _describe_index_keys(self, indexer: Any) -> None:
-        """vLLM always rounds these to fp8, which selects other tokens. Ours follow the cache."""
+        """vLLM always keeps them in fp8, which changes the top k. Ours are if the cache is."""
         keys, dtype = indexer.k_cache, self.layer.kv_a_layernorm.weight.dtype
         is_fp8 = CACHE_FORMATS[self.inner.kv_cache_dtype] is not None
         keys.dtype = torch.uint8 if is_fp8 else dtype

@@ -49,7 +49,7 @@ def batch_of(layer_name: str) -> Batch | None:
 
 
 def check_one_block_table(*layer_names: str) -> None:
-    """We take a slot for the same row of all their caches. vLLM groups such layers so today."""
+    """We use one slot mapping for all of these layers, so they must share a block table."""
     metadata = get_forward_context().attn_metadata
     if len({metadata[name].block_table.ctypes.data for name in layer_names}) > 1:
         raise RuntimeError(f"[latentops] expected one block table for {layer_names}, got several")
@@ -57,7 +57,7 @@ def check_one_block_table(*layer_names: str) -> None:
 
 class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+        super().__init__(*arguments, **options)  # It is complete, but is marked as abstract.
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **options: Any) -> Batch:
         common, count = common_attn_metadata, common_attn_metadata.num_reqs

@@ -15,7 +15,7 @@ _GATED_MLPS = "DeepseekV2MLP", "Glm4MoeMLP", "Glm4MoeLiteMLP"
 
 
 def packed_weight(linear: Any) -> Any:
-    """None unless it is all that the layer has."""
+    """Return None if the layer has no packed weight, or has a bias."""
     return getattr(linear, "packed", None) if linear.bias is None else None
 
 

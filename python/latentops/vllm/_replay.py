@@ -121,8 +121,7 @@ def install_replay(model: torch.nn.Module, attentions: list[Attention], config: 
     decoder: Any = next((m for m in model.modules() if type(m).__name__ in _PLAIN_DECODERS), None)
     if (
         decoder is None
-        # These ranks exchange results within each layer.
-        or parallel.tensor_parallel_size * parallel.data_parallel_size > 1
+        or parallel.tensor_parallel_size > 1  # Its ranks exchange results within each layer.
         # Only `absorbed` guards fp16 queries against overflow.
         or config.model_config.dtype == torch.float16
         or config.cache_config.cache_dtype == "float16"

@@ -4,7 +4,7 @@ vLLM would load every float tensor first. Packing on the way needs memory for th
 about one layer more, so a model that fits only when quantised can be quantised at load.
 """
 
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -45,7 +45,7 @@ class _Held(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return tuple(self.tensor.shape)
 
-    def read(self, matrix: int = 0, rows: slice = slice(None)) -> torch.Tensor:
+    def read(self, matrix: int = 0, rows: slice = slice(None)) -> Any:
         return torch.atleast_2d(self.tensor)[rows]
 
 

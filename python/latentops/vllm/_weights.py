@@ -1,6 +1,7 @@
 """Packed weights as one of vLLM's schemes of quantisation: its methods for each kind of layer."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -22,14 +23,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     UnquantizedEmbeddingMethod,
 )
+from vllm.model_executor.models.utils import WeightsMapper
 
 import latentops as lo
 from latentops._models.floats import FLOAT_FORMATS
 from latentops._models.stored import InMemory, Weight
-from latentops.vllm._scope import scheme_of
+from latentops.vllm._scope import FORMATS_AT_LOAD, scheme_of
 from latentops.vllm._shards import SCALES, UNUSED, VALUES, Cut, Shards
 
-FORMATS_AT_LOAD = "q4_0", "q8_0"
 _EXPERT_PARTS = {"w1": "gate", "w3": "up", "w2": "down"}  # by vLLM's names
 
 
@@ -56,8 +57,15 @@ class PackedWeights(QuantizationConfig):  # type: ignore[misc]
             model = get_current_vllm_config().model_config
             return PackedHead(self) if model.head_dtype == model.dtype else None
         if isinstance(layer, MLAAttention) and self.has_scales:
-            return BaseKVCacheMethod(self)  # It loads the scale of an fp8 cache.
+            # It loads the checkpoint's scale for an e4m3 cache, and would refuse an e5m2 one.
+            return None if layer.kv_cache_dtype == "fp8_e5m2" else BaseKVCacheMethod(self)
         return None
+
+    @staticmethod
+    def get_cache_scale_mapper() -> Any:
+        """vLLM's own would look for a checkpoint's scale on a layer that MLA models do not have."""
+        names = re.compile(r"\.self_attn\.(?:[kv]_proj\.|attn\.)?([qkv])_scale$")
+        return WeightsMapper(orig_to_new_regex={names: r".self_attn.mla_attn.mla_attn.\1_scale"})
 
     def type_to_hold(self, model_type: torch.dtype) -> torch.dtype | None:
         """Floats take the model's type, unless they are to be quantised and would round twice."""
@@ -107,6 +115,10 @@ def _placeholder(dtype: torch.dtype) -> nn.Parameter:
     return nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
 
 
+def _is_dummy() -> bool:
+    return bool(get_current_vllm_config().load_config.load_format == "dummy")
+
+
 class _Gathering:
     """Leaves a packed weight in an attribute of a layer, once all of its shards have come."""
 
@@ -118,7 +130,7 @@ class _Gathering:
             setattr(self._layer, self._attribute, self._config.pack(weight))
 
     def finish(self) -> None:
-        if get_current_vllm_config().load_config.load_format == "dummy":
+        if _is_dummy():
             setattr(self._layer, self._attribute, self._config.pack(self._shards.random()))
         self._shards.check_whole()
 
@@ -165,7 +177,7 @@ class IndexerKeys(UnquantizedLinearMethod):  # type: ignore[misc]
     def create_weights(self, layer: Any, *sizes: Any, **attributes: Any) -> None:
         shape, dtype = (layer.output_size, layer.input_size), layer.params_dtype
         layer.weight = nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
-        shards = Shards(layer.prefix, {"wk": shape[0]}, shape, Cut(0, 0, 1), None)
+        self._shards = shards = Shards(layer.prefix, {"wk": shape[0]}, shape, Cut(0, 0, 1), None)
 
         def load(ending: str, parameter: Any, tensor: torch.Tensor) -> None:
             if (weight := shards.add("wk", ending, tensor)) is not None:
@@ -173,9 +185,13 @@ class IndexerKeys(UnquantizedLinearMethod):  # type: ignore[misc]
 
         self.config.expect(layer, "", dtype, load)
 
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if not _is_dummy():
+            self._shards.check_whole()
+
 
 class PackedHead(UnquantizedEmbeddingMethod):  # type: ignore[misc]
-    """vLLM loads it in floats, since it pads the vocabulary and may tie it to the embeddings."""
+    """vLLM loads it in floats, since it pads the vocabulary."""
 
     def __init__(self, config: PackedWeights) -> None:
         self.config = config

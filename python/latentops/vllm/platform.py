@@ -1,18 +1,20 @@
 """vLLM's CPU platform, changed for the models that we serve and as it was for all others.
 
-vLLM makes this class while it is still importing itself, so our other modules come in late.
+vLLM makes this class while it is still importing itself. So most of it, and our modules that need
+it, are imported inside the methods.
 """
 
 import logging
 import os
+import sys
 from typing import Any
 from unittest import mock
 
-from vllm import platforms
+from vllm import envs, platforms
 from vllm.utils.cpu_resource_utils import get_visible_memory_node
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-_WORKER = "latentops.vllm.worker.LatentOpsWorker"
+from latentops.vllm import _scope
 
 logger = logging.getLogger("vllm.latentops")
 
@@ -24,29 +26,41 @@ _Stock: Any = resolve_obj_by_qualname(
 
 def _is_ours(config: Any) -> bool:
     """Return whether we serve it. If we do not, and vLLM has no kernels to, say why."""
-    from latentops.vllm import _scope
-    from latentops.vllm._weights import FORMATS_AT_LOAD
-
-    if (model := config.model_config) is None:
+    # `vllm launch render` only tokenises, and shows that by asking for no cache.
+    if (model := config.model_config) is None or envs.VLLM_CPU_KVCACHE_SPACE == 0:
         return False
-    reason = _scope.why_model_is_not_ours(model) or _scope.why_options_are_not_ours(config, _WORKER)
+    reason = _scope.why_model_is_not_ours(model) or _scope.why_options_are_not_ours(config)
     if not _scope.is_cpu_build():
-        if reason := reason or _scope.why_weights_are_not_ours(config, FORMATS_AT_LOAD):
+        if reason := reason or _scope.why_weights_are_not_ours(model):
             raise ValueError(
                 f"[latentops] {reason}. This vLLM has no CPU kernels of its own to fall back on;"
                 " its CPU build does."
             )
-    elif reason and model.quantization in FORMATS_AT_LOAD:
+    elif reason and model.quantization in _scope.FORMATS_AT_LOAD:
         raise ValueError(f"[latentops] {reason}, so --quantization cannot be {model.quantization}")
     elif reason and model.use_mla:
         logger.info("latentops leaves this model to vLLM's own kernels. %s", reason)
     return reason is None
 
 
+def hide_gpu_triton() -> None:
+    """The wheel brings CUDA's Triton, which cannot run a kernel on a CPU.
+
+    vLLM still counts on it if it sees a GPU, or if CUDA_VISIBLE_DEVICES is empty. By now several of
+    its modules hold a copy of that flag.
+    """
+    from vllm.triton_utils import HAS_TRITON
+
+    if HAS_TRITON and not _scope.is_cpu_build():
+        for name, module in list(sys.modules.items()):
+            if name.startswith("vllm.") and "HAS_TRITON" in vars(module):
+                vars(module)["HAS_TRITON"] = False
+
+
 class LatentOpsPlatform(_Stock):  # type: ignore[misc]
     @classmethod
     def import_kernels(cls) -> None:
-        if platforms.vllm_version_matches_substr("cpu"):
+        if _scope.is_cpu_build():
             super().import_kernels()
 
     @classmethod
@@ -61,22 +75,21 @@ class LatentOpsPlatform(_Stock):  # type: ignore[misc]
         from vllm.config import CompilationMode
         from vllm.triton_utils import HAS_TRITON
 
-        from latentops.vllm import _scope
-        from latentops.vllm._weights import FORMATS_AT_LOAD, PackedWeights
+        from latentops.vllm._weights import PackedWeights
 
         super().apply_config_platform_defaults(vllm_config)
         if not _is_ours(vllm_config):
             return
-        vllm_config.parallel_config.worker_cls = _WORKER
+        vllm_config.parallel_config.worker_cls = _scope.WORKER
         # Our kernels do nearly all of a step, so compiling would only add minutes to the start.
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.kernel_config.enable_jit_warmup &= HAS_TRITON
-        if _scope.why_weights_are_not_ours(vllm_config, FORMATS_AT_LOAD) is None:
+        if _scope.why_weights_are_not_ours(vllm_config.model_config) is None:
             vllm_config.quant_config = PackedWeights.for_model(vllm_config.model_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        if vllm_config.parallel_config.worker_cls != _WORKER:
+        if vllm_config.parallel_config.worker_cls != _scope.WORKER:
             super().check_and_update_config(vllm_config)
             return
         # Shown an MLA model, the parent imposes the limits of its own kernel: blocks of 16, and no
@@ -87,21 +100,21 @@ class LatentOpsPlatform(_Stock):  # type: ignore[misc]
             mock.patch("vllm.triton_utils.HAS_TRITON", True),
         ):
             super().check_and_update_config(vllm_config)
-        # It moves even a lone worker into a process of its own, in order to bind its threads. Then
-        # the scheduler's process spins beside ours, on a core that vLLM keeps from them.
+        # The parent also moves a lone worker into a process of its own, to bind its threads, and
+        # reserves a core for the scheduler. One NUMA node needs no binding, so we regain that core.
         if "VLLM_CPU_OMP_THREADS_BIND" not in os.environ and len(get_visible_memory_node()) == 1:
             vllm_config.parallel_config.distributed_executor_backend = executor
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
-        """From 0.34 vLLM has a runner that needs no Triton, and by itself avoids it on x86."""
+        """From 0.34 vLLM has a runner that needs no Triton, but never chooses it on x86."""
         from vllm.triton_utils import HAS_TRITON
 
         return not HAS_TRITON
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        if platforms.vllm_version_matches_substr("cpu"):
+        if _scope.is_cpu_build():
             super().register_triton_kernel_overrides()
 
     @classmethod
@@ -110,7 +123,7 @@ class LatentOpsPlatform(_Stock):  # type: ignore[misc]
     ) -> Any:
         from vllm.config import get_current_vllm_config
 
-        is_ours = get_current_vllm_config().parallel_config.worker_cls == _WORKER
+        is_ours = get_current_vllm_config().parallel_config.worker_cls == _scope.WORKER
         if is_ours and attn_selector_config.use_mla:
             name = "SparseBackend" if attn_selector_config.use_sparse else "Backend"
             return f"latentops.vllm._backend.{name}"

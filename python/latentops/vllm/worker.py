@@ -4,9 +4,7 @@ import logging
 from collections import Counter
 from contextlib import nullcontext
 from typing import Any
-from unittest import mock
 
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.utils.cpu_resource_utils import (
     get_allowed_cpu_list,
     get_memory_node_info,
@@ -16,18 +14,13 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 import latentops as lo
 from latentops.vllm._kernels import supply
+from latentops.vllm._loading import loading_packed
 from latentops.vllm._modules import take_over
 from latentops.vllm._replay import install_replay
+from latentops.vllm._scope import has_v1_runner
 from latentops.vllm._weights import PackedWeights
 
 logger = logging.getLogger("vllm.latentops")
-
-_STOCK_MEMORY_FRACTIONS = None, 0.92  # What vLLM's option holds if it was not given.
-
-
-def _read_in_place(method: Any, layer: Any) -> None:
-    """For the layers that a model keeps from any scheme of quantisation, such as its routers."""
-    layer.cpu_linear = lo.linear
 
 
 def _formats_in(model: Any) -> str:
@@ -46,17 +39,19 @@ class LatentOpsWorker(CPUWorker):  # type: ignore[misc]
     def load_model(self, **options: Any) -> None:
         config = self.vllm_config
         is_packed = isinstance(config.quant_config, PackedWeights)
-        in_place = mock.patch.object(
-            UnquantizedLinearMethod, "process_weights_after_loading", _read_in_place
-        )
-        with in_place if is_packed else nullcontext():
+        with loading_packed(config.model_config) if is_packed else nullcontext():
             super().load_model(**options)
 
         model = self.model_runner.get_model()
+        if has_v1_runner():
+            # A later stage's inputs. That runner makes them in its warm-up, which we never need.
+            self.model_runner.intermediate_tensors = model.make_empty_intermediate_tensors(
+                self.model_runner.max_num_tokens, config.model_config.dtype, self.device
+            )
         attentions = take_over(model, config.model_config)
-        drafter = getattr(self.model_runner, "drafter", None)
-        if hasattr(drafter, "model"):
-            take_over(drafter.model, config.model_config)
+        for name in ("drafter", "speculator"):  # in vLLM's runners V1 and V2
+            if draft := getattr(getattr(self.model_runner, name, None), "model", None):
+                take_over(draft, config.model_config)
         has_replay = is_packed and install_replay(model, attentions, config)
 
         kind = "dense" if attentions[0].sizes.top_k is None else "sparse"
@@ -68,9 +63,9 @@ class LatentOpsWorker(CPUWorker):  # type: ignore[misc]
     def sample_tokens(self, grammar_output: Any) -> Any:
         """Hide the seeded generators of the requests that are still within their prompts.
 
-        vLLM 0.33 draws a token for these too, and then rewinds them as only a GPU's can be.
+        vLLM 0.33 draws a token for these too, and then rewinds the generator, as only CUDA's allow.
         """
-        if not hasattr(self.model_runner, "discard_request_mask"):
+        if not hasattr(self.model_runner, "discard_request_mask"):  # Only its runner V1 has that.
             return super().sample_tokens(grammar_output)
         generators = self.model_runner.input_batch.generators
         is_mid_prompt = self.model_runner.discard_request_mask.np
@@ -86,7 +81,7 @@ class LatentOpsWorker(CPUWorker):  # type: ignore[misc]
         vLLM would claim 92% of all there is, and stop if other programs hold the rest.
         """
         cache = self.cache_config
-        is_default = cache.gpu_memory_utilization in _STOCK_MEMORY_FRACTIONS
+        is_default = cache.gpu_memory_utilization == type(cache)().gpu_memory_utilization
         if cache.kv_cache_memory_bytes is None and is_default:
             free = get_memory_node_info(get_allowed_cpu_list()[0].numa_node).available_memory
             sharers = -(-self.parallel_config.local_world_size // len(get_visible_memory_node()))

@@ -12,11 +12,12 @@ from torch import nn
 from transformers.utils.logging import tqdm
 
 from latentops._models.floats import FLOAT_FORMATS
+from latentops._models.kv_b import SplitKvB
 from latentops._models.stored import Weight
 from latentops.transformers._checkpoints.checkpoint import Checkpoint, refuse
 from latentops.transformers._families import FAMILIES
 from latentops.transformers._packing import Slot, groups_of, install, joined, warn_of_floats
-from latentops.transformers._tensor import SplitKvB, as_parameter
+from latentops.transformers._tensor import as_parameter
 
 
 class Item(NamedTuple):

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from vllm.triton_utils.dispatcher import register_kernels
+from vllm.v1.sample.ops import topk_topp_sampler
 
 from latentops.vllm._kernels import batches, sampling, speculation
-from latentops.vllm._scope import has_first_runner, is_cpu_build
+from latentops.vllm._scope import has_v1_runner, is_cpu_build
 
 # Under their names in torch.ops._C.
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -66,12 +67,20 @@ def _on_tensors(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _keep_top(logits: torch.Tensor, top_k: Any, top_p: Any, **options: Any) -> torch.Tensor:
+    logits = logits.float()
+    _on_tensors(sampling.keep_top)(logits, top_k, top_p)
+    return logits
+
+
 @functools.cache
 def supply() -> None:
-    """A CPU build keeps its own. One for x86 leaves out those of the runner without Triton."""
+    """Add only what is missing. An x86 CPU build lacks those of the runner without Triton."""
     for name, kernel in _OPERATORS.items():
         if not hasattr(torch.ops._C, name):
             setattr(torch.ops._C, name, _on_tensors(kernel))
-    if has_first_runner() and not is_cpu_build():
+    if has_v1_runner() and not is_cpu_build():
+        # vLLM's own sorts in torch, and fails on the empty logits of a step without drafts.
+        topk_topp_sampler.apply_top_k_top_p_pytorch = _keep_top
         kernels = _TRITON_KERNELS.items()
         register_kernels({f"vllm.v1.{path}": _on_tensors(kernel) for path, kernel in kernels})

@@ -6,7 +6,7 @@ import numpy as np
 
 from latentops.vllm._kernels.batches import Array
 
-_RUN = 256
+_BLOCK = 256
 
 
 def most_likely(logits: Array) -> Array:
@@ -43,7 +43,7 @@ def _draw(logits: Array, *key: int) -> int:
     """Draw from softmax(logits). One key always draws alike.
 
     vLLM's kernels add Gumbel noise to each logit, which has the same distribution but takes a
-    random number and two logarithms for every word.
+    random number and two logarithms for every token.
     """
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
@@ -51,9 +51,9 @@ def _draw(logits: Array, *key: int) -> int:
     weights = np.exp(logits - logits[best], dtype=np.float32)
     # A hash, since seeding one of NumPy's generators would take as long as all the rest.
     bits = hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
-    # A running sum is slow, as each term waits for the last. So choose a run of words first.
-    run = _choose(np.add.reduceat(weights, np.arange(0, len(weights), _RUN)), bits[:8])
-    return run * _RUN + _choose(weights[run * _RUN :][:_RUN], bits[8:])
+    # A running sum is slow, as each term waits for the last. So choose a block of tokens first.
+    block = _choose(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), bits[:8])
+    return block * _BLOCK + _choose(weights[block * _BLOCK :][:_BLOCK], bits[8:])
 
 
 def draw_with_seeds(logits: Array, seeds: Array) -> Array:
@@ -66,7 +66,7 @@ def sample(
     temperatures: Array,
     seeds: Array,
     positions: Array,
-    divides: bool,  # Otherwise the logits are divided by the temperature already.
+    apply_temperature: bool,  # Otherwise the logits are divided by the temperature already.
     is_draft: bool,
     wants_fp64: bool,
 ) -> Array:
@@ -76,7 +76,7 @@ def sample(
         if row < 0 or temperatures[row] == 0:
             tokens[number] = own.argmax()
         else:
-            scaled = own / temperatures[row] if divides else own
+            scaled = own / temperatures[row] if apply_temperature else own
             tokens[number] = _draw(scaled, int(seeds[row]), int(positions[number]), is_draft)
     return tokens
 

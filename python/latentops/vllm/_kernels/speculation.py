@@ -103,7 +103,7 @@ def find_next_tokens(
 ) -> None:
     """Write the token from which each request's drafting starts, and how many it has gained."""
     for request, row in enumerate(sampled[:request_count]):
-        gained = () if is_mid_prompt[request] else row[(row != _NO_TOKEN) & (row < vocabulary)]
+        gained = row[(row != _NO_TOKEN) & (row < vocabulary) & ~is_mid_prompt[request]]
         counts[request] = len(gained)
         next_tokens[request] = gained[-1] if len(gained) else prompt_tokens[request]
 
