@@ -8,7 +8,7 @@ import tokenizers
 import torch
 
 import gguf_writer
-from models import YARN, small_model
+from models import YARN, quantisable_model
 from weight_cases import random_blocks
 
 SIZES = {
@@ -48,13 +48,7 @@ _NAMES = {
 
 def model_of(architecture, **changes):
     family, own = ARCHITECTURES[architecture]
-    model = small_model(family, **SIZES | own | changes).requires_grad_(False)
-    for name, tensor in model.state_dict().items():
-        if name.endswith("e_score_correction_bias"):
-            tensor.uniform_(-0.2, 0.2)
-        if "kv_a_proj" in name:  # As small as they were, fp16 scales could not hold them.
-            tensor[: model.config.kv_lora_rank] /= 0.003
-    return model
+    return quantisable_model(family, **SIZES | own | changes)
 
 
 def view_of(model, name):

@@ -91,6 +91,16 @@ def small_model(family="deepseek_v3", dtype=torch.float32, seed=0, **changes):
     return model.to(dtype).eval()
 
 
+def quantisable_model(family, **changes):
+    model = small_model(family, **changes).requires_grad_(False)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("e_score_correction_bias"):
+            tensor.uniform_(-0.2, 0.2)
+        if "kv_a_proj" in name:  # As small as they were, fp16 scales could not hold them.
+            tensor[: model.config.kv_lora_rank] /= 0.003
+    return model
+
+
 def stock_and_patched(family="deepseek_v3", *, options=None, **changes):
     stock = small_model(family, **changes)
     return stock, patch(copy.deepcopy(stock), **{"page_size": 4} | (options or {}))

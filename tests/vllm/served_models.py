@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from folders import edit_config
-from models import VOCABULARY, YARN, small_model
+from models import VOCABULARY, YARN, quantisable_model
 
 SIZES = {
     "q_lora_rank": 64,
@@ -59,12 +59,7 @@ def save_tokenizer(folder):
 def save(folder, architecture="V3", **changes):
     """Return transformers' model of the checkpoint that this leaves in the folder."""
     family, own, published = ARCHITECTURES[architecture]
-    model = small_model(family, **SIZES | own | changes).requires_grad_(False)
-    for name, tensor in model.state_dict().items():
-        if name.endswith("e_score_correction_bias"):
-            tensor.uniform_(-0.2, 0.2)
-        if "kv_a_proj" in name:  # As small as they were, fp16 scales could not hold them.
-            tensor[: model.config.kv_lora_rank] /= 0.003
+    model = quantisable_model(family, **SIZES | own | changes)
     model.save_pretrained(folder)
     edit_config(folder, **published)
     save_tokenizer(folder)
