@@ -33,7 +33,8 @@ def write_random(folder: Path) -> None:
     config = published_sizes.v2_lite(is_whole=False)
     config.n_group = config.topk_group = 1
     torch.manual_seed(0)
-    model: Any = transformers.DeepseekV2ForCausalLM._from_config(config, dtype=torch.bfloat16)
+    factory: Any = transformers.AutoModelForCausalLM
+    model = factory.from_config(config, dtype=torch.bfloat16)
     # With embeddings this large the token decides the routing, so a batch spreads over the experts.
     model.model.embed_tokens.weight.normal_()
     model.save_pretrained(folder)
