@@ -60,3 +60,9 @@ def test_a_step_sends_what_the_manual_says(tmp_path, options):
         assert first == [reduced, ["all_gather_into_tensor", 4 * 128, steps]]
     else:
         assert ["isend", row_bytes, 2 * steps] in first
+
+
+def test_ranks_know_that_they_share_a_host(tmp_path):
+    save(tmp_path)
+    with engine(tmp_path, ONE_NODE, **TENSOR) as served:
+        assert served.on_workers("replies_through_shared_memory") == [True, True]

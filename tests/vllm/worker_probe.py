@@ -65,3 +65,10 @@ class Probe:
     def cache_scale(self):
         attention = self.model_runner.get_model().model.layers[0].self_attn.mla_attn.forward
         return float(attention.cache.fields.dequant_scale)
+
+    def replies_through_shared_memory(self):
+        """Make the queue to the first rank, as vLLM does when there are several hosts."""
+        from vllm.distributed import get_world_group
+
+        queue, _ = get_world_group().create_single_reader_mq_broadcasters(reader_rank_in_group=0)
+        return queue.n_local_reader == 1

@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import nullcontext
 from typing import Any
 
+from vllm.platforms import current_platform
 from vllm.utils.cpu_resource_utils import (
     get_allowed_cpu_list,
     get_memory_node_info,
@@ -35,6 +36,9 @@ class LatentOpsWorker(CPUWorker):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         supply()
         super().__init__(*arguments, **options)
+        # vLLM tells which ranks share a host from the number of devices, and counts all CPUs as
+        # one. Several hosts with more than one rank each would then fail to start.
+        current_platform.device_count = lambda: self.parallel_config.local_world_size
 
     def load_model(self, **options: Any) -> None:
         config = self.vllm_config
