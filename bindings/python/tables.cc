@@ -24,9 +24,12 @@ void bind_tables(nanobind::module_& module) {
   for (const RowFormat& format : std::span(kRowFormats).subspan(1)) {
     const nanobind::dict traits;
     traits["latent"] = name_of(format.latent);
-    traits["rope_bytes"] = size_of(format.rope);
+    traits["rope_bytes"] = format.rope == DType::none ? 0 : size_of(format.rope);
     traits["group_width"] = format.group_width;
-    traits["group_bytes"] = format.rope_offset(format.group_width);
+    traits["group_bytes"] = bytes_of_values(format.latent, format.group_width);
+    traits["scale_bytes"] = size_of(format.scale);
+    traits["tail_bytes"] = format.bf16_tail;  // a second one for each of those values
+    traits["is_planar"] = format.is_planar;
     formats[nanobind::cast(format.name)] = traits;
   }
   module.attr("FORMATS") = formats;

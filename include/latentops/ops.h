@@ -56,6 +56,8 @@ struct RopeArgs {
   Tensor sin{};
   RopeStyle rope = RopeStyle::pairs_to_halves;
   Tensor out{};  // as x
+  // Applies the transpose, which undoes the rotation if cos and sin are those of an angle.
+  bool inverse = false;
 };
 LATENTOPS_API void rope(const RopeArgs& args, const Context& context = {});
 
@@ -133,6 +135,13 @@ enum class CacheFormat : int32_t {
   fp8_ds_mla,
   int8_tiled,
   fp8_ds_mla_fp16,  // with Dk fp16 values, as vLLM's CUDA writer stores them for an fp16 model
+  // DeepSeek V4's rows: Dv values and no separate rotary part. Each scale is one byte. It follows
+  // its row's values, or in a planar format the values of all the page's rows.
+  fp8_ds_v4,  // planar: e4m3 values with a power of two for each 64, but the last 64 in bf16
+  mxfp8,      // e4m3 values with a power of two for each 32
+  mxfp8_planar,
+  nvfp4,  // e2m1 values with an e4m3 scale for each 16
+  nvfp4_planar,
 };
 
 // The order of the values within a page.
@@ -157,7 +166,8 @@ struct LatentCache {
   PageLayout layout = PageLayout::nd;
 };
 
-// The fused write, into a cache of any format.
+// The fused write, into a cache of any format. If the cache has no rotary part, the angles may have
+// any width up to Dv: the whole row is normalised, and then that many of its last values rotated.
 struct CacheWriteArgs {
   static constexpr std::string_view kName = "cache_write";
 
@@ -207,13 +217,21 @@ LATENTOPS_API void cache_copy(const CacheCopyArgs& args, const Context& context 
 // The value of a number that has not been given.
 inline constexpr double kNotGiven = std::numeric_limits<double>::quiet_NaN();
 
+// The window of a query that sees all the keys before it.
+inline constexpr int64_t kNoWindow = -1;
+
+// Two arguments are the same in all the operators of attention.
+//
+//   window  The query at position p sees keys p - window + 1 to p. It needs `causal`.
+//   sinks   fp32 [H]: a further score for each head, with no value. The lse leaves it out.
+
 // score = scale * (q_latent . latent + q_rope . rope), and out = softmax(score) . latent.
 // A query with nothing to attend to gets zeros, and an lse of -infinity.
 struct MlaAttentionArgs {
   static constexpr std::string_view kName = "mla_attention";
 
   Tensor q_latent{};  // [T, H, Dv], packed by sequence
-  Tensor q_rope{};    // [T, H, Dk]
+  Tensor q_rope{};    // [T, H, Dk]; may be absent if Dk is 0
   LatentCache cache{};
   Tensor block_table{};      // [B, pages of a sequence]
   Tensor seq_lens{};         // [B], the queries' own tokens included
@@ -222,6 +240,8 @@ struct MlaAttentionArgs {
   bool causal = true;
   Tensor out{};  // as q_latent
   Tensor lse{};  // [T, H] in fp32: log(sum(exp(score)))
+  Tensor sinks{};
+  int64_t window = kNoWindow;
 };
 LATENTOPS_API void mla_attention(const MlaAttentionArgs& args, const Context& context = {});
 
@@ -230,12 +250,16 @@ struct SparseMlaAttentionArgs {
   static constexpr std::string_view kName = "sparse_mla_attention";
 
   Tensor q_latent{};  // [T, H, Dv]
-  Tensor q_rope{};    // [T, H, Dk]
+  Tensor q_rope{};    // [T, H, Dk]; may be absent if Dk is 0
   LatentCache cache{};
   Tensor slots{};            // [T, K]; a negative entry is masked
   double scale = kNotGiven;  // required
   Tensor out{};              // as q_latent
   Tensor lse{};              // [T, H] in fp32
+  Tensor sinks{};
+  // More keys for the same softmax, from a second cache of the same widths and any format.
+  LatentCache extra_cache{};
+  Tensor extra_slots{};  // [T, K2]
 };
 LATENTOPS_API void sparse_mla_attention(const SparseMlaAttentionArgs& args,
                                         const Context& context = {});
@@ -253,6 +277,8 @@ struct AttentionArgs {
   bool return_lse = false;
   Tensor out{};  // [B, Nq, H, Dv]
   Tensor lse{};  // with return_lse: [B, Nq, H] in fp32
+  Tensor sinks{};
+  int64_t window = kNoWindow;
 };
 LATENTOPS_API void attention(const AttentionArgs& args, const Context& context = {});
 
@@ -264,6 +290,7 @@ struct MergeAttentionArgs {
   Tensor lses{};  // [parts, T, H] in fp32
   Tensor out{};   // [T, H, D]
   Tensor lse{};   // [T, H]
+  Tensor sinks{};
 };
 LATENTOPS_API void merge_attention(const MergeAttentionArgs& args, const Context& context = {});
 
@@ -296,6 +323,28 @@ struct LightningIndexerArgs {
   Tensor out{};               // [T, top_k] in int32, best first, padded with -1
 };
 LATENTOPS_API void lightning_indexer(const LightningIndexerArgs& args, const Context& context = {});
+
+// Pools each group of m tokens into one entry, channel by channel:
+//
+//   entry = sum over the group's tokens t of softmax(gates[t] + bias[t % m]) * values[t]
+//
+// With `overlap` the inputs are W = 2 D wide, and the softmax has 2 m terms: the first halves of
+// the previous group's tokens, and the second halves of the group's own. Otherwise W = D.
+struct CompressArgs {
+  static constexpr std::string_view kName = "compress";
+
+  Tensor values{};  // [T, W], packed by sequence
+  Tensor gates{};   // [T, W]
+  Tensor bias{};    // [m, W]
+  // fp32 [pages, P, 2 W]: each token's values and then its gates, for the calls that follow.
+  Tensor state{};
+  Tensor block_table{};  // [B, pages of a sequence]; the tokens of a negative entry are not kept
+  Tensor seq_lens{};     // [B], this call's tokens included
+  Tensor query_lens{};   // [B]; ones if absent
+  bool overlap = false;
+  Tensor out{};  // [T, D]: the entry for the last token of a group, and zeros for any other
+};
+LATENTOPS_API void compress(const CompressArgs& args, const Context& context = {});
 
 // Runs any operator by its argument struct, a plug-in's too.
 template <class Args>

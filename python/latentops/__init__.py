@@ -6,6 +6,7 @@ from typing import Any
 from latentops import _native, _plugins, _tiling, ops
 from latentops._attention import (
     attention,
+    compress,
     indexer_cache_write,
     lightning_indexer,
     merge_attention,
@@ -70,6 +71,7 @@ __all__ = [
     "cache_write",
     "check_device_errors",
     "cmake_dir",
+    "compress",
     "conv2d_3x3",
     "embedding",
     "gated_mlp",

@@ -18,6 +18,11 @@ Format = Literal[
     "fp8_e4m3fn",
     "fp8_e5m2",
     "int8",
+    "fp8_ds_v4",
+    "mxfp8",
+    "mxfp8_planar",
+    "nvfp4",
+    "nvfp4_planar",
 ]
 Layout = Literal["nd", "nz"]
 
@@ -37,10 +42,29 @@ _cache_read = _dispatch.operator("cache_read")
 _cache_copy = _dispatch.operator("cache_copy")
 
 
+def _value_bytes(format: str, latent_dim: int) -> int:
+    traits = _FORMATS[format]
+    groups: int = latent_dim // traits["group_width"]
+    return int(groups * traits["group_bytes"] + traits["tail_bytes"])
+
+
 def _scaled_sizes(format: str, latent_dim: int) -> tuple[int, int]:
     """Return the bytes of a row's latents with their scales, and those of one rotary value."""
     traits = _FORMATS[format]
-    return latent_dim // traits["group_width"] * traits["group_bytes"], traits["rope_bytes"]
+    scales = latent_dim // traits["group_width"] * traits["scale_bytes"]
+    return _value_bytes(format, latent_dim) + scales, traits["rope_bytes"]
+
+
+def is_planar(format: str) -> bool:
+    """Whether a page has all its rows' values first, and then their scales."""
+    return bool(_FORMATS[format]["is_planar"])
+
+
+def _planar_zeros(like: Any, pages: int, page_size: int, latent_dim: int, format: str) -> Any:
+    """FlashMLA needs each page to start at a multiple of the bytes of a row's values."""
+    row, values = _scaled_sizes(format, latent_dim)[0], max(1, _value_bytes(format, latent_dim))
+    memory = _results.zeros(like, [pages, -(-page_size * row // values) * values], "uint8")
+    return memory[:, : page_size * row].reshape(pages, page_size, row)
 
 
 class Fields(NamedTuple):
@@ -185,13 +209,11 @@ class LatentCache:
                 f"[LatentCache] rope_dim: expected {cache.rope_dim}, what is left of a row"
                 f" after {latent_dim} latents, got {rope_dim!r}"
             )
-        is_scaled_fp8 = (
-            cache.format in _SCALED_FORMATS and _FORMATS[cache.format]["latent"] != "int8"
-        )
-        if rope_dim is None and is_scaled_fp8 and _size(rows, -1) == _V4_ROW_BYTES:
+        is_v32 = cache.format in ("fp8_ds_mla", "fp8_ds_mla_fp16")
+        if rope_dim is None and is_v32 and _size(rows, -1) == _V4_ROW_BYTES:
             raise ValueError(
                 f"[LatentCache] rows: expected DeepSeek V3.2's rows, got {_V4_ROW_BYTES} bytes,"
-                " the size of V4's, which are not supported. If these do hold"
+                " the size of V4's, whose format is 'fp8_ds_v4'. If these do hold"
                 f" {latent_dim} + {cache.rope_dim} values, say rope_dim={cache.rope_dim}"
             )
         return cache
@@ -211,7 +233,8 @@ class LatentCache:
         """Make a cache of zeros, in tensors of `like`'s kind and device, or else in NumPy arrays.
 
         An "nd" cache is one buffer, as vLLM keeps it, and an "nz" one is split, as Ascend's is.
-        `format` is "fp32", "fp16", "bf16", "fp8_ds_mla", "fp8_ds_mla_fp16" or "int8_tiled".
+        `format` is any but the three whose scale the caller keeps: "int8" and the plain fp8 ones.
+        DeepSeek V4's formats need `rope_dim=0`.
         """
         sizes = {"pages": pages, "page_size": page_size}
         for name, size in (sizes | {"latent_dim": latent_dim, "rope_dim": rope_dim}).items():
@@ -237,7 +260,16 @@ class LatentCache:
 
         if format in _SCALED_FORMATS:
             latent_bytes, value_bytes = _scaled_sizes(format, latent_dim)
-            rows = zeros(latent_bytes + value_bytes * rope_dim, "uint8")
+            if rope_dim and not value_bytes:
+                raise ValueError(
+                    f"[LatentCache] rope_dim: expected 0 for format {format}, whose rotated values"
+                    f" are the last of latent_dim, got {rope_dim}"
+                )
+            rows = (
+                _planar_zeros(like, pages, page_size, latent_dim, format)
+                if is_planar(format)
+                else zeros(latent_bytes + value_bytes * rope_dim, "uint8")
+            )
         elif layout == "nz":
             return cls(zeros(latent_dim, format), zeros(rope_dim, format), layout=layout)
         else:
@@ -283,7 +315,7 @@ class LatentCache:
         row = _size(self.tensors[-1], -1)
         if self.format in _SCALED_FORMATS:
             latent_bytes, value_bytes = _scaled_sizes(self.format, self.latent_dim)
-            return (row - latent_bytes) // value_bytes
+            return (row - latent_bytes) // value_bytes if value_bytes else 0
         return row - self.latent_dim if self.fields.rope is None else row
 
     @property
@@ -329,6 +361,9 @@ def cache_write(
     positions: Tensor | None = None,
 ) -> None:
     """Normalise each token's latent, rotate its key, and store both in the cache's format.
+
+    A cache with no rotary part takes DeepSeek V4's form: the whole row is normalised, and then as
+    many of its last values are rotated as `cos` is wide.
 
     Args:
         cache: Written in place.

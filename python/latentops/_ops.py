@@ -152,7 +152,13 @@ def rms_norm(x: T, gamma: Tensor, *, epsilon: float = 1e-5, out: T | None = None
 
 
 def rope(
-    x: T, cos: Tensor, sin: Tensor, *, rope: RopeStyle = "pairs_to_halves", out: T | None = None
+    x: T,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    rope: RopeStyle = "pairs_to_halves",
+    inverse: bool = False,
+    out: T | None = None,
 ) -> T:
     """Return `x` rotated along its last axis. `cos` and `sin` broadcast against it.
 
@@ -163,8 +169,9 @@ def rope(
         "pairs"              (2i, 2i + 1)
 
     A pair (a, b) written to (p, q) gives a * cos[p] - b * sin[p] and b * cos[q] + a * sin[q].
+    `inverse` applies the transpose of that, which undoes a rotation by the same angles.
     """
-    result: T = _rope(x, cos, sin, rope, out)
+    result: T = _rope(x, cos, sin, rope, inverse, out)
     return result
 
 

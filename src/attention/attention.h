@@ -7,12 +7,17 @@
 #include <cstdint>
 
 #include "attention/sequences.h"
+#include "attention/sinks.h"
+#include "cache/latent_cache.h"
 #include "cuda/queue.h"
 #include "latentops/ops.h"
 #include "latentops/schema.h"
 #include "rows/layout.h"
 
 namespace latentops {
+
+// Sparse attention may take its keys from two caches, each with its own list of slots.
+inline constexpr int kMaxCaches = 2;
 
 // score = scale * query . key. A row is one or two segments; an absent one has no width.
 struct Scoring {
@@ -22,7 +27,19 @@ struct Scoring {
   std::array<RowSource, 2> queries{};
   std::array<RowSource, 2> keys{};
   double scale = 1;
+  // The second cache. Its rows are as wide as the first's, but may be encoded otherwise.
+  Sequences extra_sequences{};
+  std::array<RowSource, 2> extra_keys{};
 
+  int caches() const { return extra_sequences.table != nullptr ? 2 : 1; }
+  const Sequences& sequences_in(int cache) const {
+    return cache == 0 ? sequences : extra_sequences;
+  }
+  const std::array<RowSource, 2>& keys_in(int cache) const {
+    return cache == 0 ? keys : extra_keys;
+  }
+  // The most keys that one query may see, whatever the lengths are.
+  int64_t most_visible() const { return sequences.most_visible() + extra_sequences.max_length; }
   int64_t group() const { return heads / key_heads; }
   int64_t depth() const { return keys[0].width + keys[1].width; }
 };
@@ -31,22 +48,44 @@ struct Attention {
   Scoring scoring{};
   RowSource values{};            // absent if they are the keys' first segment
   const Tensor* mask = nullptr;  // broadcasts to [sequences, heads, queries, keys]
+  Sinks sinks{};
   RowSource out{};
   RowSource lse{};  // rows of one value; may be absent
 
   bool has_own_values() const { return values.type != DType::none; }
 };
 
-// The checks that the MLA operators share, and their Attention but for its sequences.
-void check_mla(const Tensor& q_latent, const Tensor& q_rope, const LatentCache& cache,
-               double scale);
-Attention mla_of(const Tensor& q_latent, const Tensor& q_rope, const LatentCache& cache,
-                 double scale, const Tensor& out, const Tensor& lse);
-
 void check_scale(double scale);
+void check_mla_queries(const Tensor& q_latent, const Tensor& q_rope, const LatentCache& cache);
+// A float cache needs queries of its own type.
+void check_query_type(DType queries, const CacheNames& names, const LatentCache& cache);
+
+// The checks that the MLA operators share.
+template <class Args>
+void check_mla(const Args& args) {
+  check_cache(kCacheNames, args.cache);
+  check_mla_queries(args.q_latent, args.q_rope, args.cache);
+  check_scale(args.scale);
+  check_query_type(args.q_latent.dtype, kCacheNames, args.cache);
+  check_sinks(args.sinks, args.q_latent.shape[1]);
+}
+
+// Their Attention, but for its sequences.
+template <class Args>
+Attention mla_of(const Args& args) {
+  const CacheParts parts = parts_of(args.cache);
+  return {.scoring = {.heads = args.q_latent.shape[1],
+                      .queries = {RowSource::of(args.q_latent), RowSource::of(args.q_rope)},
+                      .keys = {parts.latent, parts.rope},
+                      .scale = args.scale},
+          .sinks = Sinks::of(args.sinks),
+          .out = RowSource::of(args.out),
+          .lse = RowSource::of(with_axis(args.lse, 2))};
+}
 
 inline void check_table(const Scoring& scoring) {
-  check_table(scoring.sequences, scoring.heads, scoring.keys[0].layout);
+  for (int cache = 0; cache < scoring.caches(); ++cache)
+    check_table(scoring.sequences_in(cache), scoring.heads, scoring.keys_in(cache)[0].layout);
 }
 
 void reference_attention(const Attention& attention);

@@ -38,9 +38,9 @@ void check_query_lengths(const Sequences& sequences) {
          text(total));
 }
 
-int64_t checked_length(const Sequences& sequences, int64_t sequence) {
+void check_length(const Sequences& sequences, int64_t sequence) {
   const int64_t length = sequences.length_of(sequence);
-  if (length >= 0 && length <= sequences.max_length) return length;
+  if (length >= 0 && length <= sequences.max_length) return;
   refuse(length < 0 ? ErrorKind::value : ErrorKind::index, "seq_lens",
          text("0 to ", sequences.max_length,
               sequences.max_length < kMaxTokens ? ", what block_table holds" : ""),
@@ -62,14 +62,23 @@ Sequences Sequences::paged(int64_t tokens, const Tensor& block_table, const Tens
           .causal = causal};
 }
 
+Sequences Sequences::listed(Named slots) {
+  return {.order = KeyOrder::listed,
+          .count = slots.tensor.shape[0],
+          .tokens = slots.tensor.shape[0],
+          .max_length = slots.tensor.shape[1],
+          .table = &slots.tensor,
+          .table_name = slots.name};
+}
+
 void Sequences::refuse_entry(int64_t value, int64_t sequence, int64_t entry,
                              const CacheLayout& cache) const {
   if (order == KeyOrder::listed) {
-    refuse(ErrorKind::index, "slots",
+    refuse(ErrorKind::index, table_name,
            text("values below ", cache.capacity(), ", the cache's slots"),
            text(value, " at position ", sequence * max_length + entry));
   }
-  refuse(ErrorKind::index, "block_table", text("one of the cache's ", cache.pages, " pages"),
+  refuse(ErrorKind::index, table_name, text("one of the cache's ", cache.pages, " pages"),
          text(value, " at [", sequence, ", ", entry, "]"));
 }
 
@@ -94,16 +103,32 @@ void check_paged_shapes(Named queries, const Tensor& block_table, const Tensor& 
          text(count, " tokens, one for each sequence, as there is no query_lens"), text(tokens));
 }
 
+void check_window(int64_t window, bool causal) {
+  if (window == kNoWindow) return;
+  if (window < 1) refuse(ErrorKind::value, "window", "at least 1 key, or none", text(window));
+  if (!causal) refuse(ErrorKind::value, "window", "none, as causal is false", text(window));
+}
+
+void check_lengths(const Sequences& sequences) {
+  check_query_lengths(sequences);
+  const InterruptCheck check_interrupt;
+  for (int64_t b = 0; b < distinct_sequences(sequences); ++b) {
+    if (b % kEntriesPerInterruptCheck == 0) check_interrupt();
+    check_length(sequences, b);
+  }
+}
+
 void check_table(const Sequences& sequences, int64_t heads, const CacheLayout& cache) {
   const bool is_listed = sequences.order == KeyOrder::listed;
-  if (!is_listed) check_query_lengths(sequences);
+  if (!is_listed) check_lengths(sequences);
   const InterruptCheck check_interrupt;
   for (int64_t b = 0, checked = 0; b < distinct_sequences(sequences); ++b) {
     if (b % kEntriesPerInterruptCheck == 0) check_interrupt();
-    const int64_t length = is_listed ? sequences.max_length : checked_length(sequences, b);
-    if (heads == 0 || length == 0 || sequences.queries_of(b) == 0) continue;
-    const int64_t entries = is_listed ? length : ceil_div(length, cache.page_size);
-    for (int64_t entry = 0; entry < entries; ++entry) {
+    if (heads == 0 || sequences.queries_of(b) == 0) continue;
+    const KeyRange keys = is_listed ? KeyRange{0, sequences.max_length} : sequences.reach_of(b);
+    const int64_t keys_of_entry = is_listed ? 1 : cache.page_size;
+    if (keys.size() == 0) continue;
+    for (int64_t entry = keys.begin / keys_of_entry; entry * keys_of_entry < keys.end; ++entry) {
       if (is_listed) {  // Each of these refuses a bad entry as it reads it.
         sequences.slot_of(b, entry, cache);
       } else {

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string_view>
 
 #include "cache/checks.h"
 #include "core/walk.h"
+#include "latentops/ops.h"
 #include "rows/layout.h"
 
 namespace latentops {
@@ -19,11 +21,20 @@ enum class KeyOrder {
   listed,  // It is query b alone, and row b of the table lists its slots. Negative ones are gaps.
 };
 
-// How many of the first keys one of a sequence's queries sees.
-LATENTOPS_ANYWHERE inline int64_t visible_keys(bool causal, int64_t query, int64_t queries,
-                                               int64_t length) {
+// Positions [begin, end) of a sequence.
+struct KeyRange {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  LATENTOPS_ANYWHERE int64_t size() const { return end - begin; }
+};
+
+// The keys that one of a sequence's queries sees. Neither bound falls from a query to the next.
+LATENTOPS_ANYWHERE inline KeyRange visible_keys(bool causal, int64_t window, int64_t query,
+                                                int64_t queries, int64_t length) {
   const int64_t later = causal ? queries - 1 - query : 0;
-  return later < length ? length - later : 0;
+  const int64_t end = later < length ? length - later : 0;
+  return {window != kNoWindow && window < end ? end - window : 0, end};
 }
 
 struct Sequences {
@@ -35,9 +46,12 @@ struct Sequences {
   const Tensor* lengths = nullptr;        // null if all have max_length
   const Tensor* query_lengths = nullptr;  // null if all have as many
   bool causal = false;
+  int64_t window = kNoWindow;
+  std::string_view table_name = "block_table";
 
   static Sequences paged(int64_t tokens, const Tensor& block_table, const Tensor& seq_lens,
                          const Tensor& query_lens, int64_t page_size, bool causal);
+  static Sequences listed(Named slots);
 
   int64_t queries_of(int64_t sequence) const {
     return query_lengths != nullptr ? index_at(*query_lengths, sequence) : tokens / count;
@@ -52,9 +66,18 @@ struct Sequences {
     return length;
   }
 
-  int64_t visible(int64_t query, int64_t queries, int64_t length) const {
-    return visible_keys(causal, query, queries, length);
+  KeyRange visible(int64_t query, int64_t queries, int64_t length) const {
+    return visible_keys(causal, window, query, queries, length);
   }
+
+  // The keys that any of a sequence's queries sees.
+  KeyRange reach_of(int64_t sequence) const {
+    const int64_t length = length_of(sequence);
+    return {visible(0, queries_of(sequence), length).begin, length};
+  }
+
+  // The most keys that one query may see, whatever the lengths are.
+  int64_t most_visible() const { return visible(0, 1, max_length).size(); }
 
   // Negative for a gap. A table is too large to copy, and may have changed since it was checked, so
   // each entry is bounded here as it is read.
@@ -83,6 +106,8 @@ struct Sequences {
 void check_queries(Named queries);
 void check_paged_shapes(Named queries, const Tensor& block_table, const Tensor& seq_lens,
                         const Tensor& query_lens);
+void check_window(int64_t window, bool causal);
+void check_lengths(const Sequences& sequences);
 // The lengths, and the entries of the table that they reach. A sequence with no queries, or a call
 // with no heads, reaches none: a broadcast table could otherwise take for ever to check.
 void check_table(const Sequences& sequences, int64_t heads, const CacheLayout& cache);

@@ -55,6 +55,7 @@ struct FusedWrite {
 
   // Without `value`:  key_part = rotate(rotary),  latent_part = norm(normed).
   // With it:          key_part = norm(normed), its start rotated,  latent_part = value.
+  // With no key_part: latent_part = norm(normed), its end rotated.
   TokenRows normed{};
   TokenRows rotary{};
   TokenRows value{};
@@ -78,6 +79,7 @@ struct FusedWrite {
   TokenRows key_out{};
   TokenRows latent_out{};
 
+  constexpr bool rotates_latent() const { return key_part.width == 0 && cos.width > 0; }
   constexpr int64_t tokens() const { return batches * length; }
 };
 

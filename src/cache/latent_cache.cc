@@ -9,11 +9,14 @@
 namespace latentops {
 namespace {
 
+// The CPU's decoders take rows with byte scales in whole steps of this many values.
+constexpr int64_t kLeastLatentStep = 32;
+
 // Each is followed by a comma.
-std::string names_of_8_bit_formats() {
+std::string names_of_quantised_formats() {
   std::string names;
   for (const RowFormat& format : kRowFormats)
-    if (is_quantised(format.latent)) names += text(format.name, ", ");
+    if (is_quantised(format.latent) || format.has_scales()) names += text(format.name, ", ");
   return names;
 }
 
@@ -40,9 +43,9 @@ void check_pages(const CacheNames& names, const LatentCache& cache, Named part) 
            text(first[0], " pages of ", first[1], " rows, as ", names.latent), text(tensor.shape));
   }
   const DType stored = stored_type(cache, tensor);
-  if (stored == DType::uint8) {
+  if (stored == DType::uint8 && !has_scales(cache)) {
     refuse(ErrorKind::value, names.format,
-           text("one of ", names_of_8_bit_formats(), "to say what uint8 rows hold"), "none");
+           text("one of ", names_of_quantised_formats(), "to say what uint8 rows hold"), "none");
   }
   const bool is_raw = has_scales(cache) ? size_of(tensor.dtype) == 1
                                         : tensor.dtype == DType::uint8 && is_quantised(stored);
@@ -61,14 +64,23 @@ void check_scaled_rows(const CacheNames& names, const LatentCache& cache) {
   if (cache.rope) refuse_it(names.rope, "none", "a tensor");
   if (cache.layout != PageLayout::nd) refuse_it(names.layout, "nd", "nz");
   const RowFormat& format = row_format(cache.format);
-  if (cache.latent_dim % format.group_width != 0) {
-    refuse_it(names.latent_dim, text("a multiple of ", format.group_width), cache.latent_dim);
-  }
+  const int64_t step = std::max(format.group_width, kLeastLatentStep);
+  if (cache.latent_dim % step != 0)
+    refuse_it(names.latent_dim, text("a multiple of ", step), cache.latent_dim);
   const int64_t before_rope = format.rope_offset(cache.latent_dim);
   const int64_t bytes = cache.latent.shape[-1];
-  if (bytes < before_rope || bytes % size_of(format.rope) != 0) {
+  if (format.rope == DType::none) {
+    if (bytes != before_rope)
+      refuse_it(names.latent, text("rows of ", before_rope, " bytes"), bytes);
+  } else if (bytes < before_rope || bytes % size_of(format.rope) != 0) {
     refuse_it(names.latent,
               text("rows of ", before_rope, " + ", size_of(format.rope), " * Dk bytes"), bytes);
+  }
+  if (format.is_planar)
+    check_dense_pages({names.latent, cache.latent}, text("format ", format.name));
+  if (format.has_byte_scales() && cache.latent.device.type == DeviceType::cuda) {
+    refuse(ErrorKind::value, names.format, "one that has CUDA kernels",
+           text(format.name, ", which has them only for the CPU"));
   }
 }
 
@@ -151,6 +163,14 @@ void check_cache(const CacheNames& names, const LatentCache& cache) {
   check_all_scales(names, cache);
 }
 
+void check_same_widths(std::string_view name, const LatentCache& cache, std::string_view like_name,
+                       const LatentCache& like) {
+  if (latent_width(cache) == latent_width(like) && rope_width(cache) == rope_width(like)) return;
+  refuse(ErrorKind::value, name,
+         text("rows of ", latent_width(like), " + ", rope_width(like), ", as ", like_name),
+         text(latent_width(cache), " + ", rope_width(cache)));
+}
+
 CacheParts parts_of(const LatentCache& cache) {
   const auto part = [&](const Tensor& tensor, int64_t width, const Tensor& scale,
                         const Tensor& offset) {
@@ -170,8 +190,14 @@ CacheParts parts_of(const LatentCache& cache) {
   const RowFormat& format = row_format(cache.format);
   if (format.has_scales()) {
     parts.latent.groups = {rows.from_byte(format.scales_offset(latent)), format.group_width,
-                           format.least_scale};
+                           format.least_scale, format.scale};
+    parts.latent.bf16_tail = format.bf16_tail;
     parts.rope.type = format.rope;
+  }
+  if (format.is_planar && rows.pages > 0) {
+    parts.latent.layout.row_stride = format.scales_offset(latent);
+    parts.latent.groups.layout = rows.from_byte(rows.page_size * format.scales_offset(latent));
+    parts.latent.groups.layout.row_stride = format.scale_bytes(latent);
   }
   if (!cache.rope && parts.rope.width > 0) {
     parts.rope.layout =

@@ -12,13 +12,13 @@ namespace latentops {
 
 // What a cache's fields are called as arguments.
 struct CacheNames {
-  std::string_view latent, rope, latent_scale, latent_offset, rope_scale, rope_offset;
+  std::string_view cache, latent, rope, latent_scale, latent_offset, rope_scale, rope_offset;
   std::string_view dequant_scale, latent_dim, format, layout;
 };
 
 // clang-format off
 #define LATENTOPS_CACHE_NAMES(prefix) CacheNames{ \
-    prefix "_latent", prefix "_rope", prefix "_latent_scale", prefix "_latent_offset", \
+    prefix, prefix "_latent", prefix "_rope", prefix "_latent_scale", prefix "_latent_offset", \
     prefix "_rope_scale", prefix "_rope_offset", prefix "_dequant_scale", prefix "_latent_dim", \
     prefix "_format", prefix "_layout"}
 // clang-format on
@@ -38,12 +38,17 @@ inline constexpr auto kCacheFormats = [] {
 inline constexpr std::array<Choice, 2> kPageLayouts = {{{"nd", 0}, {"nz", 1}}};
 
 template <class Args>
-void add_cache(Schema<Args>& schema, const CacheNames& names, const LatentCache& cache, Role role) {
+void add_cache(Schema<Args>& schema, const CacheNames& names, const LatentCache& cache, Role role,
+               bool is_optional = false) {
   if (role == Role::updated) {
     schema.updated(names.latent, cache.latent, kLatentCacheTypes);
     schema.optional_updated(names.rope, cache.rope, kLatentCacheTypes);
   } else {
-    schema.input(names.latent, cache.latent, kLatentCacheTypes);
+    if (is_optional) {
+      schema.optional_input(names.latent, cache.latent, kLatentCacheTypes);
+    } else {
+      schema.input(names.latent, cache.latent, kLatentCacheTypes);
+    }
     schema.optional_input(names.rope, cache.rope, kLatentCacheTypes);
   }
   schema.optional_input(names.latent_scale, cache.latent_scale, kFp32Only);
@@ -57,6 +62,10 @@ void add_cache(Schema<Args>& schema, const CacheNames& names, const LatentCache&
 }
 
 void check_cache(const CacheNames& names, const LatentCache& cache);
+
+// `name` is a cache whose rows must be as wide as those of `like`.
+void check_same_widths(std::string_view name, const LatentCache& cache, std::string_view like_name,
+                       const LatentCache& like);
 
 // Dv and Dk. These two bear a cache that has not been checked.
 int64_t latent_width(const LatentCache& cache);

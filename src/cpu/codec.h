@@ -27,7 +27,8 @@ struct DecodeJob {
   const float* factor = nullptr;  // these two are padded with zeros as a decoded row is
   const float* offset = nullptr;
   const std::byte* const* scales = nullptr;
-  int64_t group_width = 0;  // a multiple of kDecodeStep, or the whole width
+  int64_t group_width = 0;  // for fp32 scales, a multiple of kDecodeStep or the whole width
+  int64_t body_width = 0;   // for byte scales: the columns from this one on are bf16
   std::byte* to = nullptr;
   int64_t to_stride = 0;  // in bytes
 };
@@ -37,7 +38,9 @@ using DecodeRows = void (*)(const DecodeJob& job);
 struct CodecKernels {
   // To fp32, or to bf16 in the sets whose matrix kernels multiply that.
   DecodeRows (*decode)(DType from, Scaling scaling, DType to);
-  // From fp32, to int8 or fp8 e4m3.
+  // The same from e4m3 with e8m0 scales, or from e2m1 with e4m3 scales. Widths are whole steps.
+  DecodeRows (*decode_byte_scaled)(DType from, DType to);
+  // From fp32, to int8, e4m3 or e2m1.
   StoreRows (*quantise_groups)(DType to);
 };
 

@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/formats.h"
 #include "cpu/dispatch.h"
 #include "cpu/simd/store_mode.h"
 #include "latentops/ops.h"
@@ -67,6 +68,8 @@ struct StoreJob {
   // Or they store value / scale, with a scale of their own for each group; see cpu/codec.h.
   int64_t group_width = 0;
   float least_scale = 0;
+  ScaleType scale_type = ScaleType::fp32;
+  int64_t body_width = 0;  // The values past these are stored as bf16, with no scale.
   std::array<std::byte*, kMaxBatch> scales_to;
 
   // The kernel's own: a group that it has measured ahead, and that group's factors.

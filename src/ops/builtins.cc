@@ -5,6 +5,7 @@
 #include "ops/cache_copy/op.h"
 #include "ops/cache_read/op.h"
 #include "ops/cache_write/op.h"
+#include "ops/compress/op.h"
 #include "ops/conv2d_3x3/op.h"
 #include "ops/embedding/op.h"
 #include "ops/indexer_cache_write/op.h"
@@ -62,6 +63,7 @@ std::vector<Declaration> builtin_operators() {
       ops::embedding::declare(),
       ops::mla_layer::declare_prolog(),
       ops::mla_layer::declare_epilog(),
+      ops::compress::declare(),
   };
 }
 

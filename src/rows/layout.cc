@@ -43,6 +43,7 @@ RowSource RowSource::of(const Tensor& tensor) {
 
 bool share_a_format(const RowSource& a, const RowSource& b) {
   return a.width > 0 && a.type == b.type && a.groups.width == b.groups.width &&
+         a.groups.type == b.groups.type && a.bf16_tail == b.bf16_tail &&
          a.scale_divides == b.scale_divides;
 }
 

@@ -69,11 +69,12 @@ struct CacheLayout {
   bool operator==(const CacheLayout&) const = default;
 };
 
-// Scales that the cache holds itself: an fp32 for each `width` values, which store value / scale.
+// Scales that the cache holds itself: one for each `width` values, which store value / scale.
 struct GroupScales {
   CacheLayout layout{};
-  int64_t width = 0;  // kScaleGroup or a whole row; 0 if there are none
+  int64_t width = 0;  // a format's group, or a whole row; 0 if there are none
   float least = 0;    // fp8 scales are powers of two, and no smaller than this
+  ScaleType type = ScaleType::fp32;
 
   LATENTOPS_ANYWHERE explicit operator bool() const { return width > 0; }
 };
@@ -89,13 +90,18 @@ struct RowSource {
   const Tensor* offset = nullptr;  // null for none
   bool scale_divides = false;      // it stores value / scale instead
   GroupScales groups{};            // in place of a scale
+  int64_t bf16_tail = 0;           // as in RowFormat
 
   // The rows of a plain tensor; see CacheLayout::nd.
   static RowSource of(const Tensor& tensor);
 
-  constexpr int64_t row_bytes() const { return width * size_of(type); }
+  // The values that are stored as `type`.
+  constexpr int64_t body_width() const { return width - bf16_tail; }
+  constexpr int64_t row_bytes() const {
+    return bytes_of_values(type, body_width()) + bytes_of_values(DType::bf16, bf16_tail);
+  }
   int64_t group_count() const { return groups ? width / groups.width : 0; }
-  int64_t scale_bytes() const { return group_count() * int64_t{sizeof(float)}; }
+  int64_t scale_bytes() const { return group_count() * size_of(groups.type); }
   int64_t stored_bytes() const { return row_bytes() + scale_bytes(); }
 };
 

@@ -18,9 +18,12 @@ struct Call {
   bool causal = false;
   Array mask{};
   double scale = kNotGiven;
+  Array sinks{};
+  int64_t window = kNoWindow;
 
   double term(std::array<int64_t, 4> at) const {
-    if (causal && at[3] > k.shape[1] - q.shape[1] + at[2]) return -kInf;
+    const int64_t behind = k.shape[1] - q.shape[1] + at[2] - at[3];
+    if ((causal && behind < 0) || (window != kNoWindow && behind >= window)) return -kInf;
     if (!mask) return 0;
     int64_t position = 0;
     for (int axis = -mask.rank(); axis < 0; ++axis)
@@ -51,7 +54,7 @@ struct Call {
         scores.push_back(added == -kInf ? added : factor * dot(query, keys[key]) + added);
         seen.push_back(&values[key]);
       }
-      expected.add(scores, seen, v.shape[3]);
+      expected.add(scores, seen, v.shape[3], sink_of(sinks, row % heads));
     }
     return expected;
   }
@@ -62,8 +65,9 @@ struct Call {
     const Array lse = random.one_in(3)
                           ? Array()
                           : random_output(DType::fp32, {shape[0], shape[1], shape[2]}, random);
-    run_in_exact_workspace(
-        AttentionArgs{q, k, v, scale, causal, mask, static_cast<bool>(lse), out, lse}, context);
+    run_in_exact_workspace(AttentionArgs{q, k, v, scale, causal, mask, static_cast<bool>(lse), out,
+                                         lse, sinks, window},
+                           context);
     return exact().matches(out, lse);
   }
 };
@@ -137,6 +141,44 @@ TEST_P(Attention, GroupedQueryDecodeMatchesFloat64) {
   });
 }
 
+// Fills the keys and values that no query of their key head sees with NaN.
+void spoil_unseen(const Call& call) {
+  const int64_t group = call.q.shape[2] / call.k.shape[2];
+  for (int64_t row = 0; row < call.k.elements() / call.k.shape[3]; ++row) {
+    const int64_t key = row / call.k.shape[2];
+    bool is_seen = false;
+    for (int64_t i = 0; i < group * call.q.shape[1]; ++i) {
+      const int64_t head = row % call.k.shape[2] * group + i % group;
+      is_seen |=
+          call.term({key / call.k.shape[1], head, i / group, key % call.k.shape[1]}) != -kInf;
+    }
+    for (const Array* each : {&call.k, &call.v}) {
+      for (int64_t d = 0; !is_seen && d < each->shape[3]; ++d)
+        each->set(row * each->shape[3] + d, NAN);
+    }
+  }
+}
+
+TEST_P(Attention, SinksAndWindowsMatchFloat64) {
+  for_each_seed(60, [&](Random& random) {
+    Call call = random_decode(random, 1, random.pick({1, 31, 70, 900}));
+    if (random.one_in(2)) {
+      const DType type = call.q.dtype;
+      const int64_t heads = random.pick({1, 3});
+      const int64_t queries = random.pick({7, 50, 135, 600 / static_cast<int>(heads)});
+      const int64_t keys = queries + random.pick({-3, 0, 0, 110});
+      call = {unit_array(type, {1, queries, heads, 8}, random),
+              unit_array(type, {1, keys, 1, 8}, random), unit_array(type, {1, keys, 1, 5}, random)};
+      if (random.one_in(2)) call.mask = random_mask({1, heads, queries, keys}, random);
+    }
+    call.causal = true;
+    call.window = random.pick({1, 2, 17, 96, 100, 800});
+    call.sinks = random_sinks(call.q.shape[2], random);
+    spoil_unseen(call);
+    ASSERT_TRUE(call.is_right(random, context(3)));
+  });
+}
+
 // For a call with two sequences.
 void expect_the_same_bits_everywhere(const Call& call, bool is_reference) {
   const auto last_sequence = [&](const Tensor& k, const Tensor& v, int64_t first, int threads) {
@@ -148,7 +190,7 @@ void expect_the_same_bits_everywhere(const Call& call, bool is_reference) {
     Context own = pool.context(threads);
     own.reference = is_reference;
     attention({batch(call.q), batch(k), batch(v), kNotGiven, call.causal, call.mask, true,
-               batch(out), batch(lse)},
+               batch(out), batch(lse), call.sinks, call.window},
               own);
     std::vector<uint32_t> codes;
     for (const Array* result : {&out, &lse}) {
@@ -168,6 +210,16 @@ TEST_P(Attention, GroupedQueryDecodeHasTheSameBitsInAnyBatchAndLayoutOnAnyThread
     expect_the_same_bits_everywhere(random_decode(random, 2, context().reference ? 201 : 800),
                                     context().reference);
   });
+}
+
+TEST_P(Attention, WindowsHaveTheSameBitsOnAnyThreads) {
+  Random random(0);
+  const int64_t tokens = context().reference ? 40 : 700;
+  Call call{unit_array(DType::bf16, {2, tokens, 1, 64}, random),
+            unit_array(DType::bf16, {2, tokens + 9, 1, 64}, random),
+            unit_array(DType::bf16, {2, tokens + 9, 1, 64}, random), true};
+  call.window = tokens / 3;
+  expect_the_same_bits_everywhere(call, context().reference);
 }
 
 // These take their keys in smaller blocks than any other call does.
@@ -310,7 +362,9 @@ TEST_P(Merging, MatchesFloat64AtAnySizeOfLse) {
     outs.fill([&](int64_t i) { return lses.get(i / shape[3]) == -kInf ? NAN : outs.get(i); });
     const Array out = random_output(type, {shape[1], shape[2], shape[3]}, random);
     const Array lse = random_output(DType::fp32, {shape[1], shape[2]}, random);
-    run_in_exact_workspace(MergeAttentionArgs{outs, lses, out, lse}, context(2));
+    const Array sinks = random_sinks(shape[2], random);
+    if (sinks) sinks.fill([&](int64_t i) { return centre + sinks.get(i); });
+    run_in_exact_workspace(MergeAttentionArgs{outs, lses, out, lse, sinks}, context(2));
 
     ExactAttention expected;
     for (int64_t row = 0; row < rows; ++row) {
@@ -322,7 +376,7 @@ TEST_P(Merging, MatchesFloat64AtAnySizeOfLse) {
         parts[part] = outs.row(part * rows + row);
         seen.push_back(&parts[part]);
       }
-      expected.add(scores, seen, shape[3]);
+      expected.add(scores, seen, shape[3], sink_of(sinks, row % shape[2]));
     }
     ASSERT_TRUE(expected.matches(out, lse));
   });

@@ -56,7 +56,8 @@ TEST_P(Backward, OfRopeIsItsSlope) {
     std::vector<Array> found(3);
     std::ranges::transform(inputs, found.begin(),
                            [&](const Array& each) { return maybe_gradient_of(each, random); });
-    run_backward<RopeArgs>({x, inputs[1], inputs[2], style},
+    const bool inverse = random.one_in(2);
+    run_backward<RopeArgs>({x, inputs[1], inputs[2], style, {}, inverse},
                            {.x = found[0], .cos = found[1], .sin = found[2], .out = grad},
                            context());
     expect_slopes(inputs, found, [&, weights = values_of(grad)](const auto& at) {
@@ -66,7 +67,12 @@ TEST_P(Backward, OfRopeIsItsSlope) {
           const Dims& shape = inputs[input].shape;
           return part_of(at[input], row / 3 % shape[0] * shape[1] + row % shape[1], width);
         };
-        sum += dot(exact_rope(exact(of(0)), of(1), of(2), style, width), weights, row);
+        // weights . R^T x = R weights . x
+        sum +=
+            inverse
+                ? dot(exact_rope(exact(part_of(weights, row, width)), of(1), of(2), style, width),
+                      at[0], row)
+                : dot(exact_rope(exact(of(0)), of(1), of(2), style, width), weights, row);
       }
       return sum;
     });

@@ -10,8 +10,18 @@ double dot(const Values& a, const Values& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
+Array random_sinks(int64_t heads, Random& random) {
+  if (random.one_in(2)) return {};
+  const Array sinks(DType::fp32, {heads}, random.pick({Spacing::dense, Spacing::everywhere}),
+                    random);
+  return sinks.fill([&](int64_t head) {
+    return head > 0 && random.one_in(4) ? random.pick({-kInf, -200.0, 200.0, kInf})
+                                        : random.real(-1, 4);
+  });
+}
+
 void ExactAttention::add(const Values& scores, const std::vector<const Values*>& rows,
-                         int64_t width) {
+                         int64_t width, double sink) {
   const double largest = scores.empty() ? 0 : std::ranges::max(scores);
   double sum = 0;
   for (const double score : scores) sum += score == -kInf ? 0 : std::exp(score - largest);
@@ -21,7 +31,7 @@ void ExactAttention::add(const Values& scores, const std::vector<const Values*>&
   spread_.resize(first + width);
   for (size_t j = 0; j < scores.size(); ++j) {
     if (scores[j] == -kInf) continue;
-    const double weight = std::exp(scores[j] - lse_.back());
+    const double weight = std::exp(scores[j] - largest) / (sum + std::exp(sink - largest));
     for (int64_t d = 0; d < width; ++d) {
       const double term = weight * (*rows[j])[d];
       out_[first + d] += term;

@@ -14,11 +14,16 @@ using Values = std::vector<double>;
 
 double dot(const Values& a, const Values& b);
 
+// A sink for each head, from one that takes nothing to one that takes all. Half the calls get none.
+Array random_sinks(int64_t heads, Random& random);
+inline double sink_of(const Array& sinks, int64_t head) { return sinks ? sinks.get(head) : -kInf; }
+
 // Gathers the expected results of a call, query by query.
 class ExactAttention {
  public:
   // Takes the first `width` values of each row. A score of -infinity leaves its row out.
-  void add(const Values& scores, const std::vector<const Values*>& rows, int64_t width);
+  void add(const Values& scores, const std::vector<const Values*>& rows, int64_t width,
+           double sink = -kInf);
 
   // `lse` may be absent.
   testing::AssertionResult matches(const Array& out, const Array& lse) const;

@@ -30,10 +30,10 @@ std::map<int64_t, int64_t> last_tokens(const std::vector<int64_t>& slots) {
   return tokens;
 }
 
-void check_a_write(const CacheKind& kind, Random& random, const Context& context) {
+void check_a_write(const CacheKind& kind, const CacheSize& size, Random& random,
+                   const Context& context) {
   const DType type = random_float(random);
-  const TestCache cache(kind, random.one_in(3) ? random_float(random) : type,
-                        random_size({kind}, random), random);
+  const TestCache cache(kind, random.one_in(3) ? random_float(random) : type, size, random);
   const auto [pages, page_size, latent, rope] = cache.size;
   const int64_t tokens = random.pick({0, 1, 5, 13, 37});
   const std::vector<int64_t> slots = with_sure_winners(random_slots(tokens, cache.size, random));
@@ -43,12 +43,15 @@ void check_a_write(const CacheKind& kind, Random& random, const Context& context
   for (int64_t t = 0; t < tokens; ++t)
     positions[t] = !by_position ? t : slots[t] < 0 ? -9 : random.between(0, 6);
 
+  // With no rotary part, the end of the latent is rotated.
+  const int64_t turned =
+      rope > 0 ? rope : std::min(latent / 2 * 2, random.pick<int64_t>({2, 6, 32, 64}));
   const auto weights = [&](const Dims& shape) {
     return random_array(random.pick({type, DType::fp32}), shape, random);
   };
   const Array kv = random_array(type, {tokens, latent + rope}, random);
   const Array gamma = random.one_in(4) ? Array() : weights({latent});
-  const Array cos = rotates ? weights({by_position ? 7 : tokens, rope}) : Array();
+  const Array cos = rotates ? weights({by_position ? 7 : tokens, turned}) : Array();
   const Array sin = rotates ? weights(cos.shape) : Array();
   const RopeStyle style = kStyles.at(random.between(0, 2));
   run(cache_write,
@@ -60,10 +63,13 @@ void check_a_write(const CacheKind& kind, Random& random, const Context& context
     const std::vector<double> row = kv.row(token);
     const std::vector<double> first(row.begin(), row.begin() + latent);
     ExactRow expected = gamma ? exact_norm(first, gamma.row(0), 0.25) : exact(first);
-    ExactRow key = exact({row.begin() + latent, row.end()});
-    if (rotates)
-      key = exact_rope(key, cos.row(positions[token]), sin.row(positions[token]), style, rope);
-    expected.insert(expected.end(), key.begin(), key.end());
+    std::ranges::copy(exact({row.begin() + latent, row.end()}), std::back_inserter(expected));
+    if (rotates) {
+      const auto end = expected.end() - turned;
+      std::ranges::copy(exact_rope({end, expected.end()}, cos.row(positions[token]),
+                                   sin.row(positions[token]), style, turned),
+                        end);
+    }
     ASSERT_TRUE(cache.holds(slot, expected));
   }
   ASSERT_TRUE(cache.only_wrote(slots));
@@ -72,7 +78,20 @@ void check_a_write(const CacheKind& kind, Random& random, const Context& context
 TEST_P(LatentCaches, AWriteMatchesFloat64) {
   for (const CacheKind& kind : kCacheKinds) {
     SCOPED_TRACE(kind.name);
-    for_each_seed(20, [&](Random& random) { check_a_write(kind, random, context()); });
+    for_each_seed(20, [&](Random& random) {
+      check_a_write(kind, random_size({kind}, random), random, context());
+    });
+  }
+}
+
+TEST_P(LatentCaches, WithNoRotaryPartAWriteRotatesTheLatentsEnd) {
+  for (const CacheKind& kind : kCacheKinds) {
+    SCOPED_TRACE(kind.name);
+    for_each_seed(8, [&](Random& random) {
+      CacheSize size = random_size({kind}, random);
+      size.rope = 0;
+      check_a_write(kind, size, random, context());
+    });
   }
 }
 

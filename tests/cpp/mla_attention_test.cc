@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <map>
+#include <utility>
 
 #include "exact_attention.h"
 #include "test_cache.h"
@@ -44,19 +45,20 @@ struct Queries {
       for (const double value : rope.row(row)) query.push_back(value);
       Values scores;
       for (const Values* key : seen) scores.push_back(scale * dot(query, *key));
-      expected.add(scores, seen, latent.shape[2]);
+      expected.add(scores, seen, latent.shape[2], sink_of(sinks, row % latent.shape[1]));
     }
   }
 
   MlaAttentionArgs args(const LatentCache& cache, const Batch& batch, bool causal = true) const {
-    return {latent, rope, cache, batch.block_table, batch.seq_lens, scale, batch.query_lens,
-            causal, out,  lse};
+    return {latent, rope, cache, batch.block_table, batch.seq_lens, scale, batch.query_lens, causal,
+            out,    lse,  sinks, batch.window};
   }
 
   Array latent;
   Array rope;
   Array out;
   Array lse;
+  Array sinks;
   double scale;
   std::map<int64_t, Values> rows;
   ExactAttention expected;
@@ -68,6 +70,7 @@ void check_a_call(const CacheKind& kind, DType type, CacheSize size, int64_t hea
   size.page_size = batch.page_size;
   const TestCache cache(kind, type, size, random, true);
   Queries queries(type, batch.tokens, heads, size, random);
+  queries.sinks = random_sinks(heads, random);
   queries.fill(cache, batch.used_slots(), random);
   run_in_exact_workspace(queries.args(cache, batch, causal), context);
   batch.for_each_token(causal,
@@ -95,6 +98,55 @@ TEST_P(Mla, LongContextsAreFoldedFromParts) {
     check_a_call(kind_named("rows"), kFloats.at(random.between(0, 2)), size,
                  random.pick({1, 3, 17}), Batch::random(2600, random), true, random, context(3));
   });
+}
+
+TEST_P(Mla, AWindowMatchesFloat64InEveryFormat) {
+  for (const CacheKind& kind : kCacheKinds) {
+    SCOPED_TRACE(kind.name);
+    for_each_seed(6, [&](Random& random) {
+      Batch batch = Batch::random(300, random);
+      batch.set_window(random.pick<int64_t>({1, 2, 16, 33, 97, 128, int64_t{1} << 62}), random);
+      check_a_call(kind, kFloats.at(random.between(0, 2)), random_size({kind}, random),
+                   random.pick({1, 2, 5, 16, 33}), batch, true, random, context(2));
+    });
+  }
+}
+
+TEST_P(Mla, WindowsOfLongChunksAndLongWindows) {
+  for_each_seed(8, [&](Random& random) {
+    const bool is_chunk = random.one_in(2);
+    Batch batch({is_chunk ? 400 : 2600, 5}, {is_chunk ? 150 : 2, 7}, 16, random);
+    batch.set_window(is_chunk ? random.pick({1, 5, 100}) : random.between(800, 1700), random);
+    check_a_call(kind_named("rows"), kFloats.at(random.between(0, 2)), {0, 0, 16, 8},
+                 random.pick({1, 3}), batch, true, random, context(3));
+  });
+}
+
+// It would take minutes to read a quarter of a billion keys.
+TEST_P(Mla, WorkFollowsTheWindow) {
+  Random random(0);
+  const TestCache cache(kind_named("rows"), DType::bf16, {1, 16, 16, 8}, random);
+  Queries queries(DType::bf16, 1, 3, cache.size, random);
+  queries.fill(cache, {13, 14, 15}, random);
+  queries.expect(0, {13, 14, 15});
+  const Array page = indices({0});
+  Tensor table(page.data, page.dtype, {1, 1 << 24});
+  table.strides[0] = table.strides[1] = 0;
+  run(mla_attention,
+      {queries.latent,
+       queries.rope,
+       cache,
+       table,
+       indices({1 << 28}),
+       queries.scale,
+       {},
+       true,
+       queries.out,
+       queries.lse,
+       {},
+       3},
+      context(2));
+  EXPECT_TRUE(queries.expected.matches(queries.out, queries.lse));
 }
 
 TEST_P(Mla, DeepSeeksWidthsInEveryFormat) {
@@ -157,6 +209,53 @@ TEST_P(Mla, NothingToAttendToGivesZeros) {
   }
 }
 
+// Long gaps as well as short ones, and only even slots.
+std::vector<int64_t> slots_with_gaps(int64_t count, const CacheSize& size, Random& random) {
+  std::vector<int64_t> slots(count);
+  for (int64_t i = 0, gap = 0; i < count; ++i, --gap) {
+    if (gap <= 0 && random.one_in(20)) gap = random.pick({1, 1, 5, 700});
+    slots[i] = gap > 0 ? -gap : random.between(0, size.slots() - 1) & -2;
+  }
+  return slots;
+}
+
+TEST_P(Mla, SparseOverTwoCachesOfAnyFormats) {
+  for (const CacheKind& kind : kCacheKinds) {
+    SCOPED_TRACE(kind.name);
+    for_each_seed(5, [&](Random& random) {
+      const DType type = kFloats.at(random.between(0, 2));
+      const CacheKind& other = kCacheKinds.at(random.between(0, std::ssize(kCacheKinds) - 1));
+      const CacheSize size = random_size({kind, other}, random);
+      const TestCache cache(kind, type, size, random, true);
+      const TestCache extra(other, type, {3, 5, size.latent, size.rope}, random, true);
+      const int64_t count = random.pick({0, 1, 32, 130});
+      const int64_t extra_count = random.pick({0, 1, 45, 900});
+      const std::vector<int64_t> slots = slots_with_gaps(2 * count, size, random);
+      const std::vector<int64_t> extra_slots = slots_with_gaps(2 * extra_count, extra.size, random);
+      Queries queries(type, 2, extra_count > 45 ? 3 : random.pick({2, 16, 70}), size, random);
+      queries.sinks = random_sinks(queries.latent.shape[1], random);
+      constexpr int64_t kExtra = 1000;  // where the second cache's rows go in `queries.rows`
+      queries.fill(extra, extra_slots, random);
+      for (auto& [slot, row] : std::exchange(queries.rows, {})) queries.rows[kExtra + slot] = row;
+      queries.fill(cache, slots, random);
+      const Array listed = random_indices({2, count}, slots, random);
+      const Array extra_listed = random_indices({2, extra_count}, extra_slots, random);
+      run_in_exact_workspace(
+          SparseMlaAttentionArgs{queries.latent, size.rope > 0 ? queries.rope : Array(), cache,
+                                 listed, queries.scale, queries.out, queries.lse, queries.sinks,
+                                 extra, extra_listed},
+          context(2));
+      for (int64_t t = 0; t < 2; ++t) {
+        std::vector<int64_t> seen(slots.begin() + t * count, slots.begin() + (t + 1) * count);
+        for (const int64_t slot : std::span(extra_slots).subspan(t * extra_count, extra_count))
+          seen.push_back(slot < 0 ? slot : kExtra + slot);
+        queries.expect(t, seen);
+      }
+      ASSERT_TRUE(queries.expected.matches(queries.out, queries.lse));
+    });
+  }
+}
+
 TEST_P(Mla, SparseMatchesFloat64InEveryFormat) {
   for (const CacheKind& kind : kCacheKinds) {
     SCOPED_TRACE(kind.name);
@@ -165,12 +264,7 @@ TEST_P(Mla, SparseMatchesFloat64InEveryFormat) {
       const TestCache cache(kind, type, random_size({kind}, random), random, true);
       const int64_t tokens = random.between(1, 3);
       const int64_t count = random.pick({0, 1, 30, 120, 1100});
-      std::vector<int64_t> slots(tokens * count);
-      // Long gaps as well as short ones, and only even slots.
-      for (int64_t i = 0, gap = 0; i < std::ssize(slots); ++i, --gap) {
-        if (gap <= 0 && random.one_in(20)) gap = random.pick({1, 1, 5, 700});
-        slots[i] = gap > 0 ? -gap : random.between(0, cache.size.slots() - 1) & -2;
-      }
+      const std::vector<int64_t> slots = slots_with_gaps(tokens * count, cache.size, random);
       Queries queries(type, tokens, count > 30 ? 3 : random.pick({16, 130}), cache.size, random);
       queries.fill(cache, slots, random);
       const Array listed = random_indices({tokens, count}, slots, random);
@@ -263,22 +357,33 @@ TEST_P(Mla, ASequenceHasTheSameBitsAmongAThousandOthers) {
 // Causal blocks that are cut into slices, and one token's heads over the rows of an 8-bit cache.
 TEST_P(MlaOnCpu, ManyThreadsShareOneSequenceAndChangeNothing) {
   Random random(0);
-  const Batch batch({800}, {70}, 16, random);
+  Batch batch({800}, {70}, 16, random);
   const TestCache cache(kind_named("fp8_ds_mla"), DType::bf16, {batch.pages, 16, 128, 2}, random);
   Queries chunk(DType::bf16, 70, 5, cache.size, random);
   const Queries token(DType::bf16, 1, 128, cache.size, random);
   chunk.fill(cache, batch.used_slots(), random);
   const Array listed = random_indices({1, 800}, batch.used_slots(), random);
+  const Array extra_listed = random_indices({1, 500}, batch.used_slots(), random);
   CountingPool pool;
   const auto run = [&](int threads) {
     mla_attention(chunk.args(cache, batch), pool.context(threads));
     EXPECT_EQ(pool.workers, threads);
-    sparse_mla_attention(
-        {token.latent, token.rope, cache, listed, token.scale, token.out, token.lse},
-        pool.context(threads));
+    sparse_mla_attention({token.latent,
+                          token.rope,
+                          cache,
+                          listed,
+                          token.scale,
+                          token.out,
+                          token.lse,
+                          {},
+                          cache,
+                          extra_listed},
+                         pool.context(threads));
     EXPECT_EQ(pool.workers, threads);
     return std::pair(codes_of(chunk, 0, 70), codes_of(token, 0, 1));
   };
+  EXPECT_EQ(run(1), run(8));
+  batch.set_window(600, random);
   EXPECT_EQ(run(1), run(8));
 }
 
@@ -372,6 +477,50 @@ TEST(MlaRefusals, NameTheArgumentAndWriteNothing) {
                     }),
             "[sparse_mla_attention] slots: expected values below 12, the cache's slots, got 12 at "
             "position 1");
+  const Batch batch({4, 5}, {1, 1}, 4, random);
+  const auto refused_dense = [&](const std::function<void(MlaAttentionArgs&)>& change) {
+    MlaAttentionArgs args = queries.args(cache, batch);
+    change(args);
+    return refusal(ErrorKind::value, [&] { mla_attention(args); });
+  };
+  const Array two(DType::fp32, {2});
+  EXPECT_EQ(refused_dense([](auto& args) { args.window = 0; }),
+            "[mla_attention] window: expected at least 1 key, or none, got 0");
+  EXPECT_EQ(refused_dense([](auto& args) { args.window = 4, args.causal = false; }),
+            "[mla_attention] window: expected none, as causal is false, got 4");
+  EXPECT_EQ(refused_dense([&](auto& args) { args.sinks = two; }),
+            "[mla_attention] sinks: expected shape [1], got [2]");
+
+  const Array good = random_indices({2, 1}, {0, 1}, random);
+  const auto refused_extra = [&](ErrorKind kind, const LatentCache& extra, const Tensor& slots) {
+    return refusal(kind, [&] {
+      sparse_mla_attention({queries.latent,
+                            queries.rope,
+                            cache,
+                            good,
+                            1,
+                            queries.out,
+                            queries.lse,
+                            {},
+                            extra,
+                            slots});
+    });
+  };
+  const TestCache narrow(kind_named("rows"), DType::bf16, {1, 2, 8, 0}, random);
+  const TestCache half(kind_named("rows"), DType::fp16, {1, 2, 8, 2}, random);
+  const TestCache small(kind_named("rows"), DType::bf16, {1, 1, 8, 2}, random);
+  EXPECT_EQ(refused_extra(ErrorKind::value, {}, good),
+            "[sparse_mla_attention] extra_slots: expected none without extra_cache, got a tensor");
+  EXPECT_EQ(
+      refused_extra(ErrorKind::value, small, {}),
+      "[sparse_mla_attention] extra_slots: expected a tensor, as extra_cache is given, got none");
+  EXPECT_EQ(refused_extra(ErrorKind::value, narrow, good),
+            "[sparse_mla_attention] extra_cache: expected rows of 8 + 2, as cache, got 8 + 0");
+  EXPECT_EQ(refused_extra(ErrorKind::type, half, good),
+            "[sparse_mla_attention] q_latent: expected fp16, as the extra_cache, got bf16");
+  EXPECT_EQ(refused_extra(ErrorKind::index, small, good),
+            "[sparse_mla_attention] extra_slots: expected values below 1, the cache's slots, got 1 "
+            "at position 1");
   EXPECT_TRUE(queries.out.only_wrote({}));
   EXPECT_TRUE(queries.lse.only_wrote({}));
 }

@@ -106,6 +106,32 @@ std::vector<double> angles_for(const Array& angles, const Dims& shape, int64_t r
   return angles.row(index);
 }
 
+TEST_P(Rope, TheInverseUndoesARotation) {
+  for_each_seed(40, [](Random& random) {
+    const DType type = kFloats[random.between(0, 2)];
+    const int64_t half = random.pick({1, 3, 16, 32, 35});
+    const RopeStyle style = kStyles[random.between(0, 2)];
+    const Array rotated = random_array(type, {3, 5, 2 * half}, random);
+    const auto angles = [&](double (*function)(double)) {
+      return Array(DType::fp32, {3, 1, 2 * half}).fill([&](int64_t i) {
+        const int64_t pair = style == RopeStyle::pairs ? i / 2 : i / (2 * half) * half + i % half;
+        return function(static_cast<double>(pair + 1));
+      });
+    };
+    const Array cos = angles(std::cos);
+    const Array sin = angles(std::sin);
+    const Array out(type, rotated.shape, random.pick({Spacing::dense, Spacing::gaps}), random);
+    run_in_exact_workspace(RopeArgs{rotated, cos, sin, style, out, true}, context());
+    for (int64_t row = 0; row < 15; ++row) {
+      const ExactRow again =
+          exact_rope(exact(out.row(row)), cos.row(row / 5), sin.row(row / 5), style, 2 * half);
+      for (int64_t d = 0; d < 2 * half; ++d)
+        ASSERT_NEAR(again[d].value, rotated.row(row)[d],
+                    type == DType::fp32 ? 1e-6 : step_at(type, 2));
+    }
+  });
+}
+
 TEST_P(Rope, MatchesFloat64) {
   for_each_seed(300, [](Random& random) {
     const DType type = kFloats[random.between(0, 2)];

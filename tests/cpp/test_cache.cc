@@ -270,13 +270,28 @@ Batch Batch::random(int64_t longest, Random& random) {
   return {lengths, queries, random.pick({1, 4, 7, 16, 64, 128}), random};
 }
 
+int64_t Batch::first_seen(int64_t sequence) const {
+  if (window == kNoWindow) return 0;
+  return std::max<int64_t>(0, lengths[sequence] - queries[sequence] - window + 1);
+}
+
+void Batch::set_window(int64_t keys, Random& random) {
+  window = keys;
+  for (int64_t b = 0; b < std::ssize(lengths); ++b) {
+    for (int64_t entry = 0; entry < first_seen(b) / page_size; ++entry)
+      block_table.set(b * block_table.shape[1] + entry, random.pick({-1, 1 << 30}));
+  }
+}
+
 void Batch::for_each_token(
     bool causal, const std::function<void(int64_t, const std::vector<int64_t>&)>& visit) const {
   for (int64_t b = 0, token = 0; b < std::ssize(lengths); ++b) {
     for (int64_t i = 0; i < queries[b]; ++i) {
       std::vector<int64_t> seen;
       for (int64_t j = 0; j < lengths[b]; ++j) {
-        if (!causal || j <= lengths[b] - queries[b] + i) seen.push_back(slot(b, j));
+        const int64_t position = lengths[b] - queries[b] + i;
+        if (window != kNoWindow && j <= position - window) continue;
+        if (!causal || j <= position) seen.push_back(slot(b, j));
       }
       visit(token++, seen);
     }
@@ -286,7 +301,7 @@ void Batch::for_each_token(
 std::vector<int64_t> Batch::used_slots() const {
   std::vector<int64_t> slots;
   for (int64_t b = 0; b < std::ssize(lengths); ++b) {
-    for (int64_t j = 0; j < lengths[b]; ++j) slots.push_back(slot(b, j));
+    for (int64_t j = first_seen(b); j < lengths[b]; ++j) slots.push_back(slot(b, j));
   }
   return slots;
 }

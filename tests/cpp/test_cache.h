@@ -96,6 +96,10 @@ struct Batch {
   int64_t slot(int64_t sequence, int64_t position) const {
     return pages_of[sequence][position / page_size] * page_size + position % page_size;
   }
+  // Gives the queries a window, and spoils the table's entries for the pages before them all.
+  void set_window(int64_t keys, Random& random);
+  // The first position that a sequence's first query sees.
+  int64_t first_seen(int64_t sequence) const;
   // Calls visit(token, the slots that it sees).
   void for_each_token(bool causal,
                       const std::function<void(int64_t, const std::vector<int64_t>&)>& visit) const;
@@ -107,6 +111,7 @@ struct Batch {
   int64_t page_size;
   int64_t pages = 1;
   int64_t tokens = 0;
+  int64_t window = kNoWindow;
   Array block_table;
   Array seq_lens;
   Array query_lens;  // absent if they are all 1

@@ -21,7 +21,7 @@ WITH_PACKED_WEIGHTS = {
     *("pack_weight", "pack_blocks", "pack_scaled", "unpack_weight"),
     *("linear", "head_linear", "gated_mlp", "moe", "embedding", "mla_prolog", "mla_epilog"),
 }
-CPU_ONLY = {"attention", "conv2d_3x3", "pack_conv2d_3x3", "route", *WITH_PACKED_WEIGHTS}
+CPU_ONLY = {"attention", "compress", "conv2d_3x3", "pack_conv2d_3x3", "route", *WITH_PACKED_WEIGHTS}
 SENTINEL = 0x5A
 
 

@@ -73,6 +73,19 @@ def rotation(case):
     }
 
 
+def compression(case):
+    """Each sequence brings three tokens, and finds its earlier ones in pages of its own."""
+    given = {name: case.normal(3 * case.rows, 2 * case.width) for name in ("values", "gates")}
+    return given | {
+        "bias": case.normal(4, 2 * case.width),
+        "state": case.normal(4 * case.rows + 1, 4, 4 * case.width, dtype="fp32"),
+        "block_table": case.random.permutation(4 * case.rows).reshape(case.rows, 4),
+        "seq_lens": case.random.integers(3, 17, case.rows),
+        "query_lens": np.full(case.rows, 3),
+        "overlap": True,
+    }
+
+
 def by_torch(function):
     def reference(*values):
         tensors = (torch.tensor(v.copy()) if isinstance(v, np.ndarray) else v for v in values)
@@ -150,7 +163,8 @@ OPERATORS = {
         "reference": _reference.rms_norm,
         "arguments": lambda c: {"x": rows(c), "gamma": c.normal(c.width), "epsilon": 0.01},
     },
-    "rope": {"reference": _reference.rope, "arguments": rotation},
+    "compress": {"arguments": compression, "sizes": SMALL},
+    "rope": {"reference": lambda *given: _reference.rope(*given[:4]), "arguments": rotation},
     "kv_rmsnorm_rope_cache": {"arguments": write, "sizes": SMALL},
     "norm_rope_reshape": {"arguments": atb_write, "sizes": SMALL},
     "cache_write": {

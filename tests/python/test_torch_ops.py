@@ -56,6 +56,14 @@ CALLS = [
     (OPS.sparse_mla_attention.default, (*QUERIES, SLOTS.expand(3, 3), 0.5), {}),
     (OPS.attention.default, (sample(1, 3, 2, 4), sample(1, 5, 1, 4), sample(1, 5, 1, 6)), {}),
     (OPS.merge_attention.default, (sample(2, 3, 1, 4).half(), sample(2, 3, 1)), {}),
+    (OPS.mla_attention.default, (*QUERIES, *PAGED, 0.5), {"sinks": sample(2), "window": 2}),
+    (
+        OPS.sparse_mla_attention.default,
+        (*QUERIES, SLOTS[:, None], 0.5, None, *ROWS, SLOTS[:, None]),
+        {},
+    ),
+    (OPS.compress.default, (sample(3, 4), sample(3, 4), sample(2, 4), sample(2, 4, 8), *PAGED), {}),
+    (OPS.rope.default, (trained(2, 3, 8), sample(3, 8), trained(8)), {"inverse": True}),
     (OPS.indexer_cache_write.default, (sample(2, 4, 8), sample(3, 8), SLOTS), {}),
     (
         OPS.lightning_indexer.default,

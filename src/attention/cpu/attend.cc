@@ -51,7 +51,8 @@ struct AttendPlan {
         block_keys(static_cast<int>(context.tiles[0])),
         most_rows(most_rows_of(given, context.tiles[1])),
         state_bytes(round_up(most_rows, gemm::kMaxLanes) * (2 + pitch) * sizeof(float)),
-        footprint({scoring.keys.data(), &scoring.keys[1], &given.values}),
+        footprints{Footprint({scoring.keys.data(), &scoring.keys[1], &given.values}),
+                   Footprint({scoring.extra_keys.data(), &scoring.extra_keys[1]})},
         schedule(scoring, most_rows, gemm::kMaxPanel, scoring.depth() + columns, state_bytes,
                  context.threads, arena) {}
 
@@ -90,7 +91,7 @@ struct AttendPlan {
   int block_keys;
   int most_rows;
   size_t state_bytes;
-  Footprint footprint;
+  std::array<Footprint, kMaxCaches> footprints;
   Schedule schedule;
 };
 
@@ -113,11 +114,10 @@ class AttendWorker {
         attention_(plan.attention),
         scorer_(plan.scoring, plan.most_rows, plan.block_keys, arena),
         own_values_(attention_.values, plan.block_keys, arena),
-        value_product_(attention_.has_own_values() ? own_values_ : scorer_.keys(0), plan.columns,
-                       plan.block_keys, arena),
+        value_product_(plan.columns, plan.block_keys, arena),
         mask_(attention_.mask, plan.most_rows, arena),
         spare_state_(arena.take(static_cast<int64_t>(plan.state_bytes))),
-        visible_(arena.take<int64_t>(plan.most_rows)),
+        visible_(arena.take<KeyRange>(plan.most_rows)),
         results_(arena.take<float>(gemm::kMaxPanel * plan.pitch)) {}
 
   const gemm::Kernel& start(const Task& task) {
@@ -152,7 +152,7 @@ class AttendWorker {
   // the queries of the task that this worker is likely to get next: with few keys, those are most
   // of the traffic. If the sequence has only this task, they are in the CPU's caches anyway.
   void list_ahead(const Task& task, const KeyBlock& next, PrefetchList& ahead) const {
-    plan_.footprint.list(next, task.key_head, task.key_heads, ahead);
+    plan_.footprints[next.cache].list(next, task.key_head, task.key_heads, ahead);
     const int64_t all_rows = task.queries * plan_.scoring.group();
     if (next.count > 0 || all_rows <= plan_.most_rows) return;
     list_rows(attention_.out, task, 0, task.rows, ahead);
@@ -168,9 +168,10 @@ class AttendWorker {
     }
     // Several panels share one key head, and one panel may have several.
     bool is_loaded = false;
+    scorer_.turn_to(block.cache);
     scorer_.for_each_panel(task, [&](const PanelRows& panel) {
-      const int keys = keys_seen(panel.first + panel.count - 1, block);
-      if (keys == 0) return;
+      const int keys = seen_by(panel.first + panel.count - 1, block).end;
+      if (seen_by(panel.first, block).begin >= keys) return;
       const int rows_of_each = panel.count / task.key_heads;
       for (int i = 0; i < task.key_heads; ++i) {
         if (!is_loaded && (i == 0 || !scorer_.keys(0).move_to(task.key_head + i)))
@@ -205,8 +206,8 @@ class AttendWorker {
   void finish(const Task& task, std::byte* total) const {
     scorer_.for_each_panel(task, [&](const PanelRows& panel) {
       const PanelState own(total, panel, plan_.pitch);
-      // A query that has seen nothing has a sum of 0, and gets zeros.
-      kernel_->unpack(own.sums, own.stats.sum, panel.count, plan_.columns, results_, plan_.pitch);
+      std::array<float, gemm::kMaxPanel> divisors;
+      std::copy_n(own.stats.sum, panel.width, divisors.begin());
       StoreJob job;
       job.x = fp32_rows(results_, plan_.pitch);
       job.width = plan_.columns;
@@ -214,11 +215,16 @@ class AttendWorker {
           task, plan_.scoring.group(), panel.first, panel.count,
           [&](int r, int64_t query, int64_t head) {
             job.to[r] = attention_.out.layout.row(task.page, task.first_query + query, head);
+            const float largest = own.stats.largest[r] * plan_.scale.unit;
+            if (attention_.sinks && divisors[r] != 0)
+              divisors[r] += std::exp(attention_.sinks[head] - largest);
             if (attention_.lse.width == 0) return;
-            const float lse = own.stats.largest[r] * plan_.scale.unit + std::log(own.stats.sum[r]);
+            const float lse = largest + std::log(own.stats.sum[r]);
             std::memcpy(attention_.lse.layout.row(task.page, task.first_query + query, head), &lse,
                         sizeof lse);
           });
+      // A query that has seen nothing has a divisor of 0, and gets zeros.
+      kernel_->unpack(own.sums, divisors.data(), panel.count, plan_.columns, results_, plan_.pitch);
       for_each_group(panel.count, [&](int row, int count) { store_(job, row, count); });
     });
   }
@@ -243,9 +249,18 @@ class AttendWorker {
     });
   }
 
-  // How many of the block's first keys a row sees, the mask aside.
-  int keys_seen(int row, const KeyBlock& block) const {
-    return static_cast<int>(std::clamp<int64_t>(visible_[row] - block.first, 0, block.count));
+  struct Seen {
+    int begin;
+    int end;
+  };
+
+  // The keys of a block that a row sees, the mask aside. Of a list of slots, it sees them all.
+  Seen seen_by(int row, const KeyBlock& block) const {
+    if (!plan_.are_in_runs) return {0, block.count};
+    const auto in_block = [&](int64_t position) {
+      return static_cast<int>(std::clamp<int64_t>(position - block.first, 0, block.count));
+    };
+    return {in_block(visible_[row].begin), in_block(visible_[row].end)};
   }
 
   // Rows that several panels read are worth a copy, unless they lie as well as they would in it.
@@ -270,21 +285,28 @@ class AttendWorker {
       own_values_.load(block, task.key_head + i, own_values_.best_access(may_cut_, needs_stride),
                        mask_.seen());
     }
-    value_product_.start_block(block.count, is_one_panel_, ahead);
+    value_product_.start_block(attention_.has_own_values() ? own_values_ : scorer_.keys(0),
+                               block.count, is_one_panel_, ahead);
   }
 
   void softmax_update(const PanelRows& panel, const KeyBlock& block, int keys, SoftmaxStats stats,
                       float* rescale) {
-    std::array<int32_t, gemm::kMaxPanel> visible;
-    const bool is_cut = keys_seen(panel.first, block) < keys;
-    for (int r = 0; is_cut && r < panel.width; ++r)
-      visible[r] = r < panel.count ? keys_seen(panel.first + r, block) : 0;
+    std::array<int32_t, gemm::kMaxPanel> begins;
+    std::array<int32_t, gemm::kMaxPanel> ends;
+    const bool is_cut = seen_by(panel.first, block).end < keys ||
+                        seen_by(panel.first + panel.count - 1, block).begin > 0;
+    for (int r = 0; is_cut && r < panel.width; ++r) {
+      const Seen seen = r < panel.count ? seen_by(panel.first + r, block) : Seen{};
+      begins[r] = seen.begin;
+      ends[r] = seen.end;
+    }
     softmax_->update(
         {.scores = scorer_.scores(panel),
          .keys = keys,
          .scale = plan_.scale,
          .bias = attention_.mask != nullptr ? mask_.terms(panel.first, panel.width) : nullptr,
-         .visible = is_cut ? visible.data() : nullptr,
+         .begins = is_cut ? begins.data() : nullptr,
+         .ends = is_cut ? ends.data() : nullptr,
          .stats = stats,
          .rescale = rescale},
         kernel_->operand);
@@ -297,8 +319,8 @@ class AttendWorker {
   ValueProduct value_product_;
   MaskBlock mask_;
   std::byte* spare_state_;
-  int64_t* visible_;  // for each row of the task, how many of the first keys it sees
-  float* results_;    // of a panel, as rows
+  KeyRange* visible_;  // for each row of the task
+  float* results_;     // of a panel, as rows
 
   const gemm::Kernel* kernel_ = nullptr;
   const SoftmaxKernels* softmax_ = nullptr;

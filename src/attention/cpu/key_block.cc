@@ -6,9 +6,12 @@
 
 namespace latentops::cpu {
 
-void KeyBlock::find(const Sequences& sequences, int64_t sequence, const CacheLayout& layout,
-                    int64_t begin, int64_t limit, int most) {
-  first = end = begin;
+void KeyBlock::find(const Scoring& scoring, int64_t sequence, const Split& split, int most) {
+  const Sequences& sequences = scoring.sequences_in(split.cache);
+  const CacheLayout& layout = scoring.keys_in(split.cache)[0].layout;
+  const int64_t limit = split.keys.end;
+  cache = split.cache;
+  first = end = split.keys.begin;
   count = 0;
   run_count = 0;
   while (end < limit && count < most) {

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "attention/attention.h"
+#include "attention/cpu/schedule.h"
 #include "cpu/prefetch_list.h"
 
 namespace latentops::cpu {
@@ -19,12 +20,12 @@ struct KeyBlock {
     int count;
   };
 
-  // Takes the first `most` keys of positions [begin, limit) of a sequence, leaving out gaps.
-  void find(const Sequences& sequences, int64_t sequence, const CacheLayout& layout, int64_t begin,
-            int64_t limit, int most);
+  // Takes the first `most` of these keys of a sequence, leaving out gaps.
+  void find(const Scoring& scoring, int64_t sequence, const Split& split, int most);
 
   std::span<const Run> runs() const { return std::span(all_runs).first(run_count); }
 
+  int cache = 0;
   int64_t first = 0;  // position
   int64_t end = 0;
   int count = 0;

@@ -30,7 +30,7 @@ MaskBlock::MaskBlock(const Tensor* mask, int most_rows, Arena& arena)
       panel_(arena.take<float>(mask != nullptr ? kPitch * gemm::kMaxPanel : 0)) {}
 
 void MaskBlock::load(const Task& task, int64_t group, const KeyBlock& block,
-                     const int64_t* visible) {
+                     const KeyRange* visible) {
   const CacheLayout layout = source_.layout.from_byte(block.first * size_of(source_.type));
   count_ = block.count;
   first_key_ = block.first;
@@ -54,8 +54,11 @@ bool MaskBlock::find_seen(int first_row, int rows) {
   all_seen_ = false;
   for (int r = last; r >= (rows_agree_ ? last : first_row) && !all_seen_; --r) {
     const float* const row = rows_agree_ ? rows_ : rows_ + r * kPitch;
-    const int64_t keys = std::min<int64_t>(count_, visible_[r] - first_key_);
-    for (int64_t key = 0; key < keys; ++key) seen[key] |= row[key] != -kInfinity ? 1 : 0;
+    // Where one row stands for all, it takes their windows too. Those leave no gap between them.
+    const int64_t begin = visible_[rows_agree_ ? first_row : r].begin - first_key_;
+    const int64_t end = std::min<int64_t>(count_, visible_[r].end - first_key_);
+    for (int64_t key = std::max<int64_t>(begin, 0); key < end; ++key)
+      seen[key] |= row[key] != -kInfinity ? 1 : 0;
     all_seen_ = std::find(seen, seen + count_, 0) == seen + count_;
   }
   return std::find(seen, seen + count_, 1) != seen + count_;

@@ -21,8 +21,8 @@ class MaskBlock {
     decoder_.prepare(DType::fp32, isa);
   }
 
-  // `visible` is how many of the first keys each of the task's rows sees without the mask.
-  void load(const Task& task, int64_t group, const KeyBlock& block, const int64_t* visible);
+  // `visible` is the keys that each of the task's rows sees without the mask.
+  void load(const Task& task, int64_t group, const KeyBlock& block, const KeyRange* visible);
 
   // Finds the keys that any of these rows sees. False if there is none.
   bool find_seen(int first_row, int rows);
@@ -43,7 +43,7 @@ class MaskBlock {
   bool all_seen_ = true;
   int count_ = 0;
   int64_t first_key_ = 0;
-  const int64_t* visible_ = nullptr;
+  const KeyRange* visible_ = nullptr;
   bool rows_agree_ = false;  // as in a padding mask; then one panel serves for all
   int panel_width_ = 0;
 };

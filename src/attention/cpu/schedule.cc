@@ -14,7 +14,7 @@ namespace {
 // A fold costs as much as a few keys, so no split is shorter than this.
 constexpr int64_t kSplitKeys = 384;
 constexpr int64_t kMaxSplits = 128;
-// Splits start at multiples of this, so that a tile of AMX's lies in one page of any usual size.
+// Splits are multiples of this long, so that a tile of AMX's tends to lie in one page.
 constexpr int64_t kSplitStep = 16;
 // Fewer multiplications are done sooner than another thread could be woken for them.
 constexpr double kCostPerWorker = 2e6;
@@ -26,6 +26,9 @@ int splits_for(int64_t keys, int64_t rows) {
   const int64_t most = std::clamp<int64_t>(keys / kSplitKeys / (longer ? 2 : 1), 1, kMaxSplits);
   return static_cast<int>(std::bit_floor(static_cast<uint64_t>(most)));
 }
+
+// The second cache takes no split unless it has keys.
+int extra_splits_for(int64_t keys, int64_t rows) { return keys > 0 ? splits_for(keys, rows) : 0; }
 
 // The softmax works on whole vectors of rows, so a few rows are costed as a full vector.
 double work_of(int64_t rows, double keys) {
@@ -41,8 +44,13 @@ int most_key_heads_of(const RowSource& keys) {
 
 }  // namespace
 
-int64_t Task::start_of(int split) const {
-  return std::min(keys, split * round_up(ceil_div(keys, splits), kSplitStep));
+Split Task::split(int index) const {
+  if (index >= splits()) return {};
+  const int cache = index < splits_in[0] ? 0 : 1;
+  const KeyRange all = keys[cache];
+  const int64_t size = round_up(ceil_div(all.size(), splits_in[cache]), kSplitStep);
+  const int64_t begin = std::min(all.end, all.begin + (index - cache * splits_in[0]) * size);
+  return {cache, {begin, std::min(all.end, begin + size)}};
 }
 
 Schedule::Schedule(const Scoring& scoring, int query_block, int least_slice, int64_t row_cost,
@@ -55,7 +63,7 @@ Schedule::Schedule(const Scoring& scoring, int query_block, int least_slice, int
       row_cost_(row_cost),
       state_bytes_(state_bytes),
       most_workers_(
-          workers_for(work_of(scoring.group(), static_cast<double>(scoring.sequences.max_length)) *
+          workers_for(work_of(scoring.group(), static_cast<double>(scoring.most_visible())) *
                           static_cast<double>(scoring.sequences.tokens * scoring.key_heads),
                       threads)),
       totals_(arena.take<Total>(most_workers_)),
@@ -72,14 +80,20 @@ int Schedule::key_heads_in_a_task(int64_t rows) const {
   return static_cast<int>(ceil_div(scoring_.key_heads, ceil_div(scoring_.key_heads, most)));
 }
 
+int64_t Schedule::extra_length_of(int64_t sequence) const {
+  return scoring_.caches() > 1 ? scoring_.extra_sequences.length_of(sequence) : 0;
+}
+
 // Near enough: a causal query block may have fewer splits than its sequence.
 int64_t Schedule::count_tickets() const {
   const Sequences& sequences = scoring_.sequences;
   int64_t tickets = 0;
   for (int64_t b = 0; b < sequences.count && tickets < int64_t{2} * workers_; ++b) {
     const int64_t rows = sequences.queries_of(b) * scoring_.group();
-    tickets += ceil_div(rows, slice_) * ceil_div(scoring_.key_heads, key_heads_in_a_task(rows)) *
-               splits_for(sequences.length_of(b), rows);
+    const int splits = splits_for(sequences.visible(0, 1, sequences.length_of(b)).size(), rows) +
+                       extra_splits_for(extra_length_of(b), rows);
+    tickets +=
+        ceil_div(rows, slice_) * ceil_div(scoring_.key_heads, key_heads_in_a_task(rows)) * splits;
   }
   return tickets;
 }
@@ -90,7 +104,9 @@ int Schedule::start(int few_rows) {
   for (int64_t b = 0; b < sequences.count; ++b) {
     const int64_t queries = sequences.queries_of(b);
     const int64_t length = sequences.length_of(b);
-    const auto mean_keys = static_cast<double>(sequences.visible(0, queries, length) + length) / 2;
+    const int64_t fewest = sequences.visible(0, queries, length).size();
+    const int64_t most = sequences.visible(queries - 1, queries, length).size();
+    const auto mean_keys = static_cast<double>(fewest + most + 2 * extra_length_of(b)) / 2;
     work_left_ +=
         work_of(queries * scoring_.group(), mean_keys) * static_cast<double>(scoring_.key_heads);
   }
@@ -125,34 +141,38 @@ bool Schedule::open_next_task() {
     task.key_head = 0;
   }
   ++task.number;
-  const int64_t block_end =
-      std::min(task.queries * group, (task.first_row / query_block_ + 1) * query_block_);
+  const int64_t block_begin = task.first_row / query_block_ * query_block_;
+  const int64_t block_end = std::min(task.queries * group, block_begin + query_block_);
   task.key_heads = static_cast<int>(std::min<int64_t>(key_heads_in_a_task(task.queries * group),
                                                       scoring_.key_heads - task.key_head));
   task.rows =
       task.key_heads * static_cast<int>(std::min<int64_t>(slice_, block_end - task.first_row));
-  task.keys = sequences.visible((block_end - 1) / group, task.queries, task.length);
-  task.splits = splits_for(task.keys, task.queries * group);
+  task.keys[0] = {sequences.visible(block_begin / group, task.queries, task.length).begin,
+                  sequences.visible((block_end - 1) / group, task.queries, task.length).end};
+  task.keys[1] = {0, extra_length_of(task.sequence)};
+  task.splits_in = {splits_for(task.keys[0].size(), task.queries * group),
+                    extra_splits_for(task.keys[1].size(), task.queries * group)};
   return true;
 }
 
 bool Schedule::renew(Ticket& ticket) {
   const std::scoped_lock lock(mutex_);
   if (is_abandoned_) return false;
-  if (ticket.total != nullptr && ticket.end_split == ticket.task.splits)
+  if (ticket.total != nullptr && ticket.end_split == ticket.task.splits())
     ticket.total->in_use = false;
-  if (open_.end_split < open_.task.splits) {
+  if (open_.end_split < open_.task.splits()) {
     open_.first_split = open_.end_split++;
   } else if (open_next_task()) {
     // Every other total in use has a ticket that another worker holds, so one is free.
     open_.total = std::ranges::find(totals_, totals_ + workers_, false, &Total::in_use);
     open_.total->in_use = true;
     open_.total->splits_folded.reset();
-    const double work = open_.task.key_heads * work_of(open_.task.rows / open_.task.key_heads,
-                                                       static_cast<double>(open_.task.keys));
+    const Task& task = open_.task;
+    const auto keys = static_cast<double>(task.keys[0].size() + task.keys[1].size());
+    const double work = task.key_heads * work_of(task.rows / task.key_heads, keys);
     work_left_ = std::max(0.0, work_left_ - work);
     open_.first_split = 0;
-    open_.end_split = work_left_ >= work * (workers_ - 1) ? open_.task.splits : 1;
+    open_.end_split = work_left_ >= work * (workers_ - 1) ? open_.task.splits() : 1;
   } else {
     return false;
   }

@@ -6,6 +6,7 @@
 // work a thread takes a whole task; the last ones are shared split by split.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
@@ -15,6 +16,12 @@
 #include "core/progress.h"
 
 namespace latentops::cpu {
+
+// Some keys of one cache.
+struct Split {
+  int cache = 0;
+  KeyRange keys{};
+};
 
 // A row is one head of one query. Row i of a sequence and key head is head i % group of that key
 // head's group, for query i / group. A task has some rows of one key head, or all rows of several.
@@ -29,10 +36,12 @@ struct Task {
   int key_heads = 1;
   int64_t first_row = 0;
   int rows = 0;
-  int64_t keys = 0;  // that its query block's last row sees
-  int splits = 0;
+  std::array<KeyRange, kMaxCaches> keys{};  // that any row of its query block sees, in each cache
+  std::array<int, kMaxCaches> splits_in{};
 
-  int64_t start_of(int split) const;
+  int splits() const { return splits_in[0] + splits_in[1]; }
+  // One past the last has no keys.
+  Split split(int index) const;
 };
 
 // Calls visit(r, query, head) for rows [first, first + count) of a task, with r counting from 0.
@@ -87,6 +96,7 @@ class Schedule {
   int workers_for(double rows_by_keys, int most) const;
   int key_heads_in_a_task(int64_t rows) const;
   int64_t count_tickets() const;
+  int64_t extra_length_of(int64_t sequence) const;
   bool open_next_task();
 
   const Scoring& scoring_;

@@ -14,14 +14,19 @@ float* take_packed(const RowSource& queries, int most_rows, Arena& arena) {
                            round_up(queries.width, gemm::kMaxStep));
 }
 
+std::array<OperandRows, 2> take_segments(const std::array<RowSource, 2>& keys, int block_keys,
+                                         Arena& arena) {
+  return {OperandRows(keys[0], block_keys, arena), OperandRows(keys[1], block_keys, arena)};
+}
+
 }  // namespace
 
 Scorer::Scorer(const Scoring& scoring, int most_rows, int block_keys, Arena& arena)
     : scoring_(scoring),
       queries_{RowDecoder(scoring.queries[0], gemm::kMaxPanel, arena),
                RowDecoder(scoring.queries[1], gemm::kMaxPanel, arena)},
-      keys_{OperandRows(scoring.keys[0], block_keys, arena),
-            OperandRows(scoring.keys[1], block_keys, arena)},
+      keys_{take_segments(scoring.keys, block_keys, arena),
+            take_segments(scoring.extra_keys, block_keys, arena)},
       packed_{take_packed(scoring.queries[0], most_rows, arena),
               take_packed(scoring.queries[1], most_rows, arena)},
       unpacked_(arena.take<float>(
@@ -31,7 +36,9 @@ Scorer::Scorer(const Scoring& scoring, int most_rows, int block_keys, Arena& are
 void Scorer::prepare(const gemm::Kernel& kernel, Isa isa, bool applies_group_scales) {
   kernel_ = &kernel;
   for (RowDecoder& decoder : queries_) decoder.prepare(kernel.operand, isa);
-  for (OperandRows& rows : keys_) rows.prepare(kernel, isa, applies_group_scales);
+  for (int cache = 0; cache < scoring_.caches(); ++cache) {
+    for (OperandRows& rows : keys_[cache]) rows.prepare(kernel, isa, applies_group_scales);
+  }
 }
 
 float* Scorer::packed(size_t segment, const PanelRows& panel, int64_t column) const {
@@ -60,20 +67,20 @@ void Scorer::pack_queries(const Task& task) {
 }
 
 void Scorer::gemm_qk(const PanelRows& panel, gemm::Lanes lanes, int count, PrefetchList& ahead) {
-  for (size_t segment = 0; segment < keys_.size(); ++segment) {
+  for (size_t segment = 0; segment < scoring_.keys.size(); ++segment) {
     if (scoring_.keys[segment].width == 0) continue;
-    keys_[segment].for_each_piece(count, kKeyPieceRows, kKeyPieceColumns,
-                                  [&](const Piece& piece, const gemm::Rows& keys, gemm::Strided) {
-                                    kernel_->gemm_nt(
-                                        {.a = keys,
-                                         .b = packed(segment, panel, piece.first_column),
-                                         .c = {scores(panel).row(piece.first_row), panel.width},
-                                         .m = piece.rows,
-                                         .n = lanes,
-                                         .k = piece.columns,
-                                         .adds = segment > 0 || piece.first_column > 0},
-                                        ahead);
-                                  });
+    keys(segment).for_each_piece(count, kKeyPieceRows, kKeyPieceColumns,
+                                 [&](const Piece& piece, const gemm::Rows& rows, gemm::Strided) {
+                                   kernel_->gemm_nt(
+                                       {.a = rows,
+                                        .b = packed(segment, panel, piece.first_column),
+                                        .c = {scores(panel).row(piece.first_row), panel.width},
+                                        .m = piece.rows,
+                                        .n = lanes,
+                                        .k = piece.columns,
+                                        .adds = segment > 0 || piece.first_column > 0},
+                                       ahead);
+                                 });
   }
 }
 

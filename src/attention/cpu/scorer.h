@@ -33,7 +33,9 @@ class Scorer {
   }
 
   void pack_queries(const Task& task);
-  OperandRows& keys(size_t segment) { return keys_[segment]; }
+  // Says which cache the keys of the next products come from.
+  void turn_to(int cache) { cache_ = cache; }
+  OperandRows& keys(size_t segment) { return keys_[cache_][segment]; }
 
   // [keys, width]
   gemm::Panel scores(const PanelRows& panel) const { return {scores_, panel.width}; }
@@ -46,7 +48,8 @@ class Scorer {
   const Scoring& scoring_;
   const gemm::Kernel* kernel_ = nullptr;
   std::array<RowDecoder, 2> queries_;
-  std::array<OperandRows, 2> keys_;
+  std::array<std::array<OperandRows, 2>, kMaxCaches> keys_;
+  int cache_ = 0;
   std::array<float*, 2> packed_;
   float* unpacked_;
   float* scores_;

@@ -37,8 +37,10 @@ struct SoftmaxJob {
   gemm::Panel scores{};  // with room for a multiple of kKeyStep
   int keys = 0;
   ScoreScale scale;
-  const float* bias = nullptr;       // laid out as the scores
-  const int32_t* visible = nullptr;  // how many of the keys each query sees; null for all
+  const float* bias = nullptr;  // laid out as the scores
+  // Each query sees keys [begins, ends) of the block. Both are null if all see all.
+  const int32_t* begins = nullptr;
+  const int32_t* ends = nullptr;
   SoftmaxStats stats{};
   float* rescale = nullptr;  // gets the factor by which the earlier keys' weights shrink
 };

@@ -60,10 +60,13 @@ void scale_and_mask(const SoftmaxJob& job, int lane) {
     for (int key = 0; key < keys; ++key)
       store(scores + key * width, load(scores + key * width) * factor);
   }
-  if (job.visible != nullptr) {
-    const auto visible = load_as<Ints>(job.visible + lane);
-    for (int key = 0; key < keys; ++key)
-      store(scores + key * width, visible > key ? load(scores + key * width) : masked);
+  if (job.ends != nullptr) {
+    const auto begins = load_as<Ints>(job.begins + lane);
+    const auto ends = load_as<Ints>(job.ends + lane);
+    for (int key = 0; key < keys; ++key) {
+      const Ints is_seen = (begins <= key) & (ends > key);
+      store(scores + key * width, is_seen ? load(scores + key * width) : masked);
+    }
   }
   for (int key = keys; key % kKeyStep != 0; ++key) store(scores + key * width, masked);
 }

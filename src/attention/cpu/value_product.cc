@@ -21,10 +21,12 @@ constexpr auto kOnes = [] {
 
 }  // namespace
 
-void ValueProduct::start_block(int keys, bool is_for_one_panel, PrefetchList& ahead) {
+void ValueProduct::start_block(OperandRows& values, int keys, bool is_for_one_panel,
+                               PrefetchList& ahead) {
+  values_ = &values;
   const bool packs_all = kernel_->tn_input == gemm::TnInput::packed && !is_for_one_panel;
   whole_ =
-      packs_all ? kernel_->pack_a(values_.rows(), keys, columns_, packed_, ahead) : gemm::Strided{};
+      packs_all ? kernel_->pack_a(values.rows(), keys, columns_, packed_, ahead) : gemm::Strided{};
 }
 
 void ValueProduct::gemm_pv(gemm::Panel weights, gemm::Lanes lanes, int keys, const float* rescale,
@@ -40,22 +42,22 @@ void ValueProduct::gemm_pv(gemm::Panel weights, gemm::Lanes lanes, int keys, con
   if (kernel_->tn_input == gemm::TnInput::packed) {
     for (; job.first_m < columns_; job.first_m += kStripColumns) {
       job.m = std::min(kStripColumns, columns_ - job.first_m);
-      job.a_strided = kernel_->pack_a(values_.rows(job.first_m), keys, job.m, packed_, ahead);
+      job.a_strided = kernel_->pack_a(values_->rows(job.first_m), keys, job.m, packed_, ahead);
       kernel_->gemm_tn(job, ahead);
     }
     return;
   }
-  values_.for_each_piece(keys, kValuePieceRows, kValuePieceColumns,
-                         [&](const Piece& piece, const gemm::Rows& rows, gemm::Strided strided) {
-                           job.a = rows;
-                           job.a_strided = strided;
-                           job.b.data = weights.row(piece.first_row);
-                           job.beta = piece.first_row == 0 ? rescale : kOnes.data();
-                           job.first_m = piece.first_column;
-                           job.m = piece.columns;
-                           job.k = piece.rows;
-                           kernel_->gemm_tn(job, ahead);
-                         });
+  values_->for_each_piece(keys, kValuePieceRows, kValuePieceColumns,
+                          [&](const Piece& piece, const gemm::Rows& rows, gemm::Strided strided) {
+                            job.a = rows;
+                            job.a_strided = strided;
+                            job.b.data = weights.row(piece.first_row);
+                            job.beta = piece.first_row == 0 ? rescale : kOnes.data();
+                            job.first_m = piece.first_column;
+                            job.m = piece.columns;
+                            job.k = piece.rows;
+                            kernel_->gemm_tn(job, ahead);
+                          });
 }
 
 }  // namespace latentops::cpu

@@ -9,22 +9,20 @@ namespace latentops::cpu {
 
 class ValueProduct {
  public:
-  ValueProduct(OperandRows& values, int64_t columns, int block_keys, Arena& arena)
-      : values_(values),
-        columns_(columns),
-        packed_(arena.take(gemm::packed_a_bytes(block_keys, columns))) {}
+  ValueProduct(int64_t columns, int block_keys, Arena& arena)
+      : columns_(columns), packed_(arena.take(gemm::packed_a_bytes(block_keys, columns))) {}
 
   void prepare(const gemm::Kernel& kernel) { kernel_ = &kernel; }
 
   // Once `values` has loaded a block of this many keys.
-  void start_block(int keys, bool is_for_one_panel, PrefetchList& ahead);
+  void start_block(OperandRows& values, int keys, bool is_for_one_panel, PrefetchList& ahead);
 
   // In these lanes, sums = sums * rescale + values^T weights, over the first `keys` of the block.
   void gemm_pv(gemm::Panel weights, gemm::Lanes lanes, int keys, const float* rescale,
                gemm::Sums sums, PrefetchList& ahead);
 
  private:
-  OperandRows& values_;
+  OperandRows* values_ = nullptr;
   int64_t columns_;
   std::byte* packed_;
   const gemm::Kernel* kernel_ = nullptr;

@@ -34,9 +34,8 @@ void work_on(Schedule& schedule, const Scoring& scoring, PrefetchList& ahead,
   int64_t started = -1;
   for (Ticket ticket; schedule.renew(ticket);) {
     const Task& task = ticket.task;
-    const auto find = [&](KeyBlock& block, int64_t begin, int split) {
-      block.find(scoring.sequences, task.sequence, scoring.keys[0].layout, begin,
-                 task.start_of(split + 1), worker.block_keys());
+    const auto find = [&](KeyBlock& block, const Split& keys) {
+      block.find(scoring, task.sequence, keys, worker.block_keys());
     };
     if (std::exchange(started, task.number) != task.number) setup.use(worker.start(task));
     for (int split = ticket.first_split; split < ticket.end_split; ++split) {
@@ -46,11 +45,13 @@ void work_on(Schedule& schedule, const Scoring& scoring, PrefetchList& ahead,
       worker.clear(task, state);
       KeyBlock* block = blocks.data();
       KeyBlock* next = &blocks[1];
-      find(*block, task.start_of(split), split);
+      Split rest = task.split(split);
+      find(*block, rest);
       for (bool is_last = block->count == 0; !is_last; std::swap(block, next)) {
-        find(*next, block->end, split);
+        rest.keys.begin = block->end;
+        find(*next, rest);
         is_last = next->count == 0;
-        if (is_last) find(*next, task.start_of(next_split), next_split);
+        if (is_last) find(*next, task.split(next_split));
         if (check_interrupt()) setup.renew();
         worker.list_ahead(task, *next, ahead);
         worker.add(task, *block, state, ahead);
@@ -60,7 +61,7 @@ void work_on(Schedule& schedule, const Scoring& scoring, PrefetchList& ahead,
       if (split > 0) worker.fold(task, ticket.total->state, state);
       ticket.total->splits_folded.advance();
     }
-    if (ticket.end_split == task.splits) worker.finish(task, ticket.total->state);
+    if (ticket.end_split == task.splits()) worker.finish(task, ticket.total->state);
   }
 }
 

@@ -22,8 +22,8 @@ struct Plan {
         pitch(static_cast<int>(round_up(scoring.keys[0].width, kOctet))),
         ends(KeysOfQueries::take_workspace(scoring.sequences, arena)) {
     const Sequences& sequences = scoring.sequences;
-    const int64_t wanted =
-        std::min<int64_t>(kMostSplits, ceil_div(sequences.max_length, kShortestSplit));
+    const int64_t wanted = std::min<int64_t>(
+        kMostSplits, ceil_div(KeysOfQueries::most_visible(scoring), kShortestSplit));
     if (wanted <= 1 || sequences.tokens * head_blocks >= kEnoughBlocks) return;
     const int64_t rows = sequences.tokens * scoring.heads * wanted;
     if (rows * pitch * int64_t{sizeof(float)} > kMostSplitBytes) return;
@@ -81,9 +81,10 @@ void attend(const Attention& attention, Queue& queue) {
   if (tokens == 0 || scoring.heads == 0) return;
   Arena arena = queue.workspace(attention_workspace(attention));
   const Plan plan(scoring, arena);
-  const AttentionJob job{.keys_of = {scoring.sequences, scoring.keys[0].layout, plan.ends, queue},
+  const AttentionJob job{.keys_of = {scoring, plan.ends, queue},
                          .operands = Operands(scoring),
                          .scale = static_cast<float>(scoring.scale * std::numbers::log2e),
+                         .sinks = attention.sinks,
                          .out = Rows(attention.out),
                          .lse = attention.lse.layout,
                          .tokens = tokens,

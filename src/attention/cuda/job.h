@@ -42,6 +42,7 @@ struct AttentionJob {
   KeysOfQueries keys_of;
   Operands operands;
   float scale;  // for base 2
+  Sinks sinks;
   Rows out;
   CacheLayout lse;
 
@@ -77,6 +78,11 @@ struct AttentionJob {
     return task;
   }
 
+  // The two segments of the block of keys that starts at `first`.
+  __device__ const Source* keys_at(int first) const {
+    return operands.keys[keys_of.cache_of(first)];
+  }
+
   __device__ bool is_idle(const Task& task) const { return splits > 1 && task.begin >= task.end; }
 
   __device__ int64_t split_row(int64_t token, int head, int split) const {
@@ -85,7 +91,8 @@ struct AttentionJob {
 
   __device__ void store_result(int64_t token, int head, int column, const Softmax& softmax,
                                const Octet& sums) const {
-    out.store(out.layout.row(0, token, head), column, sums * softmax.normaliser());
+    const float sink = sinks ? sinks[head] : -kInfinity;
+    out.store(out.layout.row(0, token, head), column, sums * softmax.normaliser(sink));
     if (column == 0) *reinterpret_cast<float*>(lse.row(0, token, head)) = softmax.lse();
   }
 

@@ -15,7 +15,8 @@ struct Operands {
   explicit Operands(const Scoring& scoring)
       : heads(static_cast<int>(scoring.heads)),
         queries{Rows(scoring.queries[0]), Rows(scoring.queries[1])},
-        keys{Source(scoring.keys[0]), Source(scoring.keys[1])} {}
+        keys{{Source(scoring.keys[0]), Source(scoring.keys[1])},
+             {Source(scoring.extra_keys[0]), Source(scoring.extra_keys[1])}} {}
 
   // Zeros past the last head.
   __device__ Octet query(int segment, int64_t token, int head, int column) const {
@@ -26,7 +27,7 @@ struct Operands {
 
   int heads;
   Rows queries[2];  // NOLINT(modernize-use-default-member-init): they come from an argument
-  Source keys[2];   // NOLINT(modernize-use-default-member-init)
+  Source keys[kMaxCaches][2];  // NOLINT(modernize-use-default-member-init)
 };
 
 // Products in fp32 with no tensor core, for any types and widths. It takes a block of four warps.
@@ -44,11 +45,11 @@ struct PlainBlock {
   // Of the lane's key, and the warp's heads. A negative slot reads zeros.
   float products[kHeadsOfWarp] = {};
 
-  __device__ PlainBlock(const Operands& operands, int64_t token, int first_head, int64_t slot,
-                        Shared& shared) {
+  __device__ PlainBlock(const Operands& operands, int64_t token, int first_head, int cache,
+                        int64_t slot, Shared& shared) {
 #pragma unroll 1
     for (int segment = 0; segment < 2; ++segment) {
-      const Source& keys = operands.keys[segment];
+      const Source& keys = operands.keys[cache][segment];
       if (keys.width == 0) continue;
       const Source::Place place = slot < 0 ? Source::Place{} : keys.place(slot);
       for (int first = 0; first < keys.width; first += kDepth) {

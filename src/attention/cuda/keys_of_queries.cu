@@ -40,17 +40,22 @@ __global__ void __launch_bounds__(kThreads, 1) find_query_ends(const __grid_cons
 
 }  // namespace
 
-KeysOfQueries::KeysOfQueries(const Sequences& sequences, const CacheLayout& keys, int* ends,
-                             const Queue& queue)
-    : is_listed_(sequences.order == KeyOrder::listed),
-      causal_(sequences.causal),
-      count_(static_cast<int>(sequences.count)),
-      max_length_(static_cast<int>(sequences.max_length)),
-      table_width_(sequences.table->shape[1]),
+KeysOfQueries::KeysOfQueries(const Scoring& scoring, int* ends, const Queue& queue)
+    : is_listed_(scoring.sequences.order == KeyOrder::listed),
+      causal_(scoring.sequences.causal),
+      count_(static_cast<int>(scoring.sequences.count)),
+      max_length_(static_cast<int>(scoring.sequences.max_length)),
+      extra_start_(static_cast<int>(extra_start(scoring))),
+      extra_length_(static_cast<int>(scoring.extra_sequences.max_length)),
+      window_(scoring.sequences.window),
+      extra_capacity_(scoring.extra_keys[0].layout.capacity()),
+      table_width_(scoring.sequences.table->shape[1]),
       ends_(ends),
-      keys_(keys),
-      table_(sequences.table, is_listed_ ? "slots" : "block_table", queue),
-      lengths_(sequences.lengths, "seq_lens", queue) {
+      keys_(scoring.keys[0].layout),
+      table_(scoring.sequences.table, is_listed_ ? "slots" : "block_table", queue),
+      extra_table_(scoring.extra_sequences.table, "extra_slots", queue),
+      lengths_(scoring.sequences.lengths, "seq_lens", queue) {
+  const Sequences& sequences = scoring.sequences;
   if (sequences.query_lengths == nullptr) return;
   const Job job{
       {sequences.query_lengths, "query_lens", queue}, sequences.count, sequences.tokens, ends};

@@ -90,10 +90,11 @@ __global__ void __launch_bounds__(PlainBlock::kThreads, 2)
   Sums& total = shared.totals[thread()].sums = split;
   for (int first = task.begin; first < task.end; first += kBlockKeys) {
     const int64_t slot = job.keys_of.slot_of(task.query, first + lane());
-    const PlainBlock block(job.operands, task.token, task.first_head, slot, shared.block);
+    const PlainBlock block(job.operands, task.token, task.first_head, job.keys_of.cache_of(first),
+                           slot, shared.block);
     softmax_update(block, job.scale, slot, split, shared);
     __syncwarp();
-    gemm_pv(job.operands.keys[0], task, shared, split);
+    gemm_pv(job.keys_at(first)[0], task, shared, split);
     if (task.ends_a_split(first)) fold(split, total);
   }
 #pragma unroll

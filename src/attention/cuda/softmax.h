@@ -47,7 +47,10 @@ struct Softmax {
     return {kept, added};
   }
 
-  __device__ float normaliser() const { return sum == 0 ? 0 : 1 / sum; }
+  // The sink is in base e, as the caller gives it.
+  __device__ float normaliser(float sink) const {
+    return sum == 0 ? 0 : 1 / (sum + exp2f(fmaf(sink, 1 / kLn2, -largest)));
+  }
   __device__ float lse() const { return fmaf(largest, kLn2, logf(sum)); }
 };
 

@@ -82,7 +82,7 @@ class Staging {
         task_(task),
         stages_(stages),
         sharers_(static_cast<int>(blockDim.x) / kBlockKeys) {
-    fetch(slot_in(task.begin), stages_[0]);
+    fetch(task.begin, slot_in(task.begin), stages_[0]);
   }
 
   // Free until the first call of arrive().
@@ -100,12 +100,12 @@ class Staging {
       StagedRow& row = stages_[1][key()];
 #pragma unroll 1
       for (int segment = 0; segment < 2; ++segment)
-        decode<T>(job_.operands.keys[segment], copied.slot, copied.values + start_of(segment),
+        decode<T>(job_.keys_at(first)[segment], copied.slot, copied.values + start_of(segment),
                   row.values + start_of(segment), sharers_);
       if (first_piece() == 0) row.slot = copied.slot;
       __syncthreads();
     }
-    if (first + kBlockKeys < task_.end) fetch(next_slot, stages_[1 - number]);
+    if (first + kBlockKeys < task_.end) fetch(first + kBlockKeys, next_slot, stages_[1 - number]);
     return stages_[number];
   }
 
@@ -113,18 +113,18 @@ class Staging {
   __device__ int key() const { return thread() / sharers_; }
   __device__ int first_piece() const { return thread() % sharers_; }
   __device__ int start_of(int segment) const {
-    return segment * padded(job_.operands.keys[0].width);
+    return segment * padded(job_.operands.keys[0][0].width);
   }
 
   __device__ int64_t slot_in(int first) const {
     return first < task_.end ? job_.keys_of.slot_of(task_.query, first + key()) : Indices::kSkipped;
   }
 
-  __device__ void fetch(int64_t slot, Stage& stage) const {
+  __device__ void fetch(int first, int64_t slot, Stage& stage) const {
     StagedRow& row = stage[key()];
 #pragma unroll
     for (int segment = 0; segment < 2; ++segment) {
-      const Source& source = job_.operands.keys[segment];
+      const Source& source = job_.keys_at(first)[segment];
       if (source.width == 0 || (kConverts && !can_copy(source))) continue;
       auto* const to = reinterpret_cast<std::byte*>(row.values + start_of(segment));
       const int stored = slot < 0 ? 0 : source.bytes;

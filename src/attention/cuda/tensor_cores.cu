@@ -47,10 +47,10 @@ template <class T>
 class Queries {
  public:
   __device__ Queries(const Operands& operands, const Task& task, Stage& stage)
-      : depth_(padded(operands.keys[0].width) + padded(operands.keys[1].width)) {
+      : depth_(padded(operands.queries[0].width) + padded(operands.queries[1].width)) {
     constexpr int kSharers = kWarpsOfTeam * kLanes / kTeamHeads;
     const int row = thread() / kSharers;
-    const int latent = padded(operands.keys[0].width);
+    const int latent = padded(operands.queries[0].width);
 #pragma unroll 1
     for (int column = thread() % kSharers * kOctet; column < depth_; column += kSharers * kOctet) {
       const int segment = column < latent ? 0 : 1;
@@ -215,8 +215,10 @@ __global__ void __launch_bounds__(2 * kWarpsOfTeam * kLanes, 1)
 
 template <class T>
 auto kernel_for(const Operands& operands) {
-  const bool is_copied = std::ranges::all_of(operands.keys, [&](const Source& source) {
-    return source.width == 0 || (source.type == operands.queries[0].type && can_copy(source));
+  const bool is_copied = std::ranges::all_of(operands.keys, [&](const auto& segments) {
+    return std::ranges::all_of(segments, [&](const Source& source) {
+      return source.width == 0 || (source.type == operands.queries[0].type && can_copy(source));
+    });
   });
   return is_copied ? attend_by_mma<T, false> : attend_by_mma<T, true>;
 }
@@ -227,11 +229,12 @@ bool fits_tensor_cores(const Scoring& scoring) {
   const int64_t latent = round_up(scoring.keys[0].width, kStep);
   // Decoded keys need bf16's range. Rounded to fp16, they might overflow where no score does.
   const DType type = scoring.queries[0].type;
+  const auto is_fp16 = [](const RowSource& source) {
+    return source.width == 0 || source.type == DType::fp16;
+  };
   const bool holds_keys =
-      type == DType::bf16 ||
-      (type == DType::fp16 && std::ranges::all_of(scoring.keys, [](const RowSource& source) {
-         return source.width == 0 || source.type == DType::fp16;
-       }));
+      type == DType::bf16 || (type == DType::fp16 && std::ranges::all_of(scoring.keys, is_fp16) &&
+                              std::ranges::all_of(scoring.extra_keys, is_fp16));
   return holds_keys && latent <= kBlockColumns && latent + scoring.keys[1].width <= kMostDepth;
 }
 

@@ -54,7 +54,8 @@ struct WritePlan {
         other(write.value ? write.value : write.rotary),
         chunked(!write.latent_part.layout.rows_are_contiguous()),
         widens(!RowEncoder::takes(write.latent_part, write.normed.type) ||
-               write.latent_part.groups),
+               write.latent_part.groups || write.rotates_latent()),
+        rotates_normed(write.value || write.rotates_latent()),
         one_run(sequences_join_up(write)),
         workers(workers_for(write.tokens(), write.heads * row_bytes(write), threads)),
         batch(batch_size(widens ? std::min(write.tokens(), int64_t{2} * kRowGroup) : write.tokens(),
@@ -73,14 +74,14 @@ struct WritePlan {
     kernels = &kernels_for<RowKernels>();
     const bool normalises = write.gamma != nullptr && !write.value;
     if (write.cos) {
-      rotate = kernels->rotate(write.value ? DType::fp32 : type, write.cos.type, write.sin.type,
+      rotate = kernels->rotate(rotates_normed ? DType::fp32 : type, write.cos.type, write.sin.type,
                                write.style);
     }
     if (write.value || widens) {
       widen = kernels->store({.from = type, .normalises = write.gamma != nullptr});
     }
-    if (write.value || !write.cos)
-      copy = kernels->store({.from = write.value ? DType::fp32 : type});
+    if (rotates_normed || !write.cos)
+      copy = kernels->store({.from = rotates_normed ? DType::fp32 : type});
     if (write.key_out) {
       key_out = kernels->store({.to = type});
       latent_out = kernels->store({.from = type, .to = type, .normalises = normalises});
@@ -107,7 +108,8 @@ struct WritePlan {
   const FusedWrite& write;
   const TokenRows& other;  // the input that is not normalised
   bool chunked;
-  bool widens;  // the latents reach their writer by way of fp32
+  bool widens;          // the latents reach their writer by way of fp32
+  bool rotates_normed;  // the rotation reads the norm's results, and not an input
   bool one_run;
   int workers;
   int batch;
@@ -134,7 +136,8 @@ class WriteWorker {
         cos_(reader(write_.cos, arena, write_.positions != nullptr)),
         sin_(reader(write_.sin, arena, write_.positions != nullptr)),
         key_(arena.take<float>(plan.batch * write_.key_part.width)),
-        unrotated_(write_.value ? arena.take<float>(plan.batch * write_.cos.width) : nullptr),
+        unrotated_(plan.rotates_normed ? arena.take<float>(plan.batch * write_.cos.width)
+                                       : nullptr),
         wide_(plan.widens ? arena.take<float>(plan.batch * write_.normed.width) : nullptr) {
     latent_.gamma = plan.gamma;
     latent_.epsilon = write_.epsilon;
@@ -240,18 +243,29 @@ class WriteWorker {
       to_fp32(plan_.widen, latent.x, wide_, write_.normed.width, rows);
       widened.x = fp32_rows(wide_, write_.normed.width);
     }
+    if (write_.rotates_latent()) rotate_latents(rotation, rows);
     StoreJob& stored = plan_.widens ? widened : latent;
     plan_.latent.locate(rows, batch.slots, batch.head, stored);
 
     for_each_group(rows, [&](int first, int count) {
       // The rotation computes while the latents' stores drain.
       plan_.latent.store(stored, first, count);
+      if (key_width == 0) return;
       if (plan_.rotate != nullptr) plan_.rotate(rotation, first, count);
-      if (key_width > 0) plan_.key.store(key, first, count);
+      plan_.key.store(key, first, count);
     });
     if (!with_outputs) return;
     copy_out(plan_.key_out, key, write_.key_out, batch);
     copy_out(plan_.latent_out, latent, write_.latent_out, batch);
+  }
+
+  // The ends of the widened rows, by way of a copy.
+  void rotate_latents(RotateJob job, int rows) const {
+    job.out = wide_ + write_.normed.width - job.width;
+    job.out_pitch = write_.normed.width;
+    to_fp32(plan_.copy, fp32_rows(job.out, job.out_pitch), unrotated_, job.width, rows);
+    job.x = fp32_rows(unrotated_, job.width);
+    for_each_group(rows, [&](int first, int count) { plan_.rotate(job, first, count); });
   }
 
   void to_fp32(StoreRows kernel, const Rows& from, float* to, int64_t width, int rows) const {

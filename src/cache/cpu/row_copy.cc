@@ -62,8 +62,7 @@ class PartCopy {
                     kNzChunkBytes);
     }
     if (!target_.groups) return;
-    std::memcpy(target_.groups.layout.row(to, 0), reader_.scales(0),
-                target_.group_count() * sizeof(float));
+    std::memcpy(target_.groups.layout.row(to, 0), reader_.scales(0), target_.scale_bytes());
   }
 
   void convert(int count, const int64_t* from, const int64_t* to) {

@@ -79,6 +79,29 @@ __device__ void write_latent(const Job& job, const Token& token, int64_t slot, F
   job.latent_part.write_row(place, latent_at);
 }
 
+// The rotated end of a row may start in any column, so it is computed a value at a time.
+__device__ void write_rotated_latent(const Job& job, const Token& token, const Token& angles,
+                                     int64_t slot, Factors factors) {
+  const auto normed_at = [&](int column) {
+    const Octet x = job.latent.load(token.in(job.latent), column);
+    return job.norm ? job.norm.apply(x, column, factors) : x;
+  };
+  const int start = job.latent.width - job.rotation.width;
+  const auto unrotated = [&](int number) {
+    return normed_at((start + number) / kOctet * kOctet).pick((start + number) % kOctet);
+  };
+  job.latent_part.write_row(job.latent_part.place(slot, token.head), [&](int column) {
+    const Octet normed = normed_at(column);
+    if (column + kOctet <= start) return normed;
+    return Octet::one_by_one([&](int i) {
+      const int number = column + i - start;
+      if (number < 0 || number >= job.rotation.width) return normed.pick(i);
+      return job.rotation.value(number, unrotated, job.cos.value(angles.in(job.cos), number),
+                                job.sin.value(angles.in(job.sin), number));
+    });
+  });
+}
+
 __device__ void write_key(const Job& job, const Token& token, const Token& angles, int64_t slot,
                           Factors factors) {
   const std::byte* const row = token.in(job.key);
@@ -97,7 +120,9 @@ __device__ void write_key(const Job& job, const Token& token, const Token& angle
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 5) write_rows(const __grid_constant__ Job job) {
+template <bool kRotatesLatent>
+__global__ void __launch_bounds__(kThreads, kRotatesLatent ? 1 : 5)
+    write_rows(const __grid_constant__ Job job) {
   const int64_t row = thread_of_grid() / HalfWarp::kSize;
   if (row >= job.rows) return;
   const Division by_head = divide(row, job.heads);
@@ -119,8 +144,12 @@ __global__ void __launch_bounds__(kThreads, 5) write_rows(const __grid_constant_
   const Rows& normed = job.norms_key ? job.key : job.latent;
   const Factors factors =
       job.norm ? job.norm.measure<HalfWarp>(normed, token.in(normed)) : Factors{};
-  write_latent(job, token, slot, factors);
-  write_key(job, token, angles, slot, factors);
+  if constexpr (kRotatesLatent) {
+    write_rotated_latent(job, token, angles, slot, factors);
+  } else {
+    write_latent(job, token, slot, factors);
+    write_key(job, token, angles, slot, factors);
+  }
 }
 
 }  // namespace
@@ -151,7 +180,8 @@ void fused_write(const FusedWrite& write, Queue& queue) {
                 .latent_part = Source(write.latent_part),
                 .key_out = rows_of(write.key_out),
                 .latent_out = rows_of(write.latent_out)};
-  launch(queue, write_rows, {ceil_div(rows, kThreads / HalfWarp::kSize), kThreads}, job);
+  launch(queue, write.rotates_latent() ? write_rows<true> : write_rows<false>,
+         {ceil_div(rows, kThreads / HalfWarp::kSize), kThreads}, job);
 }
 
 }  // namespace latentops::cuda

@@ -13,6 +13,16 @@ LATENTOPS_INLINE Two load_two(const bool* row, int64_t at, Whole end) {
   return {flags.a == 0 ? splat(-kInfinity) : Vec{}, flags.b == 0 ? splat(-kInfinity) : Vec{}};
 }
 
+template <class To>
+LATENTOPS_INLINE void store_decoded(To* to, Two values) {
+  if constexpr (std::is_same_v<To, Bf16>) {
+    store(to, pack<Bf16>(values));
+  } else {
+    store(to, values.a);
+    store(to + kLanes, values.b);
+  }
+}
+
 template <class From, class To, Scaling kScaling>
 struct Decode {
   static constexpr int64_t kStep = 2 * kLanes;
@@ -35,12 +45,7 @@ struct Decode {
         v = {(v.a - load(offset + at)) * load(factor + at),
              (v.b - load(offset + at + kLanes)) * load(factor + at + kLanes)};
       }
-      if constexpr (std::is_same_v<To, Bf16>) {
-        store(to + at, pack<Bf16>(v));
-      } else {
-        store(to + at, v.a);
-        store(to + at + kLanes, v.b);
-      }
+      store_decoded(to + at, v);
     }
   }
 

@@ -40,6 +40,8 @@ void check(const Args& args) {
   check_width("v", args.v.shape[3]);
   if (!std::isnan(args.scale)) check_scale(args.scale);
   if (args.mask) check_mask(args.mask, {q[0], q[2], q[1], k[1]});
+  check_sinks(args.sinks, q[2]);
+  check_window(args.window, args.causal);
 }
 
 Attention as_attention(const Args& args) {
@@ -47,7 +49,8 @@ Attention as_attention(const Args& args) {
   return {.scoring = {.sequences = {.count = q[0],
                                     .tokens = q[0] * q[1],
                                     .max_length = args.k.shape[1],
-                                    .causal = args.causal},
+                                    .causal = args.causal,
+                                    .window = args.window},
                       .heads = q[2],
                       .key_heads = args.k.shape[2],
                       .queries = {RowSource::of(args.q)},
@@ -55,6 +58,7 @@ Attention as_attention(const Args& args) {
                       .scale = std::isnan(args.scale) ? 1 / std::sqrt(q[3]) : args.scale},
           .values = RowSource::of(args.v),
           .mask = args.mask ? &args.mask : nullptr,
+          .sinks = Sinks::of(args.sinks),
           .out = RowSource::of(args.out),
           .lse = RowSource::of(with_axis(args.lse, 3))};
 }
@@ -71,6 +75,8 @@ Declaration declare() {
   schema.option("causal", args.causal);
   schema.optional_input("mask", args.mask, kMaskTypes);
   schema.option("return_lse", args.return_lse);
+  add_sinks(schema);
+  schema.option("window", args.window);
   const auto of_q = [&](int axis) { return schema.axis(args.q, axis); };
   schema.output("out", args.out, args.q, {of_q(0), of_q(1), of_q(2), schema.axis(args.v, 3)});
   schema.output("lse", args.lse, DType::fp32, {of_q(0), of_q(1), of_q(2)}, &args.return_lse);

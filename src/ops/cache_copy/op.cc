@@ -17,11 +17,7 @@ void check(const Args& args) {
   check_cache(kSourceNames, args.source);
   check_cache(kTargetNames, args.target);
   const int64_t rotary = rope_width(args.source);
-  if (latent_width(args.target) != latent_width(args.source) || rope_width(args.target) != rotary) {
-    refuse(ErrorKind::value, "target",
-           text("rows of ", latent_width(args.source), " + ", rotary, ", as source"),
-           text(latent_width(args.target), " + ", rope_width(args.target)));
-  }
+  check_same_widths("target", args.target, "source", args.source);
   check_rank("source_slots", args.source_slots, 1, "[T]");
   check_token_count("source_slots", args.source_slots.shape[0]);
   check_shape("target_slots", args.target_slots, args.source_slots.shape);

@@ -11,7 +11,7 @@
 namespace latentops::ops::cache_write {
 namespace {
 
-void check_angles(const Args& args, int64_t tokens, int64_t rotary) {
+void check_angles(const Args& args, int64_t tokens) {
   if (!args.cos && !args.sin) {
     if (args.positions)
       refuse(ErrorKind::value, "positions", "none without cos and sin", "a tensor");
@@ -20,6 +20,12 @@ void check_angles(const Args& args, int64_t tokens, int64_t rotary) {
   if (!args.sin) refuse(ErrorKind::value, "sin", "a tensor, as cos is given", "none");
   if (!args.cos) refuse(ErrorKind::value, "cos", "a tensor, as sin is given", "none");
   check_rank("cos", args.cos, 2, args.positions ? "[positions, Dk]" : "[T, Dk]");
+  int64_t rotary = rope_width(args.cache);
+  if (rotary == 0) {  // The end of the latent is rotated instead.
+    rotary = args.cos.shape[1];
+    require(rotary <= latent_width(args.cache), "cos",
+            text("a width of at most the rows' ", latent_width(args.cache)), rotary);
+  }
   for (const Named& angles : {Named{"cos", args.cos}, Named{"sin", args.sin}}) {
     check_type_or_fp32(angles.name, angles.tensor, args.kv.dtype);
     check_shape(angles.name, angles.tensor, {args.positions ? args.cos.shape[0] : tokens, rotary});
@@ -40,7 +46,7 @@ void check(const Args& args) {
     check_type_or_fp32("gamma", args.gamma, args.kv.dtype);
     check_shape("gamma", args.gamma, {latent});
   }
-  check_angles(args, tokens, rotary);
+  check_angles(args, tokens);
   check_shape("slots", args.slots, {tokens});
   check_epsilon(args.epsilon);
 }
@@ -71,7 +77,7 @@ FusedWrite as_fused_write(const Args& args) {
           .positions = args.positions ? &args.positions : nullptr,
           .position_count = args.positions ? args.cos.shape[0] : 0,
           .style = args.rope,
-          .rotary_group = parts.rope.width,
+          .rotary_group = args.cos ? args.cos.shape[1] : 0,
           .index = &args.slots,
           .key_part = parts.rope,
           .latent_part = parts.latent};

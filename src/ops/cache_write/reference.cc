@@ -1,4 +1,7 @@
 #include "cache/reference.h"
+
+#include <algorithm>
+
 #include "cache/latent_cache.h"
 #include "norm/norm.h"
 #include "ops/cache_write/op.h"
@@ -17,8 +20,11 @@ void reference(const Args& args) {
     if (args.gamma) latent = reference_rms_norm(latent, read_row(args.gamma, 0), args.epsilon);
     if (args.cos) {
       const int64_t row = args.positions ? read_index(args.positions, token) : token;
-      key = rope::rotated(key, read_row(args.cos, row), read_row(args.sin, row), args.rope,
-                          parts.rope.width);
+      const int64_t width = args.cos.shape[1];
+      Row& part = key.empty() ? latent : key;
+      const Row end = rope::rotated({part.end() - width, part.end()}, read_row(args.cos, row),
+                                    read_row(args.sin, row), args.rope, width);
+      std::ranges::copy(end, part.end() - width);
     }
     write_slot(parts.latent, slot, latent);
     write_slot(parts.rope, slot, key);

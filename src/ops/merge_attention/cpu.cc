@@ -45,7 +45,8 @@ class Merger {
     }
     static_cast<float*>(
         args_.lse.data)[token * args_.lse.strides[0] + head * args_.lse.strides[1]] =
-        static_cast<float>(to_shares(std::span(shares_, outs_.layout.pages)));
+        static_cast<float>(
+            to_shares(std::span(shares_, outs_.layout.pages), Sinks::of(args_.sinks), head));
   }
 
   // A part with no share may hold anything.

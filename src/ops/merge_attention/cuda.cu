@@ -17,6 +17,7 @@ struct Job {
   CacheLayout lses;
   Rows out;
   CacheLayout lse;
+  Sinks sinks;
 };
 
 __global__ void __launch_bounds__(kThreads, 1) merge_rows(const __grid_constant__ Job job) {
@@ -42,6 +43,7 @@ __global__ void __launch_bounds__(kThreads, 1) merge_rows(const __grid_constant_
   };
   CarefulSum sum;
   for (int part = 0; part < parts; ++part) sum.add(weight_of(part));
+  const float sunk = job.sinks ? expf(job.sinks[row.remainder] - largest) : 0;
 
   Octet merged{};
   for (int part = 0; part < parts; ++part) {
@@ -49,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, 1) merge_rows(const __grid_constant_
     // A part with no share may hold anything. As on the CPU, that means none even in float64.
     const bool has_share = weight != 0 || lse_of(part) - largest > -745;
     if (!has_share) continue;
-    const float share = weight / sum.value();
+    const float share = weight / (sum.value() + sunk);
     const Octet values = job.outs.load(in(job.outs.layout, part), column);
     merged = Octet::of([&](int i) { return fmaf(share, values[i], merged[i]); });
   }
@@ -69,6 +71,7 @@ void latentops::ops::merge_attention::run_on_cuda(const Args& args, cuda::Queue&
                 .outs = Rows(RowSource::of(args.outs)),
                 .lses = CacheLayout::nd(with_axis(args.lses, 3)),
                 .out = Rows(RowSource::of(args.out)),
-                .lse = CacheLayout::nd(with_axis(args.lse, 2))};
+                .lse = CacheLayout::nd(with_axis(args.lse, 2)),
+                .sinks = Sinks::of(args.sinks)};
   launch(queue, merge_rows, {ceil_div(job.octets, kThreads), kThreads}, job);
 }

@@ -20,11 +20,12 @@ void check(const Args& args) {
   }
   check_width("outs", shape[3]);
   check_shape("lses", args.lses, {shape[0], shape[1], shape[2]});
+  check_sinks(args.sinks, shape[2]);
 }
 
 }  // namespace
 
-double to_shares(std::span<double> lses) {
+double to_shares(std::span<double> lses, Sinks sinks, int64_t head) {
   double largest = -kWideInfinity;
   for (const double lse : lses) largest = std::isinf(lse) ? largest : std::max(largest, lse);
   double sum = 0;
@@ -32,7 +33,8 @@ double to_shares(std::span<double> lses) {
     lse = std::isinf(lse) ? 0 : std::exp(lse - largest);
     sum += lse;
   }
-  for (double& share : lses) share = sum == 0 ? 0 : share / sum;
+  const double sunk = sinks ? std::exp(sinks[head] - largest) : 0;
+  for (double& share : lses) share = share == 0 ? 0 : share / (sum + sunk);
   return largest + std::log(sum);
 }
 
@@ -41,6 +43,7 @@ Declaration declare() {
   const Args& args = schema.args;
   schema.input("outs", args.outs, kFloatTypes);
   schema.input("lses", args.lses, kFp32Only);
+  add_sinks(schema);
   const auto of_outs = [&](int axis) { return schema.axis(args.outs, axis); };
   schema.output("out", args.out, args.outs, {of_outs(1), of_outs(2), of_outs(3)});
   schema.output("lse", args.lse, args.lses, {of_outs(1), of_outs(2)});

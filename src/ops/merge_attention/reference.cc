@@ -9,7 +9,7 @@ void reference(const Args& args) {
     Row shares(args.outs.shape[0]);
     for (int64_t part = 0; part < std::ssize(shares); ++part)
       shares[part] = read_value(args.lses, part * rows + row);
-    write_value(args.lse, row, to_shares(shares));
+    write_value(args.lse, row, to_shares(shares, Sinks::of(args.sinks), row % args.lse.shape[1]));
     Row out(args.outs.shape[3]);
     for (int64_t part = 0; part < std::ssize(shares); ++part) {
       if (shares[part] == 0) continue;

@@ -14,6 +14,36 @@ void check(const Args& args) {
   check_broadcasts("sin", args.sin, args.x.shape);
 }
 
+// The inverse is the transpose, y = R^T x, which is what a backward kernel does to a gradient. And
+// since g . R^T x = R g . x, the gradients of its angles are those of the rotation of g.
+template <auto kRotate, auto kBackward, class... Where>
+struct EitherWay {
+  static void forward(const Args& args, Where... where) {
+    if (!args.inverse) return kRotate(args, where...);
+    kBackward(args, {.x = args.out, .out = args.x}, where...);
+  }
+
+  static void backward(const Args& args, const Args& grad, Where... where) {
+    if (!args.inverse) return kBackward(args, grad, where...);
+    const Args rotation{grad.out, args.cos, args.sin, args.rope, grad.x};
+    if (grad.x) kRotate(rotation, where...);
+    kBackward(rotation, {.cos = grad.cos, .sin = grad.sin, .out = args.x}, where...);
+  }
+};
+
+size_t forward_bytes(const Args& args, const Context& context) {
+  return args.inverse ? backward_cpu_workspace(args, context) : cpu_workspace(args, context);
+}
+
+size_t backward_bytes(const Args& args, const Context& context) {
+  const size_t own = backward_cpu_workspace(args, context);
+  if (!args.inverse) return own;
+  // The gradient's rows may be strided where x's are not, and then take more room to read.
+  Args strided = args;
+  strided.x.strides[strided.x.rank() - 1] = 2;
+  return std::max(own, cpu_workspace(strided, context));
+}
+
 }  // namespace
 
 void check_even_width(std::string_view name, const Tensor& tensor) {
@@ -53,22 +83,26 @@ Declaration declare() {
   schema.input("cos", args.cos, kDifferentiableTypes);
   schema.input("sin", args.sin, kDifferentiableTypes);
   schema.option("rope", args.rope, kStyles);
+  schema.option("inverse", args.inverse);
   schema.output("out", args.out, args.x);
   schema.autocast(Autocast::activation, args.x);
   schema.autocast(Autocast::weight, args.cos, args.sin);
   schema.check(check);
   schema.cost([](const Args& given) { return for_each_value(given.x, 3); });
-  schema.reference(reference);
+  using Reference = EitherWay<reference, backward_reference>;
+  using OnCpu = EitherWay<run_on_cpu, backward_on_cpu, const Context&>;
+  schema.reference(Reference::forward);
   schema.fp64_by_reference();
-  schema.kernel(DeviceType::cpu, run_on_cpu, cpu_workspace);
+  schema.kernel(DeviceType::cpu, OnCpu::forward, forward_bytes);
 
   schema.differentiates(args.x, args.cos, args.sin);
   schema.backward_cost([](const Args& given) { return for_each_value(given.x, 3); });
-  schema.backward_reference(backward_reference);
-  schema.backward_kernel(DeviceType::cpu, backward_on_cpu, backward_cpu_workspace);
+  schema.backward_reference(Reference::backward);
+  schema.backward_kernel(DeviceType::cpu, OnCpu::backward, backward_bytes);
 #ifdef LATENTOPS_HAS_CUDA
-  cuda::add_kernel(schema, run_on_cuda);
-  cuda::add_backward_kernel(schema, backward_on_cuda);
+  using OnCuda = EitherWay<run_on_cuda, backward_on_cuda, cuda::Queue&>;
+  cuda::add_kernel(schema, OnCuda::forward);
+  cuda::add_backward_kernel(schema, OnCuda::backward);
 #endif
   return schema.finish();
 }

@@ -51,7 +51,9 @@ void RowDecoder::prepare(DType to, Isa isa, bool applies_group_scales) {
   const Scaling scaling = source_.scale != nullptr                 ? Scaling::columns
                           : source_.groups && applies_group_scales ? Scaling::groups
                                                                    : Scaling::none;
-  decode_ = kernels_for<CodecKernels>(isa).decode(source_.type, scaling, to);
+  const CodecKernels& kernels = kernels_for<CodecKernels>(isa);
+  decode_ = size_of(source_.groups.type) == 1 ? kernels.decode_byte_scaled(source_.type, to)
+                                              : kernels.decode(source_.type, scaling, to);
   if (source_.scale == nullptr) return;
   std::fill_n(factor_, decoded_pitch(source_.width), 0);
   std::fill_n(offset_, decoded_pitch(source_.width), 0);
@@ -83,7 +85,8 @@ void RowDecoder::point_at_slots(int count, const int64_t* slots) {
 
 const std::byte** RowDecoder::gathered(int count, int64_t width) {
   if (source_.layout.rows_are_contiguous()) return rows_;
-  const int64_t bytes = width * size_of(source_.type);
+  const int64_t bytes =
+      width == source_.width ? source_.row_bytes() : width * size_of(source_.type);
   gather(source_.layout, rows_, count, bytes, dense_);
   if (source_.groups)
     gather(source_.layout, scales_, count, source_.scale_bytes(), dense_ + count * bytes);
@@ -105,6 +108,7 @@ void RowDecoder::decode(const Piece& piece, void* to, int64_t stride) const {
            .offset = offset_,
            .scales = source_.groups ? scales_ + piece.first_row : nullptr,
            .group_width = source_.groups.width,
+           .body_width = source_.body_width(),
            .to = static_cast<std::byte*>(to),
            .to_stride = stride});
 }

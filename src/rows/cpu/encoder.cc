@@ -27,6 +27,8 @@ bool RowEncoder::takes(const RowSource& target, DType from) {
 void RowEncoder::locate_scales(int count, const int64_t* slots, StoreJob& job) const {
   job.group_width = target_.groups.width;
   job.least_scale = target_.groups.least;
+  job.scale_type = target_.groups.type;
+  job.body_width = target_.body_width();
   for (int r = 0; r < count; ++r) {
     if (slots[r] >= 0) job.scales_to[r] = target_.groups.layout.row(slots[r], 0);
   }

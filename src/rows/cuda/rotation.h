@@ -28,6 +28,16 @@ struct Rotation {
     });
   }
 
+  // One value of the result, from x(column), which is one value of the row.
+  template <class ValueAt>
+  __device__ float value(int column, ValueAt x, float cos, float sin) const {
+    const Pair pair = style == RopeStyle::pairs ? Pair{column & ~1, column | 1, column % 2 == 1}
+                                                : pair_of(column);
+    const float kept = x(pair.is_second ? pair.b : pair.a);
+    const float turned = x(pair.is_second ? pair.a : pair.b);
+    return fmaf(pair.is_second ? turned : -turned, sin, kept * cos);
+  }
+
  private:
   // result = kept * cos + turned * sin
   struct Terms {

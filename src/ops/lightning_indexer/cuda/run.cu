@@ -49,7 +49,7 @@ void run_on_cuda(const Args& args, cuda::Queue& queue) {
   if (tokens == 0) return;
   Arena arena = queue.workspace(cuda_workspace(args));
   const Plan plan(scoring.sequences, args.top_k, arena);
-  cuda::Wave wave{.keys_of = {scoring.sequences, scoring.keys[0].layout, plan.ends, queue},
+  cuda::Wave wave{.keys_of = {scoring, plan.ends, queue},
                   .operands = cuda::Operands(scoring),
                   .weights = cuda::Rows(RowSource::of(with_axis(args.weights, 1))),
                   .first_token = 0,

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads, 3) score_in_fp32(const __grid_consta
     const int64_t slot = wave.keys_of.slot_of(share.query, position);
     float score = 0;
     for (int first_head = 0; first_head < wave.operands.heads; first_head += kTeamHeads) {
-      const PlainBlock block(wave.operands, share.token, first_head, slot, shared.block);
+      const PlainBlock block(wave.operands, share.token, first_head, 0, slot, shared.block);
 #pragma unroll
       for (int h = 0; h < PlainBlock::kHeadsOfWarp; ++h) {
         const int head = first_head + PlainBlock::kHeadsOfWarp * warp() + h;
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(kThreads, 3) score_by_mma(const __grid_constan
   if (share.begin >= share.query.visible) return;
   load_queries<T>(wave, share.token, teams);
   __syncthreads();
-  const Source& part = wave.operands.keys[0];
+  const Source& part = wave.operands.keys[0][0];
   for (int first = share.begin + kBlockKeys * warp(); first < share.query.visible;
        first += share.stride) {
     const int position = first + lane();
@@ -191,7 +191,7 @@ auto kernel_for(bool is_fp8) {
 
 void score_keys(const Wave& wave, const Queue& queue) {
   const DType type = wave.operands.queries[0].type;
-  const Source& keys = wave.operands.keys[0];
+  const Source& keys = wave.operands.keys[0][0];
   const bool is_fp8 = keys.type == DType::fp8_e4m3fn;
   const int64_t blocks = int64_t{wave.tokens} * wave.blocks_of_token;
   // Tensor cores take only operands that they hold exactly.
