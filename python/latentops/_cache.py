@@ -42,7 +42,8 @@ _cache_read = _dispatch.operator("cache_read")
 _cache_copy = _dispatch.operator("cache_copy")
 
 
-def _value_bytes(format: str, latent_dim: int) -> int:
+def value_bytes(format: str, latent_dim: int) -> int:
+    """Return the bytes of a row's latents, in a format with scales."""
     traits = _FORMATS[format]
     groups: int = latent_dim // traits["group_width"]
     return int(groups * traits["group_bytes"] + traits["tail_bytes"])
@@ -52,7 +53,7 @@ def _scaled_sizes(format: str, latent_dim: int) -> tuple[int, int]:
     """Return the bytes of a row's latents with their scales, and those of one rotary value."""
     traits = _FORMATS[format]
     scales = latent_dim // traits["group_width"] * traits["scale_bytes"]
-    return _value_bytes(format, latent_dim) + scales, traits["rope_bytes"]
+    return value_bytes(format, latent_dim) + scales, traits["rope_bytes"]
 
 
 def is_planar(format: str) -> bool:
@@ -62,7 +63,7 @@ def is_planar(format: str) -> bool:
 
 def _planar_zeros(like: Any, pages: int, page_size: int, latent_dim: int, format: str) -> Any:
     """FlashMLA needs each page to start at a multiple of the bytes of a row's values."""
-    row, values = _scaled_sizes(format, latent_dim)[0], max(1, _value_bytes(format, latent_dim))
+    row, values = _scaled_sizes(format, latent_dim)[0], max(1, value_bytes(format, latent_dim))
     memory = _results.zeros(like, [pages, -(-page_size * row // values) * values], "uint8")
     return memory[:, : page_size * row].reshape(pages, page_size, row)
 
@@ -259,8 +260,8 @@ class LatentCache:
             return _results.zeros(like, [pages, page_size, width], dtype)
 
         if format in _SCALED_FORMATS:
-            latent_bytes, value_bytes = _scaled_sizes(format, latent_dim)
-            if rope_dim and not value_bytes:
+            latent_bytes, rope_bytes = _scaled_sizes(format, latent_dim)
+            if rope_dim and not rope_bytes:
                 raise ValueError(
                     f"[LatentCache] rope_dim: expected 0 for format {format}, whose rotated values"
                     f" are the last of latent_dim, got {rope_dim}"
@@ -268,7 +269,7 @@ class LatentCache:
             rows = (
                 _planar_zeros(like, pages, page_size, latent_dim, format)
                 if is_planar(format)
-                else zeros(latent_bytes + value_bytes * rope_dim, "uint8")
+                else zeros(latent_bytes + rope_bytes * rope_dim, "uint8")
             )
         elif layout == "nz":
             return cls(zeros(latent_dim, format), zeros(rope_dim, format), layout=layout)
@@ -314,8 +315,8 @@ class LatentCache:
     def rope_dim(self) -> int:
         row = _size(self.tensors[-1], -1)
         if self.format in _SCALED_FORMATS:
-            latent_bytes, value_bytes = _scaled_sizes(self.format, self.latent_dim)
-            return (row - latent_bytes) // value_bytes if value_bytes else 0
+            latent_bytes, rope_bytes = _scaled_sizes(self.format, self.latent_dim)
+            return (row - latent_bytes) // rope_bytes if rope_bytes else 0
         return row - self.latent_dim if self.fields.rope is None else row
 
     @property

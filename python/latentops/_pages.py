@@ -1,17 +1,19 @@
 """Hands out pages to a batch of growing sequences."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from latentops import _results
-from latentops._cache import Format, LatentCache
+from latentops._cache import Format, LatentCache, is_planar, value_bytes
 
 Mask = NDArray[np.bool_]
 Integers = NDArray[np.integer[Any]]
+
+Batch = TypeVar("Batch", bound="PagedBatch")
 
 _ONE_TOKEN = np.ones((1, 1), bool)
 
@@ -39,6 +41,8 @@ class PagedBatch(BlockTable):
     """
 
     _has_loaded_buffers = False
+    # For each buffer of a planar format, the bytes of a row that come before a page's scales.
+    _planar: Mapping[Hashable, int] = {}
 
     def __init__(self, page_size: int, rank: int = 0, ranks: int = 1) -> None:
         self.page_size, self.rank, self.ranks = page_size, rank, ranks
@@ -82,6 +86,8 @@ class PagedBatch(BlockTable):
                 0, 1, latent_dim, rope_dim, format=format, like=like
             ).tensors
             rows = self.buffer(name, row.shape[-1], row.dtype)
+            if is_planar(format):
+                self._planar = {**self._planar, name: value_bytes(format, latent_dim)}
             self._wrapped[name] = LatentCache.from_rows(
                 rows, latent_dim, format=format, rope_dim=rope_dim
             )
@@ -135,14 +141,14 @@ class PagedBatch(BlockTable):
         """Turn tokens into padding, and close the gaps that their rows leave."""
         first = int(tokens.any(0).argmax())
         kept = (self.real & ~tokens)[:, first:]
-        sources = torch.from_numpy(self.slots(first)[self._among_ours(kept, first)])
+        sources = self._places(self.slots(first)[self._among_ours(kept, first)])
         before = self.real, self.lengths, self.table.copy()
         try:  # The rows move to other pages, so the old table stays valid throughout.
             self.truncate(first)
             self.append(kept, reserved=before[2])
-            targets = torch.from_numpy(self.slots(first)[self.has_row(first)])
-            for rows in self.buffers.values():
-                rows.flatten(0, 1)[targets] = rows.flatten(0, 1)[sources]
+            targets = self._places(self.slots(first)[self.has_row(first)])
+            for plane in self._planes():
+                plane[targets] = plane[sources]
         except BaseException:
             self.real, self.lengths, self.table = before
             raise
@@ -158,23 +164,38 @@ class PagedBatch(BlockTable):
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedBatch":
         return self._compacted()
 
-    def _compacted(self) -> "PagedBatch":
+    def _compacted(self: Batch) -> Batch:
         """Return a copy with only the pages in use, and with zeros in the rows that no token has.
 
         Here, such rows may still hold tokens that were cropped, or those of dropped sequences.
         """
         used = np.flatnonzero(self._users(self.table))
-        copy = PagedBatch(self.page_size, self.rank, self.ranks)
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), buffers={}, _wrapped={}, _has_loaded_buffers=False)
         copy.capacity, copy.real, copy.lengths = len(used), self.real.copy(), self.lengths.copy()
         copy.table = np.where(self.table < 0, -1, np.searchsorted(used, self.table))
         is_unused = np.ones(len(used) * self.page_size, bool)
-        is_unused[copy.slots()[copy.has_row()]] = False
-        unused = torch.from_numpy(np.flatnonzero(is_unused))
+        slots = copy.slots()
+        is_unused[slots[slots >= 0]] = False
         for name, rows in self.buffers.items():
             kept = copy.buffer(name, rows.shape[-1], rows.dtype)
             torch.index_select(rows, 0, torch.from_numpy(used), out=kept)
-            kept.flatten(0, 1)[unused] = 0
+        unused = self._places(np.flatnonzero(is_unused))
+        for plane in copy._planes():
+            plane[unused] = 0
         return copy
+
+    def _planes(self) -> Iterator[torch.Tensor]:
+        """Yield all the buffers' bytes, in views [pages, P, width] that have a row for each slot."""
+        for name, rows in self.buffers.items():
+            if (values := self._planar.get(name)) is None:
+                yield rows
+                continue
+            for plane in rows.flatten(1).tensor_split([self.page_size * values], dim=1):
+                yield plane.unflatten(1, (self.page_size, -1))
+
+    def _places(self, slots: Integers) -> tuple[torch.Tensor, ...]:
+        return tuple(map(torch.from_numpy, np.divmod(slots, self.page_size)))
 
     def _among_ours(self, tokens: Mask, first: int) -> Mask:
         if self.ranks == 1:
@@ -187,6 +208,10 @@ class PagedBatch(BlockTable):
         """Say which entries of the table those lengths reach."""
         return np.arange(self.table.shape[1]) * self.page_size < lengths[:, None]
 
+    def _to_write(self, lengths: Integers) -> Mask:
+        """Say which entries need a page, when the sequences grow to those lengths."""
+        return self._covered(lengths)
+
     def _users(self, table: Integers) -> Integers:
         return np.bincount(table[table >= 0], minlength=self.capacity)
 
@@ -194,10 +219,10 @@ class PagedBatch(BlockTable):
         missing = -(-int(lengths.max(initial=0)) // self.page_size) - self.table.shape[1]
         if missing > 0:
             self.table = np.pad(self.table, ((0, 0), (0, missing)), constant_values=-1)
-        wanted = self._covered(lengths) & (self.table < 0)
+        wanted = self._to_write(lengths) & (self.table < 0)
         for sequence in np.flatnonzero(lengths > self.lengths):
             last = sequence, self.lengths[sequence] // self.page_size
-            if not wanted[last] and users[self.table[last]] > 1:
+            if self.table[last] >= 0 and users[self.table[last]] > 1:
                 users[self.table[last]] -= 1
                 wanted[last] = True
         if not (count := int(wanted.sum())):

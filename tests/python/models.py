@@ -5,6 +5,7 @@ import inspect
 
 import torch
 import transformers
+from packaging.version import Version
 
 from latentops.transformers import patch
 
@@ -73,13 +74,131 @@ FAMILIES = {
     "mistral4": EXPERTS | {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}},
     "youtu": DENSE,
 }
+LINEAR = {"linear_num_heads": 2, "linear_head_dim": 8, "num_hidden_layers": 3}
+HYBRID = LINEAR | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+HY = SPARSE | {
+    "num_hidden_layers": 3,
+    "indexer_types": ["full", "shared", "full"],
+    "hc_mult": 2,
+    "swiglu_limit": 0.5,
+}
+V4_LAYERS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
+# Their layouts in earlier releases of transformers are untested.
+NEWER_FAMILIES = {
+    "axk1": EXPERTS | {"rope_parameters": YARN},
+    "axk2": SPARSE | {"rope_parameters": YARN},
+    "bailing_hybrid": EXPERTS | HYBRID | {"num_local_experts": 2, "head_dim": 8},
+    "deepseek_v4": {
+        "num_hidden_layers": 4,
+        "layer_types": [*V4_LAYERS, V4_LAYERS[1]],
+        "compress_rates": dict(zip(V4_LAYERS[1:], (4, 10), strict=True)),
+        "num_key_value_heads": 1,
+        "head_dim": 128,
+        "sliding_window": 6,
+        "index_n_heads": 32,
+        "index_head_dim": 32,
+        "index_topk": 3,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "hc_mult": 2,
+        "hc_sinkhorn_iters": 2,
+        "num_hash_layers": 1,
+        "moe_intermediate_size": 32,
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 0.5,
+    },
+    "dots3_note": SPARSE
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "indexed_attention", "sliding_attention"],
+        "sliding_window": 6,
+        "head_dim": 40,
+        "shared_experts_intermediate_size": 16,
+        "swa_num_attention_heads": 2,
+        "swa_num_key_value_heads": 2,
+        "swa_q_lora_rank": 32,
+        "swa_kv_lora_rank": 256,
+        "swa_head_dim": 32,
+        "swa_qk_nope_head_dim": 24,
+        "swa_v_head_dim": 16,
+    },
+    "glm5_next": SPARSE
+    | LINEAR
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention", *["indexed_attention"] * 3],
+        "indexer_types": ["full", "full", "shared", "full"],
+        "qk_rope_head_dim": 0,
+        "index_kpool": 4,
+        "hc_mult": 2,
+        "hc_sinkhorn_iters": 2,
+        "swiglu_limit": 0.5,
+    },
+    "hy_v4": HY,
+    "hy_v4_vl": HY
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}},
+    "kimi_linear": EXPERTS | HYBRID | {"num_local_experts": 2, "q_lora_rank": None},
+    "mistral_large4": SPARSE
+    | {
+        "num_hidden_layers": 5,
+        "no_rope_layers": [1, 0, 1, 0, 1],
+        "kv_source_layers": [0, 1, 0, 1, 4],
+        "indexer_types": ["full", "shared", "full", "full", "shared"],
+    },
+    "sarvam_mla": EXPERTS | {"q_lora_rank": None},
+}
+HAS_NEWER_FAMILIES = Version(transformers.__version__) >= Version("5.27")
+FAMILIES |= NEWER_FAMILIES if HAS_NEWER_FAMILIES else {}
+# The families that come only with a vision tower, and a small one for each.
+TOWERS = {
+    "glm5_next": {
+        "depth": 1,
+        "hidden_size": 32,
+        "num_heads": 2,
+        "intermediate_size": 32,
+        "out_hidden_size": 64,
+        "projection_intermediate_size": 32,
+    },
+    "hy_v4_vl": {
+        "num_hidden_layers": 1,
+        "hidden_size": 32,
+        "num_attention_heads": 2,
+        "intermediate_size": 32,
+        "out_hidden_size": 64,
+    },
+    "mistral_large4": {
+        "model_type": "pixtral",
+        "num_hidden_layers": 1,
+        "hidden_size": 32,
+        "num_attention_heads": 2,
+        "intermediate_size": 32,
+    },
+}
+
+
+def config_of(family, **settings):
+    """That of the model which `small_model` makes, whose language model has these settings."""
+    if family in TOWERS:
+        return transformers.AutoConfig.for_model(
+            family, text_config=settings, vision_config=dict(TOWERS[family])
+        )
+    return transformers.AutoConfig.for_model(
+        family.replace("dots3_note", "dots3_note_text"), **settings
+    )
+
+
+def model_class(config):
+    prefix = type(config).__name__.removesuffix("Config").removesuffix("Text")
+    head = "ForConditionalGeneration" if config.sub_configs else "ForCausalLM"
+    return getattr(transformers, prefix.replace("SarvamMLA", "DeepseekV3") + head)
 
 
 def small_model(family="deepseek_v3", dtype=torch.float32, seed=0, **changes):
     settings = copy.deepcopy(COMMON | FAMILIES[family] | changes)
-    config = transformers.AutoConfig.for_model(family, **settings)
+    config = config_of(family, **settings)
     torch.manual_seed(seed)
-    model = getattr(transformers, type(config).__name__.replace("Config", "ForCausalLM"))(config)
+    model = model_class(config)(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.ndim == 1:
@@ -87,7 +206,9 @@ def small_model(family="deepseek_v3", dtype=torch.float32, seed=0, **changes):
             else:
                 weight.normal_(std=1 if "embed" in name else weight.shape[-1] ** -0.5)
             if "kv_a_proj" in name:  # Small latents show a wrong epsilon.
-                weight[: config.kv_lora_rank] *= 0.003
+                weight[: settings["kv_lora_rank"]] *= 0.003
+            if name.endswith("rotary_emb.alpha"):
+                weight -= 1
     return model.to(dtype).eval()
 
 

@@ -10,6 +10,7 @@ FLOAT_FORMATS: dict[torch.dtype, Literal["fp32", "fp16", "bf16"]] = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
 }
+FLOAT_TYPES: dict[str, torch.dtype] = {name: dtype for dtype, name in FLOAT_FORMATS.items()}
 HALF_TYPES = torch.bfloat16, torch.float16
 # With more, and a CPU that has arithmetic for the type, torch's products are as fast as ours.
 _MOST_TOKENS_BESIDE_ONEDNN = 64

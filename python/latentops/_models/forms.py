@@ -6,13 +6,11 @@ import torch
 
 import latentops as lo
 from latentops._layer import query_type
-from latentops._models.floats import FLOAT_FORMATS
+from latentops._models.floats import FLOAT_FORMATS, FLOAT_TYPES
 from latentops._models.kv_b import KvB
 from latentops._models.plan import Block, Plan
 from latentops._ops import RopeStyle
 from latentops._runs import Span
-
-_FLOAT_TYPES: dict[str, torch.dtype] = {name: dtype for dtype, name in FLOAT_FORMATS.items()}
 
 # fp16 rounds values below 2^-14 to multiples of 2^-24. Larger weights than this in the value
 # projection would magnify that error in the mean of the latents beyond fp16's usual one.
@@ -25,6 +23,7 @@ class Operands(NamedTuple):
     cache: lo.LatentCache
     kv_b: KvB
     scale: float
+    window: int | None = None
 
 
 def rotate_start(
@@ -50,22 +49,24 @@ def absorbed(
     operands: Operands, span: Span, selected: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the span's (out [T, H, value], lse) in fp32, over the `selected` slots if any."""
-    q_nope, q_rope, cache, kv_b, scale = operands
+    q_nope, q_rope, cache, kv_b, scale, window = operands
     queries = kv_b.absorb(q_nope[span.queries].float()), q_rope[span.queries]
     if cache.format == "fp16" and not _fits_fp16(queries, kv_b):
         cache = lo.LatentCache.from_rows(cache.tensors[0].float(), cache.latent_dim)
-    dtype = _FLOAT_TYPES[query_type(cache, FLOAT_FORMATS[q_nope.dtype])]
+    dtype = FLOAT_TYPES[query_type(cache, FLOAT_FORMATS[q_nope.dtype])]
     q_latent, q_rope = (q.to(dtype) for q in queries)
     if selected is not None:
         out, lse = lo.sparse_mla_attention(q_latent, q_rope, cache, selected, scale=scale)
     else:
-        out, lse = lo.mla_attention(q_latent, q_rope, cache, scale=scale, **span.sequences)
+        out, lse = lo.mla_attention(
+            q_latent, q_rope, cache, scale=scale, window=window, **span.sequences
+        )
     return kv_b.values_of(out.float()), lse
 
 
 def expanded(operands: Operands, blocks: list[Block], out: torch.Tensor, lse: torch.Tensor) -> None:
     """Fill in `out` and `lse` for the queries that visit the blocks."""
-    q_nope, q_rope, cache, kv_b, scale = operands
+    q_nope, q_rope, cache, kv_b, scale, window = operands
     for slots, visits in blocks:
         latent, k_rope = lo.cache_read(cache, slots, dtype=FLOAT_FORMATS[q_nope.dtype])
         k_nope, v = kv_b.expand(latent)
@@ -73,7 +74,13 @@ def expanded(operands: Operands, blocks: list[Block], out: torch.Tensor, lse: to
         for queries, rows, causal, is_first in visits:
             q = torch.cat([q_nope[queries], q_rope[queries]], dim=-1)
             part, part_lse = lo.attention(
-                q[None], k[None, rows], v[None, rows], scale=scale, causal=causal, return_lse=True
+                q[None],
+                k[None, rows],
+                v[None, rows],
+                scale=scale,
+                causal=causal,
+                window=window,
+                return_lse=True,
             )
             if is_first:
                 out[queries], lse[queries] = part[0], part_lse[0]

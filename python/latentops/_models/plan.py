@@ -28,6 +28,14 @@ class Sizes(NamedTuple):
     value: int
     top_k: int | None
 
+    @property
+    def most_rows(self) -> int:
+        return max(1, SCRATCH_VALUES // (self.heads * (self.nope + self.rope + self.value)))
+
+    @property
+    def most_queries(self) -> int:
+        return max(1, SCRATCH_VALUES // (self.heads * self.latent))
+
 
 class Visit(NamedTuple):
     """Some queries attend over some of a block's rows."""
@@ -66,27 +74,51 @@ def choose_forms(
     to_expand: list[Run] = []
     for _, own in groupby(runs, lambda run: run.sequence):
         dense = [run for run in own if run.visible <= top_k]
-        if any(run.queries > 1 for run in dense) and _expanding_is_cheaper(dense, sizes):
+        rows = dense[-1].visible if dense else 0
+        queries, pairs = sum(run.queries for run in dense), sum(run.pairs for run in dense)
+        if queries > len(dense) and _expanding_is_cheaper(rows, queries, pairs, sizes):
             to_expand += dense
     taken = set(to_expand)
     to_absorb = [run for run in runs if run not in taken]
-    most_rows = max(1, SCRATCH_VALUES // (sizes.heads * (sizes.nope + sizes.rope + sizes.value)))
-    most_queries = max(1, SCRATCH_VALUES // (sizes.heads * sizes.latent))
     return (
-        _blocks_of(pages, to_expand, most_rows) if to_expand else [],
-        spans_of(pages, to_absorb, most_queries),
+        _blocks_of(pages, to_expand, sizes.most_rows) if to_expand else [],
+        spans_of(pages, to_absorb, sizes.most_queries),
         any(run.visible > top_k for run in to_absorb),
     )
+
+
+def choose_window_forms(
+    pages: BlockTable, runs: list[Run], sizes: Sizes, window: int
+) -> tuple[list[Block], list[Span], bool]:
+    """The same for causal runs with a sliding window.
+
+    A block holds the whole windows of its queries, so it expands again the rows before the first
+    one's own. It is four times the usual size, which keeps those a small part of it.
+    """
+    blocks, to_absorb = [], []
+    most_queries = 4 * sizes.most_rows - window + 1
+    for whole in runs:
+        if most_queries < 2:
+            to_absorb.append(whole)
+            continue
+        for run in whole.split(range(most_queries, whole.queries, most_queries)):
+            rows = np.arange(max(0, run.visible - run.queries - window + 1), run.visible)
+            pairs = min(run.pairs, run.queries * window)
+            if run.queries > 1 and _expanding_is_cheaper(len(rows), run.queries, pairs, sizes):
+                visit = Visit(slice(run.start, run.stop), slice(None), causal=True, is_first=True)
+                blocks.append(Block(torch.from_numpy(pages.slots_of(run.sequence, rows)), [visit]))
+            else:
+                to_absorb.append(run)
+    return blocks, spans_of(pages, to_absorb, sizes.most_queries), False
 
 
 def _rows_seen(runs: list[Run]) -> dict[int, int]:
     return {run.sequence: run.visible for run in runs}  # A sequence's last run sees the most.
 
 
-def _expanding_is_cheaper(runs: list[Run], sizes: Sizes) -> bool:
+def _expanding_is_cheaper(rows: int, queries: int, pairs: int, sizes: Sizes) -> bool:
     """Compare one head's multiply-adds."""
-    projection, pairs = sizes.latent * (sizes.nope + sizes.value), sum(run.pairs for run in runs)
-    rows, queries = sum(_rows_seen(runs).values()), sum(run.queries for run in runs)
+    projection = sizes.latent * (sizes.nope + sizes.value)
     expanded = rows * projection + pairs * (sizes.nope + sizes.rope + sizes.value)
     return expanded < queries * projection + pairs * (2 * sizes.latent + sizes.rope)
 

@@ -1,4 +1,4 @@
-"""A checkpoint's values and their scales: block fp8, and compressed-tensors' int4 and MXFP4."""
+"""A checkpoint's values and their scales: block fp8, MXFP4, and compressed-tensors' int4."""
 
 import math
 from collections.abc import Mapping
@@ -47,8 +47,13 @@ class Scaled(Stored):
         self._grid = grid
 
     def source(self, matrix: int, rows: slice) -> Source:
+        values = self._values.read(matrix, rows)
         if self.format != "fp8_block":
             scales = self._scales.read(matrix, rows)
+            if (
+                self.format == "mxfp4" and scales.itemsize == 1
+            ):  # Files spell both as several types.
+                values, scales = values.view(torch.uint8), scales.view(torch.uint8)
             scales = scales.repeat_interleave(self._grid[1] // scales.shape[1], dim=1)
         else:
             blocks = slice(rows.start // FP8_BLOCK, -(-rows.stop // FP8_BLOCK))
@@ -62,7 +67,7 @@ class Scaled(Stored):
                 )
                 scale = one.flatten()[matrix % one.numel()]
                 scales = scale.float().expand(self._grid)[blocks]
-        return Source.of_scaled(self._values.read(matrix, rows), scales, self.format)
+        return Source.of_scaled(values, scales, self.format)
 
     def floats(self, matrix: int, rows: slice) -> torch.Tensor:
         source = self.source(matrix, rows)

@@ -16,9 +16,9 @@ from latentops._cache import LatentCache
 from latentops._models.plan import Sizes, choose_forms
 from latentops._pages import BlockTable
 from latentops._runs import Run
-from latentops.transformers._cache import Storage
 from latentops.transformers._checks import refuse
 from latentops.transformers._step import Step
+from latentops.transformers._storage import Storage
 
 
 def is_continuous(call: dict[str, Any]) -> bool:
@@ -32,8 +32,9 @@ def is_probe(cache: Any) -> bool:
 
 
 def check_continuous(cache: Any, storage: Storage) -> None:
-    if storage.index_dim or storage.ranks > 1:
-        refuse("model", "a dense one on one rank, for generate_batch", "another", TypeError)
+    if storage.index_dim or storage.layer_rows or storage.ranks > 1:
+        expected = "a dense one on one rank, with no window or linear layer, for generate_batch"
+        refuse("model", expected, "another", TypeError)
     if not (is_probe(cache) or hasattr(_allocator_of(cache), "_latent_token_views")):
         expected = "5.27 or later, whose generate_batch caches latents"
         refuse("transformers", expected, transformers.__version__, TypeError)

@@ -5,34 +5,16 @@ Pickles name this module's classes and their attributes; see docs/compatibility.
 
 import operator
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache
 
-from latentops._cache import Format, LatentCache, cache_read, cache_write
-from latentops._pages import Mask, PagedBatch
-
-
-@dataclass(frozen=True)
-class Storage:
-    """What a model and its cache must agree on."""
-
-    layers: int
-    latent_dim: int
-    rope_dim: int
-    index_dim: int
-    format: Format
-    page_size: int
-    rank: int
-    ranks: int
-
-    def new_pages(self) -> PagedBatch:
-        return PagedBatch(self.page_size, self.rank, self.ranks)
-
-    def cache(self, pages: PagedBatch, layer: int) -> LatentCache:
-        return pages.cache(layer, self.latent_dim, self.rope_dim, self.format)
+from latentops._cache import cache_read, cache_write
+from latentops._pages import Integers, Mask, PagedBatch
+from latentops._tracks import TrackedBatch
+from latentops.transformers._storage import Storage  # Pickles of 0.1.0 look for it here.
 
 
 @dataclass
@@ -71,22 +53,35 @@ class _Layer:
         return -1
 
     def _read(self) -> list[torch.Tensor]:
-        """Copy out the latents and rotary keys, [B, 1, tokens, D] in fp32. Padding reads zeros."""
+        """Copy out the latents and rotary keys, [B, 1, tokens, D] in fp32.
+
+        Padding reads zeros, as do the tokens whose pages a sliding window has freed.
+        """
         if self.pages.ranks > 1:
             raise ValueError("[PagedCache] keys and values: expected one rank, got a spread cache")
-        parts = cache_read(self.storage.cache(self.pages, self.index), self.pages.flat_slots())
+        slots = self.storage.pages_of(self.pages, self.index).flat_slots()
+        parts = cache_read(self.storage.cache(self.pages, self.index), slots)
         return [part.unflatten(0, self.pages.real.shape)[:, None] for part in parts]
+
+
+def _steps_recorded(linear_layer: Any) -> int:
+    """How many tokens one of transformers' layers of linear attention can go back."""
+    if not linear_layer.record_past:
+        return 0
+    return min(map(len, linear_layer.recurrent_states_history.values()))
 
 
 class PagedCache(DynamicCache):
     """The cache of a patched model, which makes one, or turns a DynamicCache into one.
 
-    It grows as needed and reuses freed pages. Beams share the pages of their common prefix.
+    It grows as needed and reuses freed pages. Beams share the pages of their common prefix. A hybrid
+    model's layers of linear attention are transformers' own.
     """
 
     layers: list[Any]
     pages: PagedBatch
     storage: Storage | None
+    _recording: dict[str, Any] | None = None  # what `activate_past_recording` was given
 
     def __init__(self, *, config: object = None) -> None:
         """`config` is taken as DynamicCache takes it, but the first call gives the sizes."""
@@ -94,35 +89,60 @@ class PagedCache(DynamicCache):
         self.storage, self.pages = None, PagedBatch(page_size=1)
 
     @classmethod
-    def convert(cls, cache: DynamicCache, storage: Storage, real: Mask) -> None:
+    def convert(cls, cache: DynamicCache, storage: Storage, config: Any, real: Mask) -> None:
         """Page a stock cache in place, as its owner may hold on to it and expect it to fill."""
-        paged, (batch, length) = cls(), real.shape
-        paged.bind(storage)
-        if length:
-            parts = [(layer.keys, layer.values) for layer in cast(Any, cache.layers)]
-            shapes = [[getattr(part, "shape", None) for part in each] for each in parts]
-            expected = [(batch, 1, length, dim) for dim in (storage.latent_dim, storage.rope_dim)]
-            if storage.index_dim or shapes != [expected] * storage.layers:
-                raise ValueError(
-                    "[patch] cache: expected an empty one, a patched model's, or this dense model's"
-                    f" for {batch} sequences, got {length} tokens from elsewhere"
-                )
-            paged.pages.restart(batch)
-            paged.pages.append(real)
-            slots = paged.pages.flat_slots()
-            for layer, each in enumerate(parts):
-                rows = torch.cat(each, dim=-1).detach().flatten(0, 2)
-                cache_write(storage.cache(paged.pages, layer), rows, None, None, None, slots)
+        paged, stock = cls(), list[Any](cache.layers)
+        paged.bind(storage, config)
+        if real.size:
+            paged._take_rows(stock, storage, real)
+        if any(getattr(layer, "record_past", False) for layer in stock):
+            paged.activate_past_recording()
+        for index, layer in enumerate(stock[: storage.layers]):
+            if type(layer) is type(paged.layers[index]):  # a linear one, with its state
+                paged.layers[index] = layer
         cache.__class__ = cls
         vars(cache).update(vars(paged))
 
-    def bind(self, storage: Storage) -> None:
+    def _take_rows(self, stock: list[Any], storage: Storage, real: Mask) -> None:
+        batch, length = real.shape
+        parts = {
+            index: (getattr(layer, "keys", None), getattr(layer, "values", None))
+            for index, layer in enumerate(stock)
+            if index >= storage.layers or not storage.is_linear(index)
+        }
+        expected = [(batch, 1, length, dim) for dim in (storage.latent_dim, storage.rope_dim)]
+        fits = len(stock) == storage.layers and all(
+            [getattr(part, "shape", None) for part in each] == expected for each in parts.values()
+        )
+        if storage.index_dim or isinstance(self.pages, TrackedBatch) or not fits:
+            raise ValueError(
+                "[patch] cache: expected an empty one, a patched model's, or this dense model's"
+                f" for {batch} sequences, got {length} tokens from elsewhere"
+            )
+        self.pages.restart(batch)
+        self.pages.append(real)
+        slots = self.pages.flat_slots()
+        for index, each in parts.items():
+            rows = torch.cat(each, dim=-1).detach().flatten(0, 2)  # type: ignore[arg-type]
+            cache_write(storage.cache(self.pages, index), rows, None, None, None, slots)
+
+    def bind(self, storage: Storage, config: Any) -> None:
         if storage == self.storage:
             return
         if self.storage is not None and self.pages.columns:
             raise ValueError(f"[patch] cache: expected one made for {storage}, got {self.storage}")
         self.storage, self.pages = storage, storage.new_pages()
-        self.layers = [_Layer(self.pages, storage, index) for index in range(storage.layers)]
+        stock = DynamicCache(config=config).layers if None in storage.layer_rows else []
+        self.layers = [
+            stock[index] if storage.is_linear(index) else _Layer(self.pages, storage, index)
+            for index in range(storage.layers)
+        ]
+        if self._recording is not None:
+            self.activate_past_recording(**self._recording)
+
+    @property
+    def linear_layers(self) -> list[Any]:
+        return [layer for layer in self.layers if not isinstance(layer, _Layer)]
 
     @property
     def nbytes(self) -> int:
@@ -132,25 +152,57 @@ class PagedCache(DynamicCache):
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.pages.columns
 
+    def activate_past_recording(self, **options: Any) -> None:
+        """Keep what a window, a compressor or a linear layer would drop, until the next `crop`."""
+        self._recording = options
+        if isinstance(self.pages, TrackedBatch):
+            self.pages.records_past = True
+        for layer in self.linear_layers:
+            layer.activate_past_recording(**options)
+
     def crop(self, tokens_to_remove: int) -> None:
         """Remove the last -n tokens. A positive n is the number to keep."""
-        count = operator.index(tokens_to_remove)
-        self.pages.truncate(count if count > 0 else max(0, self.pages.columns + count))
+        count, pages = operator.index(tokens_to_remove), self.pages
+        kept = min(count, pages.columns) if count > 0 else max(0, pages.columns + count)
+        removed = pages.columns - kept
+        can_go_back = (not isinstance(pages, TrackedBatch) or pages.can_truncate(kept)) and all(
+            _steps_recorded(layer) >= removed for layer in self.linear_layers
+        )
+        if not can_go_back:
+            raise ValueError(
+                f"[PagedCache] tokens_to_remove: expected a crop within the recorded past, got one"
+                f" of {removed} tokens. Call activate_past_recording before those are added."
+            )
+        for layer in self.linear_layers:
+            if layer.record_past:
+                layer.crop(-removed)
+        pages.truncate(kept)
+        if isinstance(pages, TrackedBatch):
+            pages.release()
 
     def reset(self) -> None:
         """Empty the cache, and free its memory. The layers stay, uninitialised."""
         self.pages.clear()
+        for layer in self.linear_layers:  # Their own `reset` keeps the size of the batch.
+            layer.__init__(number_of_states=layer.number_of_states)
+        if self._recording is not None:
+            self.activate_past_recording(**self._recording)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.pages.columns:
-            self.pages.select(torch.arange(self.pages.batch)[indices].reshape(-1).numpy())
+            self._select(torch.arange(self.pages.batch)[indices].reshape(-1).numpy())
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.pages.columns:
-            self.pages.select(np.arange(self.pages.batch).repeat(repeats))
+            self._select(np.arange(self.pages.batch).repeat(repeats))
+
+    def _select(self, sequences: Integers) -> None:
+        self.pages.select(sequences)
+        for layer in self.linear_layers:
+            layer.reorder_cache(torch.from_numpy(sequences))
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("[PagedCache] expected a patched model, got one that is not patched")

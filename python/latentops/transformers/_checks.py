@@ -1,5 +1,6 @@
 """Refuses the models that the paged attention would compute wrongly."""
 
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -7,15 +8,30 @@ import transformers
 from torch import nn
 
 from latentops._models.floats import FLOAT_FORMATS
-from latentops.transformers._families import FAMILIES, Family
+from latentops.transformers._families import BORROWERS, FAMILIES, Family
 from latentops.transformers._modules import has_hooks, stock_class
 from latentops.transformers._tensor import PackedTensor
 
 TESTED = "5.17 to 5.27"
 
-_SUBMODULES = {
-    *("q_proj", "q_a_proj", "q_a_layernorm", "q_b_proj", "o_proj", "indexer"),
+_PARTS = {
+    *("q_proj", "q_a_proj", "q_a_layernorm", "q_b_proj", "o_proj"),
     *("kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj"),
+}
+_V4_PARTS = {
+    *("q_a_proj", "q_a_norm", "q_b_proj", "q_b_norm", "kv_proj", "kv_norm"),
+    *("o_a_proj", "o_b_proj", "sinks", "compressor"),
+}
+# The submodules whose forward never runs, since our operators do their work, and their classes.
+_UNCALLED = {"kv_a_layernorm": "RMSNorm", "indexer": "Indexer"}
+_V4_UNCALLED = {
+    "kv_norm": "RMSNorm",
+    "q_b_norm": "UnweightedRMSNorm",
+    "compressor": "Compressor",
+    "compressor.kv_norm": "RMSNorm",
+    "compressor.indexer": "Indexer",
+    "compressor.indexer.kv_norm": "RMSNorm",
+    "compressor.indexer.scorer": "IndexerScorer",
 }
 
 
@@ -33,9 +49,11 @@ def refuse_layout(problem: str) -> NoReturn:
 def refuse_architecture(model: nn.Module) -> NoReturn:
     """Say why no part of a model is a decoder that we know."""
     kinds = dict.fromkeys(type(module) for module in model.modules())
-    known = {f"{family.prefix}Model" for family in FAMILIES.values()}
+    known = {family.class_name(family.decoder) for family in FAMILIES.values()}
     imitations = [kind for kind in kinds if known & {base.__name__ for base in kind.__mro__}]
-    if not any(hasattr(module, "kv_b_proj") for module in model.modules()):
+    if not any(
+        hasattr(module, "kv_b_proj") or hasattr(module, "o_a_proj") for module in model.modules()
+    ):
         why = "which has no multi-head latent attention (MLA)"
     elif any(kind.__module__.startswith("transformers_modules.") for kind in kinds):
         why = "whose code came with the checkpoint; load it without trust_remote_code"
@@ -43,26 +61,42 @@ def refuse_architecture(model: nn.Module) -> NoReturn:
         why = f"whose decoder {imitations[0].__name__} is a subclass or a copy of transformers' own"
     else:
         why = "which has MLA, but no whole decoder of those families"
-    expected = f"one of transformers' MLA families ({', '.join(FAMILIES)})"
+    expected = f"one of transformers' MLA families ({', '.join(sorted([*FAMILIES, *BORROWERS]))})"
     refuse("model", expected, f"{type(model).__name__}, {why}", TypeError)
+
+
+def _parts_of(family: Family) -> set[str | None]:
+    """The submodules and parameters that its attention may have."""
+    if family.is_v4:
+        return set(_V4_PARTS)
+    wanted = {
+        "indexer": family.is_sparse,
+        "sinks": family.has_sinks,
+        "k_rope_only_layernorm": family.norms_rotary_key,
+        "softmax_scaling": family.scales_each_head,
+    }
+    return {*_PARTS, family.gate, *(name for name in wanted if wanted[name])}
 
 
 def attentions_of(decoder: Any, family: Family) -> dict[str, Any]:
     """Return the attention modules by name, once they are known to have the usual parts."""
-    found = {}
+    found, linear = {}, set()
+    types = dict(enumerate(getattr(decoder.config, "layer_types", None) or ()))
     for path, module in decoder.named_modules():
         if "self_attn" not in path.split(".")[-2:] or isinstance(module, nn.ModuleList):
             continue
-        if path.rpartition(".")[0] in found:
+        if path.rpartition(".")[0] in found.keys() | linear:
+            continue
+        if types.get(getattr(module, "layer_idx", -1)) == "linear_attention":
+            linear.add(path)
             continue
         stock, expected = getattr(module, "stock", type(module)), family.prefix + family.attention
         if (stock.__module__, stock.__name__) != (type(decoder).__module__, expected):
             refuse(path, f"transformers' {expected}", stock.__name__, TypeError)
         if "forward" in vars(module):
             refuse(path, "its class's forward", "another, as offloading installs")
-        known = _SUBMODULES - (set() if family.indexer_rope else {"indexer"})
-        extra = {name for name, _ in module.named_children()} - known
-        if extra := extra | {name for name, _ in module.named_parameters(recurse=False)}:
+        parts = chain(module.named_children(), module.named_parameters(recurse=False))
+        if extra := {name for name, _ in parts} - _parts_of(family):
             refuse_layout(f"{path} also has {', '.join(sorted(extra))}")
         found[path] = module
     numbers = [getattr(module, "layer_idx", None) for module in found.values()]
@@ -86,20 +120,30 @@ def check_weights(decoder: Any, family: Family, attentions: dict[str, Any]) -> N
         refuse(
             "model", "eval mode, as there is no backward pass; call model.eval()", "training mode"
         )
-    expected = f"{family.prefix}RMSNorm"
     for path, attention in attentions.items():
-        if problem := _why_unreadable(getattr(attention, "kv_b_proj", None)):
+        if not family.is_v4 and (problem := _why_unreadable(getattr(attention, "kv_b_proj", None))):
             needed = "a linear map on the CPU, with no bias and no hooks"
             refuse(f"{path}.kv_b_proj", needed, problem, TypeError)
-        if problem := _why_not_plain(getattr(attention, "kv_a_layernorm", None), expected):
-            needed = f"a plain {expected} on the CPU, in fp32, bf16 or fp16"
-            refuse(f"{path}.kv_a_layernorm", needed, problem, TypeError)
-        if (indexer := attention._modules.get("indexer")) is not None:
-            if type(indexer).__name__ != f"{family.prefix}Indexer" or has_hooks(indexer):
-                needed = f"a plain {family.prefix}Indexer"
-                refuse(f"{path}.indexer", needed, "one that is wrapped or hooked", TypeError)
-            if indexer.index_topk != (top_k := decoder.config.index_topk):
-                refuse(f"{path}.indexer.index_topk", f"the config's {top_k}", indexer.index_topk)
+        for name, suffix in (_V4_UNCALLED if family.is_v4 else _UNCALLED).items():
+            module, expected = attention, family.class_name(suffix)
+            for attribute in name.split("."):
+                module = None if module is None else module._modules.get(attribute)
+            is_needed = name == "kv_a_layernorm" and attention.kv_a_proj_with_mqa is not None
+            if module is None and not is_needed:
+                continue
+            if suffix == "RMSNorm":
+                if problem := _why_not_plain(module, expected):
+                    needed = f"a plain {expected} on the CPU, in fp32, bf16 or fp16"
+                    refuse(f"{path}.{name}", needed, problem, TypeError)
+            elif type(module).__name__ != expected or has_hooks(module):
+                refuse(
+                    f"{path}.{name}",
+                    f"a plain {expected}",
+                    "one that is wrapped or hooked",
+                    TypeError,
+                )
+            elif suffix == "Indexer" and module.index_topk != (top_k := decoder.config.index_topk):
+                refuse(f"{path}.{name}.index_topk", f"the config's {top_k}", module.index_topk)
 
 
 def _why_unreadable(module: Any) -> str | None:

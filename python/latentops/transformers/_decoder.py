@@ -2,6 +2,7 @@
 
 import inspect
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,12 @@ import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache
 
-from latentops._cache import Format, LatentCache
+from latentops._cache import Format
 from latentops._models.floats import FLOAT_FORMATS
-from latentops._models.plan import choose_forms
 from latentops._pages import Mask, PagedBatch
 from latentops._ranks import Ranks
-from latentops._runs import runs_of
-from latentops.transformers._attention import PagedAttention, paged_class
+from latentops._tracks import TrackedBatch
+from latentops.transformers._attention import paged_class
 from latentops.transformers._batching import (
     check_continuous,
     describe_rows,
@@ -23,12 +23,14 @@ from latentops.transformers._batching import (
     is_probe,
     plan_continuous,
 )
-from latentops.transformers._cache import PagedCache, Storage
+from latentops.transformers._cache import PagedCache
 from latentops.transformers._checks import check_options, check_weights, refuse
 from latentops.transformers._families import Family
 from latentops.transformers._modules import uncompiled
 from latentops.transformers._replay import Replay
-from latentops.transformers._step import Step
+from latentops.transformers._stand_in import StandIn
+from latentops.transformers._step import Call
+from latentops.transformers._storage import LayerRows, Storage, rows_of
 from latentops.transformers._tensor import PackedTensor
 
 
@@ -69,7 +71,7 @@ class PagedForward:
 
     def install(self) -> None:
         for attention in self.attentions.values():
-            if not isinstance(attention, PagedAttention):
+            if not isinstance(attention, StandIn):
                 attention.__class__ = paged_class(attention.__class__, self.family)
         self.decoder.forward = self
 
@@ -82,19 +84,23 @@ class PagedForward:
             return out
         storage = self._checked_storage() if replay is None else replay.storage
         pages, real = self._admit(kwargs, storage)
-        past, step = pages.columns, None
+        past, steps = pages.columns, None
         try:
-            step = self._plan(kwargs, storage, pages, real)
-            if replay is not None and replay.allows_tokens(step):
-                return replay(kwargs, step)
-            return self.__wrapped__(**self._for_layers(kwargs, step))
+            steps = self._plan(kwargs, storage, pages, real)
+            if replay is not None and replay.allows_tokens(steps[0]):
+                return replay(kwargs, steps[0])
+            out = self.__wrapped__(**self._for_layers(kwargs, steps))
         except BaseException as error:
             pages.truncate(past)
             # A token outside the vocabulary fails on every rank alike, before any attention.
-            is_shared = isinstance(error, IndexError) and step is not None and step.angles is None
-            if self.ranks is not None and not is_shared:
+            if self.ranks is not None and not (
+                isinstance(error, IndexError) and steps is not None and not steps[0].has_begun
+            ):
                 self.ranks.hang_up()  # The others may have gone on, and be waiting for us.
             raise
+        if isinstance(pages, TrackedBatch) and not pages.records_past:
+            uncompiled(pages.release)()
+        return out
 
     @uncompiled
     def _admit(self, kwargs: dict[str, Any], storage: Storage) -> tuple[PagedBatch, Mask]:
@@ -102,20 +108,25 @@ class PagedForward:
         check_options(self.decoder.config, kwargs)
         tokens, cache = _tokens_of(kwargs), self._cache_of(kwargs)
         mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
-        past = 0 if cache is None else cache.get_seq_length()
+        past = 0 if cache is None else int(cache.get_seq_length())
         if self.ranks is not None:
             what = "the tokens (to sample, seed all ranks alike), their mask and the cache"
             layout = storage.layers, storage.format, storage.page_size
             self.ranks.agree(what, tokens, mask, positions, past, layout)
         real = _real_tokens(mask, len(tokens), past + tokens.shape[1])
         if cache is None:
-            if mask is None and positions is not None and positions.diff().ne(1).any():
+            # With three axes they are a multimodal model's, and an image's do not count up.
+            is_plain = mask is None and positions is not None and positions.ndim < 3
+            if is_plain and positions.diff().ne(1).any():  # type: ignore[union-attr]
                 refuse("position_ids", "one sequence in each row", "several, packed")
             return storage.new_pages(), real
 
         if not isinstance(cache, PagedCache):
-            PagedCache.convert(cache, storage, real[:, :past])
-        cache.bind(storage)
+            PagedCache.convert(cache, storage, self.decoder.config, real[:, :past])
+        cache.bind(storage, self.decoder.config)
+        if any(layer.get_seq_length() != past for layer in cache.linear_layers):
+            got = "one whose linear layers have taken the tokens of a call that failed; reset it"
+            refuse("cache", f"one of {past} tokens in every layer", got)
         if past and len(real) != cache.pages.batch:
             refuse("cache", f"{len(real)} sequences, as the input has", cache.pages.batch)
         if past and mask is not None and (real[:, :past] & ~cache.pages.real).any():
@@ -126,8 +137,8 @@ class PagedForward:
     @uncompiled
     def _plan(
         self, kwargs: dict[str, Any], storage: Storage, pages: PagedBatch, real: Mask
-    ) -> Step:
-        """Make room for the new tokens, and give `kwargs` their positions."""
+    ) -> dict[int, Any]:
+        """Make room for the new tokens, give `kwargs` their positions, and return each layer's step."""
         past, total = pages.columns, real.shape[1]
         if not past:
             pages.restart(len(real))
@@ -136,26 +147,36 @@ class PagedForward:
         pages.append(real[:, past:])
 
         if kwargs.get("position_ids") is None:
-            kwargs["position_ids"] = torch.arange(past, total, device="cpu")[None]
-        # Without a cache to keep, each layer overwrites the last one's rows.
-        is_kept = self.cache_name in kwargs
+            positions = torch.arange(past, total, device="cpu")[None]
+            if self.family.is_v4 and any(rows and rows.group for rows in storage.layer_rows):
+                # Its entries lie at positions that leave padding out, so its tokens do too.
+                positions = torch.from_numpy((real.cumsum(1)[:, past:] - 1).clip(0))
+            kwargs["position_ids"] = positions
 
-        def cache(layer: int) -> LatentCache:
-            return storage.cache(pages, layer if is_kept else 0)
+        call = Call(storage, pages, past, self.cache_name in kwargs, self.ranks)
+        types, by_type, steps = self._layer_types, {}, {}
+        for attention in self.attentions.values():
+            layer = attention.layer_idx
+            kind = types[layer] if storage.layer_rows else None
+            if kind not in by_type:
+                by_type[kind] = attention.plan(call)
+            steps[layer] = by_type[kind]
+        return steps
 
-        def index_keys(layer: int, dtype: torch.dtype) -> torch.Tensor:
-            return pages.buffer(("index", layer if is_kept else 0), storage.index_dim, dtype)
-
-        forms = choose_forms(pages, runs_of(pages, total - past), self._first.sizes)
-        slots = pages.flat_slots(past)
-        return Step(slots, *forms, cache=cache, index_keys=index_keys, ranks=self.ranks)
-
-    def _for_layers(self, kwargs: dict[str, Any], step: Step) -> dict[str, Any]:
+    def _for_layers(self, kwargs: dict[str, Any], steps: dict[int, Any]) -> dict[str, Any]:
         # transformers takes this for a finished mask, and so builds none of tokens x tokens.
         mask: Any = torch.empty(0, 0, 0, 0)
-        if self.family.indexer_rope:
-            mask = dict.fromkeys(self.decoder.config.layer_types, mask)
-        return kwargs | {"attention_mask": mask, "latentops_step": step}
+        types = self._layer_types
+        if self.family.is_sparse or self.family.is_v4 or "linear_attention" in types:
+            # Linear layers skip the padding among the new tokens, unless there is only one.
+            padding, new = kwargs.get("attention_mask"), _tokens_of(kwargs).shape[1]
+            mask = dict.fromkeys(types, mask)
+            mask["linear_attention"] = None if padding is None or new == 1 else padding[:, -new:]
+        return kwargs | {"attention_mask": mask, "latentops_steps": steps}
+
+    @property
+    def _layer_types(self) -> list[str]:
+        return getattr(self.decoder.config, "layer_types", None) or []
 
     @uncompiled
     def _call_continuous(self, kwargs: dict[str, Any]) -> Any:
@@ -170,7 +191,9 @@ class PagedForward:
         replay = None if step.cache(0).format == "fp16" else self._replay_for(plain)
         if replay is not None and replay.allows_tokens(step):
             return replay(plain, step)
-        return self.__wrapped__(**self._for_layers(plain, step), use_cache=False)
+        return self.__wrapped__(
+            **self._for_layers(plain, defaultdict(lambda: step)), use_cache=False
+        )
 
     def _replay_for(self, kwargs: dict[str, Any]) -> Replay | None:
         """Return the model's replay, if it has one that could take such a call."""
@@ -194,15 +217,24 @@ class PagedForward:
     @uncompiled
     def _checked_storage(self) -> Storage:
         check_weights(self.decoder, self.family, self.attentions)
-        first, ranks = self._first, self.ranks
+        first, ranks, family = self._first, self.ranks, self.family
+        rows = rows_of(list(self.attentions.values()), family)
+        layers, widths = (
+            len(rows) + self._layer_types.count("linear_attention"),
+            rows[first.layer_idx][:2],
+        )
+        layer_rows = tuple(map(rows.get, range(layers)))
+        are_alike = all(each == LayerRows(*widths, i) for i, each in enumerate(layer_rows))
+        # DeepSeek V4's norms stay in fp32.
+        dtype = (self.decoder.embed_tokens if family.is_v4 else first.kv_a_layernorm).weight.dtype
         return Storage(
-            len(self.attentions),
-            first.kv_lora_rank,
-            first.qk_rope_head_dim,
-            first.config.index_head_dim if self.family.indexer_rope else 0,
-            self.format or FLOAT_FORMATS[first.kv_a_layernorm.weight.dtype],
+            layers,
+            *widths,
+            first.config.index_head_dim if family.is_sparse or family.is_v4 else 0,
+            self.format or FLOAT_FORMATS[dtype],
             self.page_size,
             *((0, 1) if ranks is None else (ranks.rank, ranks.size)),
+            layer_rows=() if are_alike else layer_rows,
         )
 
     def _cache_of(self, kwargs: dict[str, Any]) -> Any:

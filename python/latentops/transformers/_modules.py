@@ -12,7 +12,7 @@ from torch import nn
 
 import latentops as lo
 from latentops._models.floats import FLOAT_FORMATS, HALF_TYPES, is_ours_faster
-from latentops.transformers._families import FAMILIES
+from latentops.transformers._families import FAMILIES, Family
 from latentops.transformers._tensor import PackedTensor
 
 Function = TypeVar("Function")
@@ -65,10 +65,30 @@ def bare_weight(module: Any) -> Any:
     return native_weight(module.weight)
 
 
+def _family_of_part(module: Any) -> Family | None:
+    path = stock_class(module).__module__
+    return FAMILIES.get(path.removeprefix("transformers.models.").partition(".")[0])
+
+
 def _is_familys(module: Any, suffix: str) -> bool:
-    kind = stock_class(module)
-    name = kind.__module__.removeprefix("transformers.models.").partition(".")[0]
-    return name in FAMILIES and kind.__name__ == FAMILIES[name].prefix + suffix
+    family = _family_of_part(module)
+    return family is not None and stock_class(module).__name__ == family.class_name(suffix)
+
+
+def is_grouped_linear(module: Any) -> bool:
+    """Whether it is DeepSeek V4's, which has a matrix of its own for each group of heads."""
+    return _is_familys(module, "GroupedLinear")
+
+
+def limit_of(module: Any) -> float | None:
+    """Return the clamp on the gate and the up of a family's MLP or experts, if it has one."""
+    family = _family_of_part(module)
+    return getattr(module, family.limit, None) if family and family.limit else None
+
+
+def _clamps_as_we_do(module: Any) -> bool:
+    """bailing_hybrid clamps the gate after its activation, and our operators do so before."""
+    return limit_of(module) is None or not stock_class(module).__name__.startswith("BailingHybrid")
 
 
 def is_bare_norm(module: Any) -> bool:
@@ -80,7 +100,7 @@ def _is_silu(module: Any) -> bool:
 
 
 def is_gated_mlp(module: Any) -> bool:
-    return _is_familys(module, "MLP") and _is_silu(module.act_fn)
+    return _is_familys(module, "MLP") and _is_silu(module.act_fn) and _clamps_as_we_do(module)
 
 
 def are_plain_experts(module: Any) -> bool:
@@ -89,9 +109,16 @@ def are_plain_experts(module: Any) -> bool:
     return (
         [vars(module).get(flag) for flag in flags] == [True, True, False, False]
         and not getattr(module, "has_post_expert_norm", False)
-        and getattr(module._apply_gate, "__name__", None) == "_default_apply_gate"
-        and _is_silu(getattr(module, "act_fn", None))
+        and _gates_by_silu(module)
     )
+
+
+def _gates_by_silu(experts: Any) -> bool:
+    family, activation = _family_of_part(experts), getattr(experts, "act_fn", None)
+    if family is not None and family.limit and _is_familys(experts, "Experts"):
+        return _clamps_as_we_do(experts) and (activation is None or _is_silu(activation))
+    is_default = getattr(experts._apply_gate, "__name__", None) == "_default_apply_gate"
+    return is_default and _is_silu(activation)
 
 
 def mlp_weights(mlp: Any) -> Any:
@@ -106,7 +133,8 @@ def mlp_weights(mlp: Any) -> Any:
         return None
     if gate.whole is not up.whole or not (gate.rows and up.rows and gate.rows < up.rows):
         return None
-    return {"gate_up": gate.whole, "down": bare_weight(mlp.down_proj)}
+    clamp = {} if (limit := limit_of(mlp)) is None else {"limit": limit}
+    return {"gate_up": gate.whole, "down": bare_weight(mlp.down_proj)} | clamp
 
 
 def _can_read(x: Any, *weights: Any) -> bool:
@@ -148,13 +176,25 @@ class FastLinear(Mixin):
         return super().forward(input)
 
 
+class FastGroupedLinear(Mixin):
+    def forward(self, x: torch.Tensor) -> Any:
+        is_packed = isinstance(self.weight, PackedTensor)
+        if not (is_packed or (_can_read(x, self.weight) and is_ours_faster(x[..., 0, :]))):
+            return super().forward(x)
+        return self._product(x)
+
+    @uncompiled
+    def _product(self, x: torch.Tensor) -> torch.Tensor:
+        return lo.head_linear(x, native_weight(self.weight))
+
+
 class FastExperts(Mixin):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> Any:
         weights = self.gate_up_proj, self.down_proj
         is_packed = all(isinstance(each, PackedTensor) for each in weights)
-        if not (_is_silu(self.act_fn) and (is_packed or _can_read(hidden_states, *weights))):
+        if not (_gates_by_silu(self) and (is_packed or _can_read(hidden_states, *weights))):
             return super().forward(hidden_states, top_k_index, top_k_weights)
         return self._moe(hidden_states, top_k_index, top_k_weights)
 
@@ -162,7 +202,8 @@ class FastExperts(Mixin):
     def _moe(self, x: torch.Tensor, ids: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
         gate_up, down = native_weight(self.gate_up_proj), native_weight(self.down_proj)
         # transformers skips the id after the last.
-        return lo.moe(x, gate_up, down, ids.masked_fill(ids == down.shape[0], -1), factors)
+        ids = ids.masked_fill(ids == down.shape[0], -1)
+        return lo.moe(x, gate_up, down, ids, factors, limit=limit_of(self))
 
 
 class FastMlp(Mixin):
@@ -191,6 +232,8 @@ def _blank(stock: type, mixin: type) -> Any:
 def _mixin_for(module: Any) -> type | None:
     if type(module) is nn.Linear:
         return FastLinear
+    if is_grouped_linear(module):
+        return FastGroupedLinear
     if are_plain_experts(module):
         return FastExperts
     if is_gated_mlp(module):

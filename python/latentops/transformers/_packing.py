@@ -12,7 +12,13 @@ from transformers.pytorch_utils import Conv1D
 from latentops._models.floats import FLOAT_FORMATS
 from latentops._models.stored import BLOCK_COLUMNS, InMemory, Weight
 from latentops._packed import PANEL_ROWS
-from latentops.transformers._modules import are_plain_experts, is_gated_mlp, mix_in, stock_class
+from latentops.transformers._modules import (
+    are_plain_experts,
+    is_gated_mlp,
+    is_grouped_linear,
+    mix_in,
+    stock_class,
+)
 from latentops.transformers._tensor import PackedTensor, as_parameter
 
 WEIGHT_FORMATS = "q4_0", "q8_0", "bf16", "fp16", "fp32"
@@ -36,7 +42,8 @@ class Slot(NamedTuple):
 def _is_packed_linear(path: str, module: Any) -> bool:
     names = path.split(".")
     is_spared = any(name in _ROUTERS or name.startswith("lora_") for name in names[-2:])
-    return stock_class(module) is nn.Linear and not is_spared and "weight" in module._parameters
+    is_linear = stock_class(module) is nn.Linear or is_grouped_linear(module)
+    return is_linear and not is_spared and "weight" in module._parameters
 
 
 def groups_of(model: nn.Module) -> Iterator[list[Slot]]:

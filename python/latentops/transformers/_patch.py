@@ -7,7 +7,6 @@ from torch import nn
 
 from latentops._cache import Format, LatentCache
 from latentops._ranks import Ranks
-from latentops.transformers._attention import PagedAttention
 from latentops.transformers._checks import (
     attentions_of,
     check_options,
@@ -16,9 +15,11 @@ from latentops.transformers._checks import (
     refuse_architecture,
 )
 from latentops.transformers._decoder import PagedForward
-from latentops.transformers._families import family_of
+from latentops.transformers._families import Family, family_of
 from latentops.transformers._modules import mix_in, mix_out
 from latentops.transformers._packing import check_packable, pack_in_place
+from latentops.transformers._stand_in import StandIn
+from latentops.transformers._storage import rows_of
 from latentops.transformers._tensor import PackedTensor
 from latentops.transformers._trial import try_on_twin
 
@@ -42,8 +43,8 @@ def patch(
 
     Args:
         model: In eval mode on the CPU. It may wrap the language model, as a multimodal one does.
-        cache_format: "fp32", "fp16", "bf16", "fp8_ds_mla", "fp8_ds_mla_fp16" or "int8_tiled". The
-            model's own type if left out.
+        cache_format: Any that `LatentCache.allocate` takes for the model's rows, such as "bf16",
+            "int8_tiled" or DeepSeek V4's "fp8_ds_v4". The model's own type if left out.
         weights: Also packs the weights in this format, as `quantize` does. That cannot be undone.
         page_size: Tokens in a page.
         group: Spreads a dense model's context over these ranks, which all make the same calls.
@@ -58,12 +59,13 @@ def patch(
     for decoder, family in decoders:
         if not isinstance(vars(decoder).get("forward"), PagedForward | None):
             refuse("model", "its class's forward", "another, as offloading installs")
-        if ranks is not None and family.indexer_rope:
-            refuse("group", "None for a model with sparse attention", "a process group")
+        is_hybrid = "linear_attention" in (getattr(decoder.config, "layer_types", None) or ())
+        if ranks is not None and (family.is_sparse or family.is_v4 or is_hybrid):
+            refuse("group", "None for a model with sparse or linear attention", "a process group")
         attentions = attentions_of(decoder, family)
         check_weights(decoder, family, attentions)
         check_options(decoder.config, {})
-        format = checked_format(decoder.config, cache_format, page_size, "patch")
+        format = checked_format(decoder, family, cache_format, page_size, "patch")
         is_packed = any(isinstance(each, PackedTensor) for each in decoder.parameters())
         try_on_twin(decoder, family, is_packed or weights is not None)
         forwards.append(PagedForward(decoder, family, attentions, format, int(page_size), ranks))
@@ -78,7 +80,7 @@ def patch(
 def unpatch(model: Model) -> Model:
     """Undo `patch`, and return the model. Packed weights stay packed."""
     modules = _modules_of("unpatch", model)
-    paged = [module for module in modules if isinstance(module, PagedAttention)]
+    paged = [module for module in modules if isinstance(module, StandIn)]
     decoders = [module for module in modules if family_of(module) and "forward" in vars(module)]
     if paged and not (decoders and all(isinstance(d.forward, PagedForward) for d in decoders)):
         raise ValueError(
@@ -100,18 +102,22 @@ def _modules_of(caller: str, model: object) -> list[Any]:
     return list(model.modules())
 
 
-def checked_format(config: Any, format: Format | None, page_size: int, caller: str) -> Any:
+def checked_format(
+    decoder: Any, family: Family, format: Format | None, page_size: int, caller: str
+) -> Any:
     """Let a cache of no pages check the options."""
-    widths = config.kv_lora_rank, config.qk_rope_head_dim
+    rows = rows_of(list(attentions_of(decoder, family).values()), family).values()
     try:
-        cache = LatentCache.allocate(
-            0, page_size, *widths, format="fp32" if format is None else format
-        )
+        for widths in {(each.latent_dim, each.rope_dim) for each in rows}:
+            cache = LatentCache.allocate(
+                0, page_size, *widths, format="fp32" if format is None else format
+            )
     except (TypeError, ValueError) as error:
         message = (
             str(error).replace("[LatentCache]", f"[{caller}]").replace("] format", "] cache_format")
         )
-        raise type(error)(message.replace("latent_dim", "kv_lora_rank")) from None
+        message = message.replace("latent_dim", "head_dim" if family.is_v4 else "kv_lora_rank")
+        raise type(error)(message.replace("rope_dim", "qk_rope_head_dim")) from None
     if page_size > _MOST_PAGE_SIZE:
         refuse("page_size", f"at most {_MOST_PAGE_SIZE}", page_size)
     return format and cache.format

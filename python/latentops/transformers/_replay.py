@@ -19,14 +19,15 @@ from latentops._models.plain_layers import norm_of, record_layers
 from latentops._models.recording import MOST_TOKENS, Recorder, Recordings, Value
 from latentops._pages import PagedBatch
 from latentops.graph._containers import Watch
-from latentops.transformers._attention import angles_of
-from latentops.transformers._cache import PagedCache, Storage
+from latentops.transformers._cache import PagedCache
 from latentops.transformers._modules import (
     has_own_hooks,
     is_bare_norm,
 )
 from latentops.transformers._plain_layers import is_replayable, plain_layer, table_of
+from latentops.transformers._stand_in import angles_of
 from latentops.transformers._step import Step
+from latentops.transformers._storage import Storage
 
 _ANGLES_AHEAD = 256
 

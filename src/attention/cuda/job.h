@@ -108,7 +108,7 @@ struct AttentionJob {
 };
 
 // Tensor cores take bf16 queries, and fp16 ones over an fp16 cache, up to DeepSeek's widths.
-// Plain arithmetic takes all else.
+// Two caches must both have the queries' type. Plain arithmetic takes all else.
 bool fits_tensor_cores(const Scoring& scoring);
 void attend_on_tensor_cores(const AttentionJob& job, const Queue& queue);
 void attend_plainly(const AttentionJob& job, const Queue& queue);

@@ -73,7 +73,8 @@ __device__ void decode(const Source& source, int64_t slot, const uint16_t* copie
 // A few neighbouring threads share each key.
 //
 // Rows that are stored as T are copied to the two stages in turn. With kConverts, the stored bytes
-// are copied to the first stage, and decoded from there into the second.
+// are copied to the first stage, and decoded from there into the second. That leaves no
+// register for a second cache.
 template <class T, bool kConverts>
 class Staging {
  public:
@@ -100,7 +101,7 @@ class Staging {
       StagedRow& row = stages_[1][key()];
 #pragma unroll 1
       for (int segment = 0; segment < 2; ++segment)
-        decode<T>(job_.keys_at(first)[segment], copied.slot, copied.values + start_of(segment),
+        decode<T>(keys_at(first)[segment], copied.slot, copied.values + start_of(segment),
                   row.values + start_of(segment), sharers_);
       if (first_piece() == 0) row.slot = copied.slot;
       __syncthreads();
@@ -116,6 +117,10 @@ class Staging {
     return segment * padded(job_.operands.keys[0][0].width);
   }
 
+  __device__ const Source* keys_at(int first) const {
+    return kConverts ? job_.operands.keys[0] : job_.keys_at(first);
+  }
+
   __device__ int64_t slot_in(int first) const {
     return first < task_.end ? job_.keys_of.slot_of(task_.query, first + key()) : Indices::kSkipped;
   }
@@ -124,7 +129,7 @@ class Staging {
     StagedRow& row = stage[key()];
 #pragma unroll
     for (int segment = 0; segment < 2; ++segment) {
-      const Source& source = job_.keys_at(first)[segment];
+      const Source& source = keys_at(first)[segment];
       if (source.width == 0 || (kConverts && !can_copy(source))) continue;
       auto* const to = reinterpret_cast<std::byte*>(row.values + start_of(segment));
       const int stored = slot < 0 ? 0 : source.bytes;

@@ -213,14 +213,17 @@ __global__ void __launch_bounds__(2 * kWarpsOfTeam * kLanes, 1)
   store(job, task, total);
 }
 
-template <class T>
-auto kernel_for(const Operands& operands) {
-  const bool is_copied = std::ranges::all_of(operands.keys, [&](const auto& segments) {
+bool needs_no_conversion(const Operands& operands) {
+  return std::ranges::all_of(operands.keys, [&](const auto& segments) {
     return std::ranges::all_of(segments, [&](const Source& source) {
       return source.width == 0 || (source.type == operands.queries[0].type && can_copy(source));
     });
   });
-  return is_copied ? attend_by_mma<T, false> : attend_by_mma<T, true>;
+}
+
+template <class T>
+auto kernel_for(const Operands& operands) {
+  return needs_no_conversion(operands) ? attend_by_mma<T, false> : attend_by_mma<T, true>;
 }
 
 }  // namespace
@@ -229,12 +232,12 @@ bool fits_tensor_cores(const Scoring& scoring) {
   const int64_t latent = round_up(scoring.keys[0].width, kStep);
   // Decoded keys need bf16's range. Rounded to fp16, they might overflow where no score does.
   const DType type = scoring.queries[0].type;
-  const auto is_fp16 = [](const RowSource& source) {
-    return source.width == 0 || source.type == DType::fp16;
-  };
   const bool holds_keys =
-      type == DType::bf16 || (type == DType::fp16 && std::ranges::all_of(scoring.keys, is_fp16) &&
-                              std::ranges::all_of(scoring.extra_keys, is_fp16));
+      type == DType::bf16 ||
+      (type == DType::fp16 && std::ranges::all_of(scoring.keys, [](const RowSource& source) {
+         return source.width == 0 || source.type == DType::fp16;
+       }));
+  if (scoring.caches() > 1 && !needs_no_conversion(Operands(scoring))) return false;
   return holds_keys && latent <= kBlockColumns && latent + scoring.keys[1].width <= kMostDepth;
 }
 

@@ -35,6 +35,9 @@ class Checkpoint(ABC):
     def experts(self, module: str, projection: str, shape: tuple[int, ...]) -> Weight:
         """Return every expert's "gate", "up" or "down", where `find` has no one tensor for them."""
 
+    def name_as_in(self, model: Any) -> None:  # noqa: B027
+        """Called before any tensor is asked for."""
+
     def finish(self, model: Any) -> None:
         model.generation_config = self.generation_config
         model.name_or_path = model.config.name_or_path = str(self.path)

@@ -15,7 +15,7 @@ from latentops._models.floats import FLOAT_FORMATS
 from latentops._models.kv_b import SplitKvB
 from latentops._models.stored import Weight
 from latentops.transformers._checkpoints.checkpoint import Checkpoint, refuse
-from latentops.transformers._families import FAMILIES
+from latentops.transformers._families import family_named
 from latentops.transformers._packing import Slot, groups_of, install, joined, warn_of_floats
 from latentops.transformers._tensor import as_parameter
 
@@ -34,23 +34,34 @@ class Item(NamedTuple):
         return sum(map(Weight.bytes_in, self.weights, self.formats))
 
 
-def empty_model(config: Any, dtype: torch.dtype) -> Any:
+def _maker_of(config: Any) -> Any:
     auto: Any = transformers.AutoModelForCausalLM
-    family = FAMILIES.get(config.model_type)  # The automatic class lacks some of them.
-    make = (
-        getattr(transformers, f"{family.prefix}ForCausalLM")._from_config
-        if family
-        else auto.from_config
-    )
+    if (family := family_named(config.model_type)) is None:
+        return auto.from_config
+    # The automatic class lacks some families, and some come only with a vision tower.
+    head = "ForConditionalGeneration" if config.sub_configs else "ForCausalLM"
+    name = family.prefix.removesuffix("Text") + head
+    if not hasattr(transformers, name):
+        refuse("model_type", "that of a whole model, with its head", repr(config.model_type))
+    return getattr(transformers, name)._from_config
+
+
+def _compute_buffers(module: Any, owner: Any) -> None:
+    """Those that no checkpoint has, such as the rotation's frequencies."""
+    owner = module if isinstance(module, transformers.PreTrainedModel) else owner
+    names = [n for n in module._non_persistent_buffers_set if module._buffers[n] is not None]
+    for name in names:
+        module._buffers[name] = torch.zeros_like(module._buffers[name], device="cpu")
+    if names:
+        owner._init_weights(module)
+    for child in module.children():
+        _compute_buffers(child, owner)
+
+
+def empty_model(config: Any, dtype: torch.dtype) -> Any:
     with torch.device("meta"):
-        model = make(config, dtype=dtype)
-    for module in model.modules():
-        # These are computed, as the rotation's frequencies are, and no checkpoint has them.
-        names = [n for n in module._non_persistent_buffers_set if module._buffers[n] is not None]
-        for name in names:
-            module._buffers[name] = torch.zeros_like(module._buffers[name], device="cpu")
-        if names:
-            model._init_weights(module)
+        model = _maker_of(config)(config, dtype=dtype)
+    _compute_buffers(model, model)
     for pattern in model._keep_in_fp32_modules_strict or ():
         for slot in _slots_of(model):
             if re.search(pattern, slot.name) and slot.tensor.is_floating_point():
@@ -68,6 +79,7 @@ class Plan:
 
     def __init__(self, model: Any, checkpoint: Checkpoint, weights: str | None) -> None:
         self._checkpoint, self._wanted = checkpoint, weights
+        checkpoint.name_as_in(model)
         slots = _slots_of(model)
         self._aliases: dict[int, list[str]] = {}  # Tied parameters are stored once.
         for slot in slots:

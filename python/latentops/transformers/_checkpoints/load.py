@@ -23,7 +23,7 @@ from latentops.transformers._checkpoints.safetensors_checkpoint import (
     read_config,
 )
 from latentops.transformers._checkpoints.stock import stock_model
-from latentops.transformers._families import FAMILIES
+from latentops.transformers._families import family_named, family_of
 from latentops.transformers._packing import check_format, pack_in_place
 from latentops.transformers._patch import checked_format, patch
 
@@ -82,7 +82,8 @@ def _load_folder(path: Path, weights: str | None, cache_format: Any, dtype: Any)
     checkpoint = SafetensorsCheckpoint(path)
     own = checkpoint.config.dtype
     dtype = dtype or (own if own in FLOAT_FORMATS else torch.float32)
-    if checkpoint.config.model_type not in FAMILIES:
+    has_mla = family_named(checkpoint.config.model_type) is not None
+    if not has_mla:
         if type(checkpoint.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             got = f"{checkpoint.config.model_type}; load it with transformers, and call quantize"
             refuse(path, "a causal language model", got)
@@ -90,7 +91,7 @@ def _load_folder(path: Path, weights: str | None, cache_format: Any, dtype: Any)
     try:
         return _filled(checkpoint, weights, cache_format, dtype)
     except MissingTensorError:
-        if checkpoint.config.model_type in FAMILIES or checkpoint.is_quantised:
+        if has_mla or checkpoint.is_quantised:
             raise
     # Only transformers knows what this architecture's tensors are called in its files.
     return _without_mla(stock_model(path, checkpoint.values, dtype), weights)
@@ -102,17 +103,17 @@ def _refuse_cache_format(cache_format: object) -> None:
 
 
 def _filled(checkpoint: Checkpoint, weights: str | None, cache_format: Any, dtype: Any) -> Any:
-    has_mla = checkpoint.config.model_type in FAMILIES
-    if has_mla:
-        checked_format(checkpoint.config, cache_format, 1, "load")
     model = empty_model(checkpoint.config, dtype)
+    decoders = [(module, family) for module in model.modules() if (family := family_of(module))]
+    for decoder, family in decoders:
+        checked_format(decoder, family, cache_format, 1, "load")
     plan = Plan(model, checkpoint, weights)
     check_memory(checkpoint.path, plan.nbytes)
     plan.warn_of_changes()
     plan.run()
     checkpoint.finish(model)
     pack_in_place(model, weights)  # what is left: GPT-2's transposed layers
-    return patch(model, cache_format) if has_mla else _sdpa.selected(model)
+    return patch(model, cache_format) if decoders else _sdpa.selected(model)
 
 
 def _without_mla(model: Any, weights: str | None) -> Any:
@@ -129,7 +130,7 @@ def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Any:
         has_only_ranks = (path / "tiktoken.model").is_file() and not (
             path / "tokenizer.json"
         ).is_file()
-        if has_only_ranks and config.model_type in FAMILIES:
+        if has_only_ranks and family_named(config.model_type):
             return kimi_tokenizer(path)
         return auto.from_pretrained(path, config=config, trust_remote_code=False)
     from latentops.transformers._checkpoints.gguf_file import read_gguf

@@ -1,10 +1,10 @@
-"""A folder of safetensors: floats, block fp8, and compressed-tensors' int4 and MXFP4."""
+"""A folder of safetensors: floats, block fp8, MXFP4, and compressed-tensors' int4."""
 
 import json
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +13,10 @@ import transformers
 from safetensors import SafetensorError, safe_open
 
 from latentops._models.scaled import KNOWN_SCHEMES, Scaled, is_known_scheme
-from latentops._models.stored import FLOATS_IN_FILES, Stored, Weight
+from latentops._models.stored import FLOATS_IN_FILES, InMemory, Stored, Weight
 from latentops.transformers._checkpoints.checkpoint import Checkpoint, refuse
-from latentops.transformers._families import FAMILIES
+from latentops.transformers._checkpoints.renaming import Renaming
+from latentops.transformers._families import FAMILIES, family_named
 
 _ALIASES = {"kimi_k2": "deepseek_v3"}
 _OTHER_TOWERS = re.compile("vision|visual|audio|projector")
@@ -31,13 +32,15 @@ class _Entry(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name} in {self.path}"
 
+    def whole(self) -> Any:
+        with safe_open(self.path, "pt") as file:
+            return file.get_tensor(self.name)
+
     def read(self, matrix: int = 0, rows: slice = slice(None)) -> Any:
         """The file is closed each time, or its mapped pages would count as our memory."""
         with safe_open(self.path, "pt") as file:
             if len(self.shape) < 2:
                 return torch.atleast_2d(file.get_tensor(self.name))
-            if len(self.shape) > 3:  # a convolution's
-                return file.get_tensor(self.name).flatten(0, -3)[matrix, rows]
             return file.get_slice(self.name)[(matrix, rows)[3 - len(self.shape) :]]
 
 
@@ -49,6 +52,17 @@ class _Floats(Stored):
 
     def floats(self, matrix: int, rows: slice) -> torch.Tensor:
         return torch.as_tensor(self._entry.read(matrix, rows))
+
+
+class _Kernels(Stored):
+    """A convolution's weight, or the like: thousands of small matrices, so read as one."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], read: Callable[[], torch.Tensor]) -> None:
+        self.name, self.shape, self._read = name, (math.prod(shape[:-1]), shape[-1]), read
+        self.format, self.nbytes = "fp32", 4 * math.prod(shape)
+
+    def floats(self, matrix: int, rows: slice) -> torch.Tensor:
+        return self._read().flatten(0, -2)[rows]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -91,7 +105,7 @@ def _entries_of(folder: Path) -> dict[str, _Entry]:
 def read_config(folder: Path) -> tuple[Any, Mapping[str, Any] | None]:
     """Return transformers' configuration, and apart from it the scheme of quantisation.
 
-    Of a multimodal model with MLA, it is that of the language model.
+    Of a multimodal model whose language model is one of the families by itself, it is that one's.
     """
     fields = read_json(folder / "config.json")
     scheme = fields.pop("quantization_config", None)
@@ -122,7 +136,8 @@ class SafetensorsCheckpoint(Checkpoint):
         )
         self._entries = _entries_of(folder)
         self.values = sum(math.prod(each.shape) for each in self._entries.values())
-        if self.config.model_type in FAMILIES:
+        self._converted: dict[str, torch.Tensor] = {}
+        if family_named(self.config.model_type) and not self.config.sub_configs:
             self._entries = {
                 name.replace("language_model.", "", 1): each
                 for name, each in self._entries.items()
@@ -130,9 +145,19 @@ class SafetensorsCheckpoint(Checkpoint):
             }
         self._left = set(self._entries)
 
+    def name_as_in(self, model: Any) -> None:
+        if family_named(self.config.model_type) is None:
+            return
+        renaming = Renaming(model)
+        self._entries = {renaming.renamed(name): each for name, each in self._entries.items()}
+        self._converted = renaming.converted(
+            list(self._entries), lambda name: self._entries.pop(name).whole()
+        )
+        self._left = set(self._entries)
+
     def check_nothing_is_left(self) -> None:
         """Warn, as transformers does. Layers past the last only draft tokens."""
-        layers = getattr(self.config, "num_hidden_layers", 0)
+        layers = getattr(self.config.get_text_config(), "num_hidden_layers", 0)
         numbers = {name: re.search(r"layers\.(\d+)\.", name) for name in sorted(self._left)}
         left = [name for name, n in numbers.items() if n is None or int(n[1]) < layers]
         if left := [name for name in left if not _NEVER_READ.search(name)]:
@@ -148,18 +173,41 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def find(self, name: str) -> Stored | None:
         get = self._take
+        if name in self._converted:
+            return InMemory(name, self._converted[name])
         if (packed := get(f"{name}_packed")) and (scales := get(f"{name}_scale")):
             is_int4 = packed.dtype == "I32"
             return Scaled(packed, scales, *(("int4_g32", 8) if is_int4 else ("mxfp4", 2)))
         if (entry := get(name)) is None:
             return None
-        if entry.dtype == "F8_E4M3":
-            if (scales := get(f"{name}_scale_inv") or get(f"{name}_scale")) is None:
-                refuse(self.path, f"a tensor {name}_scale_inv", "none")
-            return Scaled(entry, scales, "fp8_block", 1)
-        if entry.dtype not in FLOATS_IN_FILES and len(entry.shape) > 1 and self.is_quantised:
+        if entry.dtype in ("F8_E4M3", "I8", "U8"):
+            # The last two spellings are DeepSeek V4's and Mistral's.
+            module = name.removesuffix("weight")
+            names = f"{name}_scale_inv", f"{name}_scale", f"{module}scale", f"{module}qscale_weight"
+            scales = next(filter(None, map(get, names)), None)
+            if entry.dtype == "F8_E4M3":
+                if scales is None:
+                    refuse(self.path, f"a tensor {name}_scale_inv", "none")
+                return Scaled(entry, scales, "fp8_block", 1)
+            if scales is not None and scales.dtype in ("F8_E8M0", "U8"):
+                return Scaled(entry, scales, "mxfp4", 2)
+        is_table = name.endswith("tid2eid")  # of each token's experts, in DeepSeek V4
+        if (
+            entry.dtype not in FLOATS_IN_FILES
+            and not is_table
+            and len(entry.shape) > 1
+            and self.is_quantised
+        ):
             refuse(f"{name} in {entry.path}", "floats or fp8", entry.dtype)
         return _Floats(entry)
+
+    def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
+        whole = super().weight(name, shape)
+        if len(shape) < 3 or ".experts." in name:
+            return whole
+        tensor = self._converted.get(name)
+        read = self._entries[name].whole if tensor is None else lambda: tensor
+        return Weight(_Kernels(name, shape, read).matrices(), shape)
 
     def experts(self, module: str, projection: str, shape: tuple[int, ...]) -> Weight:
         names = (f"{module}.{number}.{projection}_proj.weight" for number in range(shape[0]))
