@@ -62,7 +62,6 @@ def formats_table() -> Table:
         torch.randn(1, 16, LATENT + ROTARY),
         torch.arange(4096),
     )
-    exact = (q.double() @ rows.double().T * SCALE).softmax(-1) @ rows[:, :LATENT].double()
     tiled = ("fp8_ds_mla", "fp8_ds_mla_fp16", "int8_tiled")
     formats: tuple[Any, ...] = ("fp32", "fp16", "bf16", *tiled)
     caches = {name: lo.LatentCache.allocate(64, 64, format=name, like=rows) for name in formats}
@@ -70,14 +69,20 @@ def formats_table() -> Table:
     for name, (dtype, largest) in (plain | {"fp8_e5m2": (torch.float8_e5m2, 57344)}).items():
         stored = torch.zeros(64, 64, LATENT + ROTARY, dtype=dtype)
         caches[name] = lo.LatentCache.from_rows(stored, dequant_scale=rows.abs().max() / largest)
+    for name in ("fp8_ds_v4", "mxfp8", "nvfp4"):
+        caches[name] = lo.LatentCache.allocate(64, 64, LATENT, 0, format=name, like=rows)
     for name, cache in caches.items():
-        lo.cache_write(cache, rows, None, None, None, slots)
+        width = LATENT + cache.rope_dim
+        own, query = rows[:, :width], q[..., :width]
+        scale = SCALE * (rows.shape[1] / width) ** 0.5
+        exact = (query.double() @ own.double().T * scale).softmax(-1) @ own[:, :LATENT].double()
+        lo.cache_write(cache, own, None, None, None, slots)
         # A float cache takes queries of its own type, whose rounding then counts too.
-        query = q.to(cache.tensors[0].dtype) if name in formats[:3] else q
+        query = query.to(cache.tensors[0].dtype) if name in formats[:3] else query
         out = lo.sparse_mla_attention(
-            query[..., :LATENT], query[..., LATENT:], cache, slots[None], scale=SCALE
+            query[..., :LATENT], query[..., LATENT:], cache, slots[None], scale=scale
         )[0]
-        pairs = ((lo.cache_read(cache, slots)[0], rows[:, :LATENT]), (out, exact))
+        pairs = ((lo.cache_read(cache, slots)[0], own[:, :LATENT]), (out, exact))
         errors = (f"{(got.double() - want).norm() / want.norm():.1e}" for got, want in pairs)
         table.add_row(name, str(cache.nbytes // len(slots)), *errors)
     return table

@@ -18,7 +18,7 @@ import model_cases as cases
 import report
 from model_cases import Runner
 from report import Figure, console
-from turns import Timer, Turns, take_turns
+from turns import Run, Timer, Turns, take_turns
 
 DECODE_TARGETS = {4096: 11, 16384: 30}
 PROMPTS = (32, 512, 4096)
@@ -41,16 +41,21 @@ class Result:
         return self.turns.ratio(peer, "latentops")
 
 
-def timed(runner: Runner, ids: torch.Tensor, whole: bool) -> tuple[float, torch.Tensor]:
-    """Run the model, and return the time and result up to its logits or its first attention."""
+def time_to(last: Any, model: Any, run: Run) -> tuple[float, torch.Tensor]:
+    """Return the time from the call of a model's decoder to the end of `last`, and its result."""
     seen: list[Any] = []
-    last = runner.model if whole else runner.model.model.layers[0].self_attn
     with (
-        runner.model.model.register_forward_pre_hook(lambda *_: seen.append(time.perf_counter())),
+        model.model.register_forward_pre_hook(lambda *_: seen.append(time.perf_counter())),
         last.register_forward_hook(lambda _, __, out: seen.extend([time.perf_counter(), out[0]])),
     ):
-        runner(ids)
+        run()
     return seen[1] - seen[0], seen[2].float()
+
+
+def timed(runner: Runner, ids: torch.Tensor, whole: bool) -> tuple[float, torch.Tensor]:
+    """Run the model, and return the time and result up to its logits or its first attention."""
+    last = runner.model if whole else runner.model.model.layers[0].self_attn
+    return time_to(last, runner.model, lambda: runner(ids))
 
 
 def race(name: str, runners: dict[str, Runner], tokens: int, rounds: int) -> Result:

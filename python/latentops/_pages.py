@@ -186,7 +186,7 @@ class PagedBatch(BlockTable):
         return copy
 
     def _planes(self) -> Iterator[torch.Tensor]:
-        """Yield all the buffers' bytes, in views [pages, P, width] that have a row for each slot."""
+        """Yield all the buffers' bytes, as views [pages, P, width] with a row for each slot."""
         for name, rows in self.buffers.items():
             if (values := self._planar.get(name)) is None:
                 yield rows

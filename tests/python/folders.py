@@ -19,10 +19,11 @@ def edit_tensors(folder, change):
     save_file(change({k: v.clone() for k, v in load_file(path).items()}), path, {"format": "pt"})
 
 
-def fp8(weight, block=128):
+def fp8(weight, block=128, powers_of_two=False):
     """Scales that differ a hundredfold show a block of the wrong size."""
     rows, columns = weight.shape
     scales = 10 ** (-4 + 2 * torch.rand(-(-rows // block), -(-columns // block)))
+    scales = scales.log2().ceil().exp2() if powers_of_two else scales
     spread = scales.repeat_interleave(block, 0).repeat_interleave(block, 1)[:rows, :columns]
     codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
     return {

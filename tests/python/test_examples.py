@@ -119,7 +119,12 @@ def test_the_readmes_python_runs():
 
 @pytest.mark.parametrize(
     ("page", "shape"),
-    [("diffusion.md", "(1, 64, "), ("graph.md", "(1, 64, "), ("mla-layer.md", "(1, 2048)")],
+    [
+        ("diffusion.md", "(1, 64, "),
+        ("graph.md", "(1, 64, "),
+        ("mla-layer.md", "(1, 2048)"),
+        ("deepseek-v4.md", "(1, 64, 512)"),
+    ],
 )
 def test_a_pages_first_example_runs(page, shape):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]

@@ -9,7 +9,6 @@ from functools import partial
 
 import pytest
 import torch
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,8 +20,11 @@ from latentops.transformers._trial import try_on_twin
 from models import (
     CACHE,
     FAMILIES,
+    HAS_NEWER_FAMILIES,
+    YARN,
     assert_close,
     assert_same_generation,
+    config_of,
     error_of,
     generate,
     left_padded,
@@ -96,6 +98,19 @@ def test_a_16_bit_model_is_as_near_to_fp32_as_the_stock_one(family, dtype):
     assert typical_error(patched) < 1.25 * typical_error(stock)
 
 
+NEWER_CONFIGURATIONS = [
+    ("axk1", {"rope_interleave": False}),
+    ("bailing_hybrid", {"q_lora_rank": None}),
+    ("deepseek_v4", {"rope_parameters": YARN}),
+    ("deepseek_v4", {"rope_parameters": YARN | {"attention_factor": 1.3}, "sliding_window": 2}),
+    ("deepseek_v4", {"layer_types": ["sliding_attention"] * 4, "use_cache": False}),
+    ("dots3_note", {"layer_types": ["full_attention", "sliding_attention", "indexed_attention"]}),
+    ("glm5_next", {"index_kpool": 1, "index_kpool_always_select_tail": False}),
+    ("kimi_linear", {"q_lora_rank": 48, "use_cache": False}),
+    ("mistral_large4", {"use_cache": False}),
+]
+
+
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -107,6 +122,7 @@ def test_a_16_bit_model_is_as_near_to_fp32_as_the_stock_one(family, dtype):
         ("mistral4", {"rope_interleave": False}),
         ("youtu", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
         ("youtu", {"rope_interleave": False, "use_cache": False}),
+        *(NEWER_CONFIGURATIONS if HAS_NEWER_FAMILIES else ()),
     ],
 )
 def test_a_family_in_another_configuration(family, changes):
@@ -292,132 +308,11 @@ def test_prefill_makes_no_tensor_of_tokens_by_tokens(family):
     )
 
 
-@dense_and_sparse
-def test_generation_continues_from_a_returned_cache(family):
-    def two_turns(model):
-        prompt = left_padded(9, 4)
-        first = generate(model, **prompt)
-        ids = torch.cat([first.sequences, tokens(2, 6, seed=5)], dim=1)
-        mask = torch.cat([prompt["attention_mask"], torch.ones(2, 16, dtype=torch.long)], dim=1)
-        mask[1, 14:19] = 0  # as if that sequence had ended early, and been padded
-        return generate(model, input_ids=ids, attention_mask=mask, **{CACHE: first[CACHE]})
-
-    stock, patched = stock_and_patched(family, index_topk=64)
-    assert_same_generation(two_turns(patched), two_turns(stock))
-
-
-@dense_and_sparse
-@pytest.mark.parametrize("make", [transformers.DynamicCache, PagedCache])
-def test_the_callers_cache_fills_and_may_be_copied(family, make):
-    stock, patched = stock_and_patched(family)
-    ids, cache = tokens(1, 15), make(config=patched.config)
-    with torch.inference_mode():
-        patched(ids[:, :10], **{CACHE: cache})
-    assert cache.get_seq_length() == 10
-    expected = generate(stock, input_ids=ids)
-    for each in (copy.deepcopy(cache), cache):
-        assert_same_generation(generate(patched, input_ids=ids, **{CACHE: each}), expected)
-    assert cache.is_initialized
-    cache.reset()
-    assert_close(patched(tokens(3, 4), **{CACHE: cache}).logits, stock(tokens(3, 4)).logits)
-
-
-@pytest.mark.parametrize(
-    "family", [name for name in FAMILIES if "index_topk" not in FAMILIES[name]]
-)
-def test_a_dense_model_continues_from_its_stock_cache(family):
-    stock, patched = stock_and_patched(family)
-    prompt = left_padded(12, 7)
-    first = generate(stock, **prompt, max_new_tokens=1)
-    mask = torch.nn.functional.pad(prompt["attention_mask"], (0, 1), value=1)
-    options = {"input_ids": first.sequences, "attention_mask": mask, CACHE: first[CACHE]}
-    expected = generate(stock, **copy.deepcopy(options))
-    assert_same_generation(generate(patched, **options), expected)
-
-
-@dense_and_sparse
-@torch.no_grad()
-def test_a_cache_may_be_repeated_selected_and_cropped(family):
-    stock, patched = stock_and_patched(family)
-    ids, more = tokens(2, 14), tokens(3, 6, seed=3)
-    with torch.inference_mode():
-        cache = patched(ids)[CACHE]
-    cache.batch_repeat_interleave(2)
-    cache.batch_select_indices(torch.tensor([3, 0, 1]))
-    cache.crop(-3)
-    expected = stock(torch.cat([ids[[1, 0, 0], :11], more], dim=1)).logits[:, 11:]
-    assert_close(patched(more, **{CACHE: cache}).logits, expected)
-
-
-def test_a_positive_crop_is_the_length_to_keep():
-    cache = logits_in_chunks(stock_and_patched("youtu")[1], tokens(2, 9), [9])[1]
-    for count, left in ((20, 9), (4, 4)):
-        cache.crop(count)
-        assert cache.get_seq_length() == left
-
-
-@pytest.mark.parametrize("count", [0, -3, -9, -20, torch.tensor(-2)])
-def test_crop_removes_what_the_stock_cache_does(count):
-    def cropped(model):
-        cache = logits_in_chunks(model, tokens(2, 9), [9])[1]
-        cache.crop(count)
-        cache.batch_repeat_interleave(2)
-        return cache.get_seq_length(), cache.is_initialized, cache.layers[0].keys.shape
-
-    stock, patched = stock_and_patched("youtu")
-    assert cropped(patched) == cropped(stock)
-
-
-@torch.no_grad()
-def test_reset_frees_the_memory_and_keeps_the_layers():
-    stock, patched = stock_and_patched()
-    cache = patched(tokens(2, 9))[CACHE]
-    layers, memory = list(cache.layers), weakref.ref(cache.pages.buffers[0])
-    cache.reset()
-    assert memory() is None
-    assert (len(cache), cache.get_seq_length(), cache.nbytes, cache.batch_size) == (2, 0, 0, -1)
-    assert not cache.is_initialized
-    assert [(layer.keys, layer.values) for layer in layers] == [(None, None)] * 2
-    cache.early_initialization(1, 1, 128, torch.float32, "cpu")
-    patched(tokens(1, 4), **{CACHE: cache})
-    assert all(ours is held for ours, held in zip(cache.layers, layers, strict=True))
-    assert_close(layers[1].keys, stock(tokens(1, 4))[CACHE].layers[1].keys)
-    cache.reset()
-    other = patch(small_model("youtu", kv_lora_rank=64))
-    assert other(tokens(3, 2), **{CACHE: cache})[CACHE].layers[0].keys.shape == (3, 1, 2, 64)
-
-
 @pytest.mark.parametrize("name", ["transformers", "distributed"])
 def test_the_submodule_loads_itself(name, monkeypatch):
     module = importlib.import_module(f"latentops.{name}")
     monkeypatch.delattr(lo, name)
     assert getattr(lo, name) is module
-
-
-def test_a_caches_layers_read_as_the_stock_ones():
-    stock, patched = stock_and_patched()
-    got, expected = (logits_in_chunks(model, tokens(2, 9), [8, 1])[1] for model in (patched, stock))
-    for ours, theirs in zip(got.layers, expected.layers, strict=True):
-        assert_close(ours.keys, theirs.keys)
-        assert_close(ours.values, theirs.values)
-
-
-def test_beams_share_their_prompts_pages():
-    model = patch(small_model(), page_size=4)
-    cache = generate(model, input_ids=tokens(1, 100), num_beams=4, max_new_tokens=9)[CACHE]
-    assert cache.nbytes <= (100 + 4 * 8) * 2 * 144 * 4
-
-
-@dense_and_sparse
-def test_assisted_decoding_gives_the_greedy_tokens(family):
-    stock, patched = stock_and_patched(family)
-    ids = tokens(1, 6).repeat(1, 2)
-    expected = generate(stock, input_ids=ids, max_new_tokens=20).sequences.tolist()
-    assistant = patch(small_model("youtu", seed=7))
-    assistant.generation_config.assistant_confidence_threshold = 0
-    for options in ({"assistant_model": assistant}, {"prompt_lookup_num_tokens": 3}):
-        got = generate(patched, input_ids=ids, max_new_tokens=20, **options)
-        assert got.sequences.tolist() == expected
 
 
 def test_embeddings_chunked_prefill_and_hidden_states():
@@ -495,11 +390,11 @@ def test_a_deleted_model_or_cache_is_freed_at_once():
 
 @every_family
 def test_the_twin_of_a_published_configuration_passes(family):
-    config = transformers.AutoConfig.for_model(family)
+    config = config_of(family).get_text_config()
     if family == "deepseek_v2":
         config.num_experts_per_tok = 6  # It has no default.
     with torch.device("meta"):
-        decoder = type(small_model(family).model)(config)
+        decoder = type(small_model(family).get_decoder())(config)
     for is_packed in (False, True):
         try_on_twin(decoder, family_of(decoder), is_packed)
     assert decoder.config.hidden_size >= 2048

@@ -3,6 +3,7 @@
 Pickles name this module's classes and their attributes; see docs/compatibility.md.
 """
 
+import copy
 import operator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -74,8 +75,8 @@ def _steps_recorded(linear_layer: Any) -> int:
 class PagedCache(DynamicCache):
     """The cache of a patched model, which makes one, or turns a DynamicCache into one.
 
-    It grows as needed and reuses freed pages. Beams share the pages of their common prefix. A hybrid
-    model's layers of linear attention are transformers' own.
+    It grows as needed and reuses freed pages. Beams share the pages of their common prefix. A
+    hybrid model's layers of linear attention are transformers' own.
     """
 
     layers: list[Any]
@@ -143,6 +144,21 @@ class PagedCache(DynamicCache):
     @property
     def linear_layers(self) -> list[Any]:
         return [layer for layer in self.layers if not isinstance(layer, _Layer)]
+
+    def prepare_linear_layers(self) -> None:
+        """Before a call. They change their states in place, which a failed call cannot undo."""
+        for index, layer in enumerate(self.layers):
+            if isinstance(layer, _Layer):
+                continue
+            if layer.get_seq_length() != self.pages.columns:
+                raise ValueError(
+                    f"[patch] cache: expected {self.pages.columns} tokens in every layer, got one"
+                    " whose linear layers have taken the tokens of a call that failed; reset it"
+                )
+            states = layer.get_seq_length(), *layer.recurrent_states.values()
+            is_frozen = any(each is not None and each.is_inference() for each in states)
+            if is_frozen and not torch.is_inference_mode_enabled():
+                self.layers[index] = copy.deepcopy(layer)
 
     @property
     def nbytes(self) -> int:

@@ -124,9 +124,7 @@ class PagedForward:
         if not isinstance(cache, PagedCache):
             PagedCache.convert(cache, storage, self.decoder.config, real[:, :past])
         cache.bind(storage, self.decoder.config)
-        if any(layer.get_seq_length() != past for layer in cache.linear_layers):
-            got = "one whose linear layers have taken the tokens of a call that failed; reset it"
-            refuse("cache", f"one of {past} tokens in every layer", got)
+        cache.prepare_linear_layers()
         if past and len(real) != cache.pages.batch:
             refuse("cache", f"{len(real)} sequences, as the input has", cache.pages.batch)
         if past and mask is not None and (real[:, :past] & ~cache.pages.real).any():
@@ -138,7 +136,7 @@ class PagedForward:
     def _plan(
         self, kwargs: dict[str, Any], storage: Storage, pages: PagedBatch, real: Mask
     ) -> dict[int, Any]:
-        """Make room for the new tokens, give `kwargs` their positions, and return each layer's step."""
+        """Make room for the new tokens and give `kwargs` their positions. Return layers' steps."""
         past, total = pages.columns, real.shape[1]
         if not past:
             pages.restart(len(real))

@@ -65,7 +65,7 @@ class Groups:
         return {"block_table": torch.from_numpy(table), "seq_lens": torch.from_numpy(lengths)}
 
     def token_slots(self, queries: slice, chosen: Integers, with_open_group: bool) -> torch.Tensor:
-        """Return the slots of the tokens in each query's `chosen` groups. A negative one is none."""
+        """Return the slots of the tokens in each query's `chosen` groups, of which -1 is none."""
         size, counts = self.entries.size, self._counts[queries, None]
         if with_open_group:
             chosen = np.concatenate([chosen, counts // size], axis=1)

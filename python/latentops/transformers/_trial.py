@@ -87,7 +87,7 @@ def _twin_of(decoder: Any, family: Family, is_packed: bool, random: torch.Genera
     for name, tensor in chain(twin.named_parameters(), twin.named_buffers()):
         # Unless we compute the experts too, a near tie among them must not decide the trial.
         if (".mlp" in name and not is_packed) or not tensor.is_floating_point():
-            tensor.zero_()
+            tensor.fill_(tensor.ndim == 0)  # A lone number is a scale.
         elif "embed_tokens" in name:
             tensor.normal_(generator=random)
         elif tensor.ndim < 2:

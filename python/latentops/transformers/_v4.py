@@ -1,7 +1,7 @@
 """DeepSeek V4's attention, which has no kv_b_proj: one row of a token is both key and value.
 
-A query sees the rows of a sliding window. In most layers it also sees *entries*, each of which pools
-a group of tokens: all that are complete, or those that an indexer selects.
+A query sees the rows of a sliding window. In most layers it also sees *entries*, each of which
+pools a group of tokens: all that are complete, or those that an indexer selects.
 """
 
 import functools
@@ -70,9 +70,11 @@ class V4Attention(StandIn):
         _write(cache, self.kv_proj(hidden).flatten(0, 1), self.kv_norm, step.angles, step.slots)
         entries = index_keys = None
         if (compressor := self.compressor) is not None:
-            entries = self._compressed(compressor, x, step.call.storage.format, step)
+            entries = self._compressed("compressor", compressor, x, step.call.storage.format, step)
             if compressor.indexer is not None:
-                index_keys = self._compressed(compressor.indexer, x, FLOAT_FORMATS[x.dtype], step)
+                index_keys = self._compressed(
+                    "indexer", compressor.indexer, x, FLOAT_FORMATS[x.dtype], step
+                )
 
         q_low_rank = self.q_a_norm(self.q_a_proj(hidden)).flatten(0, 1)
         most_queries = max(1, SCRATCH_VALUES // (self.num_heads * self.head_dim))
@@ -102,10 +104,10 @@ class V4Attention(StandIn):
         return self.o_b_proj(torch.cat(results).view(*hidden.shape[:2], -1))
 
     def _compressed(
-        self, compressor: Any, x: torch.Tensor, format: Any, step: V4Step
+        self, role: str, compressor: Any, x: torch.Tensor, format: Any, step: V4Step
     ) -> lo.LatentCache:
         """Take in this call's tokens, and return the cache of entries. An indexer has its own."""
-        groups, name = step.groups, (type(compressor).__name__, self.layer_idx)
+        groups, name = step.groups, (role, self.layer_idx)
         assert groups is not None
         values, gates = _projected(compressor.kv_proj, x), _projected(compressor.gate_proj, x)
         pooled = groups.pooled(name, values, gates, compressor.position_bias)
