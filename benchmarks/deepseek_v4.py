@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from patched_models import TYPES, time_to
 from report import Figure
 from turns import Timer, Turns, take_turns
 
+TABLE = "deepseek-v4"
 CONTEXT = 32768
 TARGET = 5
 FORMATS = "bf16", "fp8_ds_v4", "mxfp8", "nvfp4"
@@ -80,7 +82,7 @@ def paged_cache(model: Any, rows: dict[str, torch.Tensor]) -> PagedCache:
     return result
 
 
-def race(kind: str, dtype: torch.dtype, rounds: int) -> Turns:
+def race(kind: str, dtype: torch.dtype, rounds: int, counts: list[int]) -> Iterator[Turns]:
     """Both take the same tokens, one after another, so some steps complete a group."""
     stock = one_layer(kind, dtype)
     patched, rows = patch(sharing_weights(stock)), random_context(stock)
@@ -88,7 +90,10 @@ def race(kind: str, dtype: torch.dtype, rounds: int) -> Turns:
         "stock": (stock, stock_cache(stock, rows)),
         "latentops": (patched, paged_cache(patched, rows)),
     }
-    ids, outputs = torch.randint(256, (CONTEXT + rounds + 1, 1, 1)), dict[str, torch.Tensor]()
+    ids, outputs = (
+        torch.randint(256, (CONTEXT + (rounds + 1) * len(counts), 1, 1)),
+        dict[str, torch.Tensor](),
+    )
     # Rounding to bf16 swaps a few of the 512 entries that the indexer selects.
     allowed = 1e-3 if dtype == torch.float32 else 0.15 if KINDS[kind] == "4:1" else 0.02
 
@@ -106,27 +111,32 @@ def race(kind: str, dtype: torch.dtype, rounds: int) -> Turns:
         return one_checked_step
 
     timers = {name: timer(name) for name in ways}
-    take_turns(timers, 1, turn_seconds=0)
-    return take_turns(timers, rounds, turn_seconds=0)
+    for threads in counts:
+        torch.set_num_threads(threads)
+        take_turns(timers, 1, turn_seconds=0)
+        yield take_turns(timers, rounds, turn_seconds=0)
 
 
-def speed_figures(rounds: int) -> Iterator[Figure]:
+def speed_figures(rounds: int, counts: list[int]) -> Iterator[Figure]:
+    of_model = []
     for name, dtype in TYPES.items():
-        total = dict.fromkeys(("stock", "latentops"), 0.0)
+        races = {kind: list(race(kind, dtype, rounds, counts)) for kind in KINDS}
         for kind, label in KINDS.items():
-            turns = race(kind, dtype, rounds)
-            for way in total:
-                total[way] += LAYERS[kind] * turns.median(way)
-            yield Figure(
-                "deepseek-v4", f"A {label} layer, {name}: ms", turns.median("latentops") * 1e3
-            )
-            yield Figure(
-                "deepseek-v4",
-                f"A {label} layer, {name}: times stock's speed",
-                turns.ratio("stock", "latentops"),
-            )
-        row = f"The model's {LAYERS.total()} layers, {name}: times stock's speed"
-        yield Figure("deepseek-v4", row, total["stock"] / total["latentops"], TARGET)
+            row, turns = f"A {label} layer, {name}", races[kind]
+            yield Figure(TABLE, f"{row}: ms", turns[-1].median("latentops") * 1e3)
+            mean = geometric_mean(each.ratio("stock", "latentops") for each in turns)
+            yield Figure(TABLE, f"{row}: times stock's speed", mean)
+        seconds = {
+            way: [
+                sum(LAYERS[k] * races[k][i].median(way) for k in KINDS) for i in range(len(counts))
+            ]
+            for way in ("stock", "latentops")
+        }
+        of_model.append(geometric_mean(seconds["stock"]) / geometric_mean(seconds["latentops"]))
+        yield Figure(TABLE, f"All the layers, {name}: times stock's speed", of_model[-1])
+    yield Figure(
+        TABLE, "All the layers, both types: times stock's speed", geometric_mean(of_model), TARGET
+    )
 
 
 def size_figures() -> Iterator[Figure]:
@@ -152,7 +162,7 @@ def size_figures() -> Iterator[Figure]:
             )
     for name, size in sizes.items():
         label = "stock, in bf16" if name == "stock" else f"`{name}`"
-        yield Figure("deepseek-v4", f"The cache's bytes a token: {label}", size / (CONTEXT + 1))
+        yield Figure(TABLE, f"The cache's bytes a token: {label}", size / (CONTEXT + 1))
 
 
 @torch.no_grad()
@@ -160,8 +170,9 @@ def main() -> None:
     parser = report.parser_for(__doc__, rounds=16)
     options = parser.parse_args()
     machine.keep_freed_memory()
-    torch.set_num_threads(max(options.threads))
-    report.finish([*speed_figures(options.rounds), *size_figures()], parser, options)
+    report.finish(
+        [*speed_figures(options.rounds, sorted(options.threads)), *size_figures()], parser, options
+    )
 
 
 if __name__ == "__main__":

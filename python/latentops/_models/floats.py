@@ -14,6 +14,8 @@ FLOAT_TYPES: dict[str, torch.dtype] = {name: dtype for dtype, name in FLOAT_FORM
 HALF_TYPES = torch.bfloat16, torch.float16
 # With more, and a CPU that has arithmetic for the type, torch's products are as fast as ours.
 _MOST_TOKENS_BESIDE_ONEDNN = 64
+# With so few, memory bounds a product. Ours then reads fp32 weights up to twice as fast as torch's.
+_MOST_TOKENS_IN_FP32 = 8
 
 
 @functools.cache
@@ -25,5 +27,7 @@ def _has_onednn(dtype: torch.dtype) -> bool:
 
 def is_ours_faster(x: torch.Tensor) -> bool:
     """For a product with a weight of x's type that is not packed."""
+    if x.dtype == torch.float32:
+        return x.numel() <= _MOST_TOKENS_IN_FP32 * x.shape[-1]
     is_few = x.numel() <= _MOST_TOKENS_BESIDE_ONEDNN * x.shape[-1]
     return x.dtype in HALF_TYPES and (is_few or not _has_onednn(x.dtype))

@@ -242,8 +242,14 @@ def _mixin_for(module: Any) -> type | None:
 
 
 def mix_in(model: nn.Module) -> None:
-    """An fp32 model whose weights are not packed is left to torch, which is about as fast."""
-    if not any(isinstance(p, PackedTensor) or p.dtype in HALF_TYPES for p in model.parameters()):
+    """An fp32 model is left to torch, unless it is packed or is DeepSeek V4.
+
+    The time of V4's attention is nearly all in projections, which it calls as modules.
+    """
+    has_halves = any(
+        isinstance(p, PackedTensor) or p.dtype in HALF_TYPES for p in model.parameters()
+    )
+    if not (has_halves or any(map(is_grouped_linear, model.modules()))):
         return
     for module in model.modules():
         if not isinstance(module, Mixin) and (mixin := _mixin_for(module)):
