@@ -69,8 +69,9 @@ def formats_table() -> Table:
     for name, (dtype, largest) in (plain | {"fp8_e5m2": (torch.float8_e5m2, 57344)}).items():
         stored = torch.zeros(64, 64, LATENT + ROTARY, dtype=dtype)
         caches[name] = lo.LatentCache.from_rows(stored, dequant_scale=rows.abs().max() / largest)
-    for name in ("fp8_ds_v4", "mxfp8", "nvfp4"):
-        caches[name] = lo.LatentCache.allocate(64, 64, LATENT, 0, format=name, like=rows)
+    of_v4: tuple[Any, ...] = "fp8_ds_v4", "mxfp8", "nvfp4"
+    for format in of_v4:
+        caches[format] = lo.LatentCache.allocate(64, 64, LATENT, 0, format=format, like=rows)
     for name, cache in caches.items():
         width = LATENT + cache.rope_dim
         own, query = rows[:, :width], q[..., :width]

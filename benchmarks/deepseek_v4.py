@@ -27,7 +27,7 @@ LAYERS = Counter(transformers.DeepseekV4Config().layer_types)
 
 def one_layer(kind: str, dtype: torch.dtype) -> Any:
     """The class's defaults are DeepSeek-V4-Flash's sizes. Only the experts are made small."""
-    small = {"vocab_size": 256, "moe_intermediate_size": 16, "n_routed_experts": 8}
+    small: dict[str, Any] = {"vocab_size": 256, "moe_intermediate_size": 16, "n_routed_experts": 8}
     config = transformers.DeepseekV4Config(num_hidden_layers=1, layer_types=[kind], **small)
     torch.manual_seed(0)
     auto: Any = transformers.AutoModelForCausalLM

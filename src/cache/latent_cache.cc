@@ -78,10 +78,6 @@ void check_scaled_rows(const CacheNames& names, const LatentCache& cache) {
   }
   if (format.is_planar)
     check_dense_pages({names.latent, cache.latent}, text("format ", format.name));
-  if (format.has_byte_scales() && cache.latent.device.type == DeviceType::cuda) {
-    refuse(ErrorKind::value, names.format, "one that has CUDA kernels",
-           text(format.name, ", which has them only for the CPU"));
-  }
 }
 
 void check_whole_rows(const CacheNames& names, const LatentCache& cache) {

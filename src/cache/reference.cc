@@ -71,7 +71,7 @@ Encoding encoding_of(const RowSource& part, int64_t slot, int64_t d) {
     const StoredRow scales = row_at(groups.layout, slot, 0);
     const int64_t group = d / groups.width;
     const uint32_t bits =
-        size_of(groups.type) == 1 ? scales.get<uint8_t>(group) : scales.get<uint32_t>(group);
+        groups.are_bytes() ? scales.get<uint8_t>(group) : scales.get<uint32_t>(group);
     return {.divisor = decode_scale(groups.type, bits)};
   }
   Encoding encoding;
@@ -96,8 +96,7 @@ void write_group_scales(const RowSource& part, int64_t slot, const Row& values) 
                                      : encode_scale(groups.type, part.type,
                                                     static_cast<float>(largest), groups.least);
     const StoredRow scales = row_at(groups.layout, slot, 0);
-    size_of(groups.type) == 1 ? scales.set(group, static_cast<uint8_t>(bits))
-                              : scales.set(group, bits);
+    groups.are_bytes() ? scales.set(group, static_cast<uint8_t>(bits)) : scales.set(group, bits);
   }
 }
 

@@ -38,7 +38,6 @@ struct RowFormat {
   int64_t bf16_tail = 0;   // The last latents are bf16. Their group's scale is padding.
 
   constexpr bool has_scales() const { return group_width > 0; }
-  constexpr bool has_byte_scales() const { return scale != ScaleType::fp32; }
   constexpr int64_t scales_offset(int64_t latents) const {
     return bytes_of_values(latent, latents - bf16_tail) + bytes_of_values(DType::bf16, bf16_tail);
   }

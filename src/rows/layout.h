@@ -77,6 +77,7 @@ struct GroupScales {
   ScaleType type = ScaleType::fp32;
 
   LATENTOPS_ANYWHERE explicit operator bool() const { return width > 0; }
+  bool are_bytes() const { return type != ScaleType::fp32; }
 };
 
 // Rows of one width and encoding: a cache's latents or rotary keys, or a call's queries, results or

@@ -9,7 +9,7 @@ namespace latentops::test {
 namespace {
 
 class V4Rows : public OnBackend {};
-LATENTOPS_ON_EACH_ISA(V4Rows);
+LATENTOPS_ON_EACH_BACKEND(V4Rows);
 
 using Bytes = std::vector<uint8_t>;
 
@@ -166,7 +166,8 @@ TEST_P(V4Rows, AWriteHasTheDefinedBytes) {
       const Array kv = rows_of_many_sizes(6, cache.latent_dim, random);
       std::vector<int64_t> slots(6);
       for (int64_t& slot : slots) slot = random.between(-1, cache.slots() - 1);
-      cache_write({.cache = cache, .kv = kv, .slots = indices(slots)}, context());
+      slots = with_sure_winners(slots);
+      run(cache_write, {.cache = cache, .kv = kv, .slots = indices(slots)}, context());
       std::vector<int64_t> written;
       for (int64_t token = 0; token < 6; ++token) {
         if (slots[token] < 0 || std::count(slots.begin() + token, slots.end(), slots[token]) > 1)
@@ -187,7 +188,8 @@ TEST_P(V4Rows, AWriteNormalisesAndRotatesBeforeItRounds) {
     const Array gamma = random_array(DType::fp32, {512}, random);
     const Array cos = random_array(DType::fp32, {2, 64}, random);
     const Array sin = random_array(DType::fp32, {2, 64}, random);
-    cache_write({cache, kv, gamma, cos, sin, indices({2, 0}), 1e-6, RopeStyle::pairs}, context());
+    run(cache_write, {cache, kv, gamma, cos, sin, indices({2, 0}), 1e-6, RopeStyle::pairs},
+        context());
     ExactRow exact_row = exact_norm(kv.row(1), gamma.row(0), 1e-6);
     std::ranges::copy(exact_rope({exact_row.end() - 64, exact_row.end()}, cos.row(1), sin.row(1),
                                  RopeStyle::pairs, 64),
@@ -205,7 +207,8 @@ TEST_P(V4Rows, AnyBytesAreRead) {
       cache.memory().fill([&](int64_t) { return static_cast<double>(random.between(0, 255)); });
       const std::vector<int64_t> slots = {cache.slots() - 1, -1, 0, 2};
       const Array out(DType::fp32, {4, cache.latent_dim});
-      cache_read({cache, indices(slots), DType::fp32, out, Array(DType::fp32, {4, 0})}, context());
+      run(cache_read, {cache, indices(slots), DType::fp32, out, Array(DType::fp32, {4, 0})},
+          context());
       for (int64_t token = 0; token < 4; ++token) {
         const Values expected =
             slots[token] < 0 ? Values(cache.latent_dim) : cache.row(slots[token]);
@@ -225,7 +228,7 @@ TEST_P(V4Rows, ANanSpoilsItsGroupAlone) {
     Random random(0);
     const V4Cache cache(kind, 256, random);
     const Array kv = Array(DType::fp32, {1, 256}).fill([](int64_t d) { return d == 70 ? NAN : 1; });
-    cache_write({.cache = cache, .kv = kv, .slots = indices({0})}, context());
+    run(cache_write, {.cache = cache, .kv = kv, .slots = indices({0})}, context());
     const Values row = cache.row(0);
     for (int64_t d = 0; d < 256; ++d)
       EXPECT_EQ(std::isnan(row[d]), d / kind.group == 70 / kind.group);
@@ -241,7 +244,7 @@ TEST_P(V4Rows, ACopyConvertsOrKeepsTheBytes) {
       Bytes stored = encoded(from, rows_of_many_sizes(1, 512, random).row(0));
       ++stored[from.value_bytes(512)];  // a scale that no write would have chosen
       source.set(1, stored);
-      cache_copy({source, indices({1, -1}), target, indices({2, 0})}, context());
+      run(cache_copy, {source, indices({1, -1}), target, indices({2, 0})}, context());
       EXPECT_EQ(target.bytes(2), from.group == to.group ? stored : encoded(to, source.row(1)));
       EXPECT_EQ(target.bytes(0), encoded(to, Values(512)));
     }
@@ -296,9 +299,7 @@ TEST(V4Refusals, NameTheArgument) {
   const auto refused = [](const LatentCache& cache) {
     return refusal(ErrorKind::value, [&] {
       const Tensor slots(nullptr, DType::int32, {0});
-      CacheReadArgs args{cache, slots};
-      args.slots.device = cache.latent.device;
-      output_specs(args);
+      output_specs(CacheReadArgs{cache, slots});
     });
   };
   const Array rows(DType::uint8, {2, 4, 584});
@@ -309,11 +310,6 @@ TEST(V4Refusals, NameTheArgument) {
   EXPECT_EQ(refused({.latent = rows.slice(2, 0, 528), .format = CacheFormat::mxfp8_planar}),
             "[cache_read] cache_latent: expected dense pages for format mxfp8_planar, got shape "
             "[2, 4, 528] with strides [2336, 584, 1]");
-  LatentCache on_gpu{.latent = rows, .format = CacheFormat::fp8_ds_v4};
-  on_gpu.latent.device = {DeviceType::cuda, 0};
-  EXPECT_EQ(refused(on_gpu),
-            "[cache_read] cache_format: expected one that has CUDA kernels, got fp8_ds_v4, which "
-            "has them only for the CPU");
 }
 
 }  // namespace

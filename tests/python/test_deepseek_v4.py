@@ -68,7 +68,7 @@ def page_of(rows, format):
 
 @pytest.mark.parametrize("format", ROW_BYTES)
 @pytest.mark.parametrize("like", [None, torch.empty(0)], ids=["numpy", "torch"])
-def test_a_page_has_flashmlas_bytes(isa, format, like):
+def test_a_page_has_flashmlas_bytes(backend, format, like):
     rows = (
         np.random.default_rng(0).normal(size=(7, 512)).astype(ml_dtypes.bfloat16).astype(np.float32)
     )

@@ -80,7 +80,8 @@ def _parts_of(family: Family) -> set[str | None]:
 
 def attentions_of(decoder: Any, family: Family) -> dict[str, Any]:
     """Return the attention modules by name, once they are known to have the usual parts."""
-    found, linear = {}, set()
+    found: dict[str, Any] = {}
+    linear: set[str] = set()
     types = dict(enumerate(getattr(decoder.config, "layer_types", None) or ()))
     for path, module in decoder.named_modules():
         if "self_attn" not in path.split(".")[-2:] or isinstance(module, nn.ModuleList):

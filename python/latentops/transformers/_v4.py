@@ -130,7 +130,8 @@ class V4Attention(StandIn):
         if indexer is None or groups.most_seen(tokens) <= indexer.index_topk:
             return groups.seen_slots(tokens)
         assert step.angles is not None
-        q = indexer.q_b_proj(q_low_rank[tokens]).unflatten(1, (indexer.num_heads, -1)).clone()
+        q: torch.Tensor = indexer.q_b_proj(q_low_rank[tokens]).unflatten(1, (indexer.num_heads, -1))
+        q = q.clone()  # A hook may hold the original.
         _rotate_end(q, step.angles, tokens)
         # The model's two positive scales are left out: they change no ranking.
         weights = _projected(indexer.scorer.weights_proj, x[tokens])

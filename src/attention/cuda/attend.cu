@@ -95,7 +95,11 @@ void attend(const Attention& attention, Queue& queue) {
                          .split_softmaxes = plan.split_softmaxes,
                          .split_values = plan.split_values,
                          .pitch = plan.pitch};
-  (plan.on_tensor_cores ? attend_on_tensor_cores : attend_plainly)(job, queue);
+  if (plan.on_tensor_cores) {
+    attend_on_tensor_cores(job, queue);
+  } else {
+    attend_plainly(job, has_byte_scales(scoring), queue);
+  }
   if (plan.splits == 1) return;
   const int64_t octets = tokens * scoring.heads * plan.pitch / kOctet;
   launch(queue, fold_splits, {ceil_div(octets, kFoldThreads), kFoldThreads}, job);

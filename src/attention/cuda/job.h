@@ -107,10 +107,15 @@ struct AttentionJob {
   }
 };
 
+inline bool has_byte_scales(const Scoring& scoring) {
+  return scoring.keys[0].groups.are_bytes() || scoring.extra_keys[0].groups.are_bytes();
+}
+
 // Tensor cores take bf16 queries, and fp16 ones over an fp16 cache, up to DeepSeek's widths.
-// Two caches must both have the queries' type. Plain arithmetic takes all else.
+// Two caches must both have the queries' type, and DeepSeek V4's formats are left out. Plain
+// arithmetic takes all else.
 bool fits_tensor_cores(const Scoring& scoring);
 void attend_on_tensor_cores(const AttentionJob& job, const Queue& queue);
-void attend_plainly(const AttentionJob& job, const Queue& queue);
+void attend_plainly(const AttentionJob& job, bool has_byte_scales, const Queue& queue);
 
 }  // namespace latentops::cuda

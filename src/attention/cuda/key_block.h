@@ -1,8 +1,10 @@
 // A block of scores: 16 heads of one query, against 32 keys.
 #pragma once
 
+#include <type_traits>
+
 #include "attention/attention.h"
-#include "rows/cuda/source.h"
+#include "rows/cuda/any_source.h"
 
 namespace latentops::cuda {
 
@@ -45,8 +47,10 @@ struct PlainBlock {
   // Of the lane's key, and the warp's heads. A negative slot reads zeros.
   float products[kHeadsOfWarp] = {};
 
+  template <bool kAnyFormat = false>
   __device__ PlainBlock(const Operands& operands, int64_t token, int first_head, int cache,
-                        int64_t slot, Shared& shared) {
+                        int64_t slot, Shared& shared,
+                        std::bool_constant<kAnyFormat> /*formats*/ = {}) {
 #pragma unroll 1
     for (int segment = 0; segment < 2; ++segment) {
       const Source& keys = operands.keys[cache][segment];
@@ -58,7 +62,7 @@ struct PlainBlock {
 #pragma unroll 1
         for (int column = kOctet * warp(); column < depth; column += kOctet * kWarps)
           store_floats(&shared.keys[lane()][column],
-                       slot < 0 ? Octet{} : keys.read(place, first + column));
+                       slot < 0 ? Octet{} : read<kAnyFormat>(keys, place, first + column));
         constexpr int kSharers = kThreads / kTeamHeads;
         const int head = thread() / kSharers;
 #pragma unroll 1

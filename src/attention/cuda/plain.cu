@@ -47,6 +47,7 @@ __device__ void softmax_update(const PlainBlock& block, float scale, int64_t slo
   shared.slots[warp()][lane()] = slot;
 }
 
+template <bool kAnyFormat>
 __device__ void gemm_pv(const Source& latent, const Task& task, const Shared& shared, Sums& split) {
 #pragma unroll 1
   for (int key = 0; key < kBlockKeys; ++key) {
@@ -56,7 +57,7 @@ __device__ void gemm_pv(const Source& latent, const Task& task, const Shared& sh
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
       if (column_of(task, o) >= latent.width) continue;
-      const Octet values = latent.read(place, column_of(task, o));
+      const Octet values = read<kAnyFormat>(latent, place, column_of(task, o));
 #pragma unroll
       for (int h = 0; h < kHeads; ++h) {
         const float weight = shared.weights[warp()][key][h];
@@ -81,6 +82,7 @@ __device__ void fold(Sums& split, Sums& total) {
   split = {};
 }
 
+template <bool kAnyFormat>
 __global__ void __launch_bounds__(PlainBlock::kThreads, 2)
     attend_in_fp32(const __grid_constant__ AttentionJob job) {
   auto& shared = *reinterpret_cast<Shared*>(shared_memory());
@@ -91,10 +93,10 @@ __global__ void __launch_bounds__(PlainBlock::kThreads, 2)
   for (int first = task.begin; first < task.end; first += kBlockKeys) {
     const int64_t slot = job.keys_of.slot_of(task.query, first + lane());
     const PlainBlock block(job.operands, task.token, task.first_head, job.keys_of.cache_of(first),
-                           slot, shared.block);
+                           slot, shared.block, std::bool_constant<kAnyFormat>{});
     softmax_update(block, job.scale, slot, split, shared);
     __syncwarp();
-    gemm_pv(job.keys_at(first)[0], task, shared, split);
+    gemm_pv<kAnyFormat>(job.keys_at(first)[0], task, shared, split);
     if (task.ends_a_split(first)) fold(split, total);
   }
 #pragma unroll
@@ -108,8 +110,9 @@ __global__ void __launch_bounds__(PlainBlock::kThreads, 2)
 
 }  // namespace
 
-void attend_plainly(const AttentionJob& job, const Queue& queue) {
-  launch(queue, attend_in_fp32, {job.blocks(), PlainBlock::kThreads, sizeof(Shared)}, job);
+void attend_plainly(const AttentionJob& job, bool has_byte_scales, const Queue& queue) {
+  launch(queue, has_byte_scales ? attend_in_fp32<true> : attend_in_fp32<false>,
+         {job.blocks(), PlainBlock::kThreads, sizeof(Shared)}, job);
 }
 
 }  // namespace latentops::cuda

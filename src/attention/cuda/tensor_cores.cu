@@ -237,6 +237,7 @@ bool fits_tensor_cores(const Scoring& scoring) {
       (type == DType::fp16 && std::ranges::all_of(scoring.keys, [](const RowSource& source) {
          return source.width == 0 || source.type == DType::fp16;
        }));
+  if (has_byte_scales(scoring)) return false;
   if (scoring.caches() > 1 && !needs_no_conversion(Operands(scoring))) return false;
   return holds_keys && latent <= kBlockColumns && latent + scoring.keys[1].width <= kMostDepth;
 }

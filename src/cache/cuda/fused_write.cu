@@ -2,9 +2,9 @@
 #include "cache/fused_write.h"
 
 #include "cuda/launch.h"
+#include "rows/cuda/any_source.h"
 #include "rows/cuda/rms_norm.h"
 #include "rows/cuda/rotation.h"
-#include "rows/cuda/source.h"
 
 namespace latentops::cuda {
 namespace {
@@ -79,9 +79,10 @@ __device__ void write_latent(const Job& job, const Token& token, int64_t slot, F
   job.latent_part.write_row(place, latent_at);
 }
 
-// The rotated end of a row may start in any column, so it is computed a value at a time.
-__device__ void write_rotated_latent(const Job& job, const Token& token, const Token& angles,
-                                     int64_t slot, Factors factors) {
+// For a cache with no rotary part, in any format. The rotated end of its row may start in any
+// column, so it is computed a value at a time.
+__device__ void write_whole_row(const Job& job, const Token& token, const Token& angles,
+                                int64_t slot, Factors factors) {
   const auto normed_at = [&](int column) {
     const Octet x = job.latent.load(token.in(job.latent), column);
     return job.norm ? job.norm.apply(x, column, factors) : x;
@@ -90,7 +91,7 @@ __device__ void write_rotated_latent(const Job& job, const Token& token, const T
   const auto unrotated = [&](int number) {
     return normed_at((start + number) / kOctet * kOctet).pick((start + number) % kOctet);
   };
-  job.latent_part.write_row(job.latent_part.place(slot, token.head), [&](int column) {
+  AnySource(job.latent_part).write_row(job.latent_part.place(slot, token.head), [&](int column) {
     const Octet normed = normed_at(column);
     if (column + kOctet <= start) return normed;
     return Octet::one_by_one([&](int i) {
@@ -120,8 +121,8 @@ __device__ void write_key(const Job& job, const Token& token, const Token& angle
   }
 }
 
-template <bool kRotatesLatent>
-__global__ void __launch_bounds__(kThreads, kRotatesLatent ? 1 : 5)
+template <bool kIsWholeRow>
+__global__ void __launch_bounds__(kThreads, kIsWholeRow ? 1 : 5)
     write_rows(const __grid_constant__ Job job) {
   const int64_t row = thread_of_grid() / HalfWarp::kSize;
   if (row >= job.rows) return;
@@ -144,8 +145,8 @@ __global__ void __launch_bounds__(kThreads, kRotatesLatent ? 1 : 5)
   const Rows& normed = job.norms_key ? job.key : job.latent;
   const Factors factors =
       job.norm ? job.norm.measure<HalfWarp>(normed, token.in(normed)) : Factors{};
-  if constexpr (kRotatesLatent) {
-    write_rotated_latent(job, token, angles, slot, factors);
+  if constexpr (kIsWholeRow) {
+    write_whole_row(job, token, angles, slot, factors);
   } else {
     write_latent(job, token, slot, factors);
     write_key(job, token, angles, slot, factors);
@@ -180,7 +181,8 @@ void fused_write(const FusedWrite& write, Queue& queue) {
                 .latent_part = Source(write.latent_part),
                 .key_out = rows_of(write.key_out),
                 .latent_out = rows_of(write.latent_out)};
-  launch(queue, write.rotates_latent() ? write_rows<true> : write_rows<false>,
+  const bool is_whole_row = write.rotates_latent() || write.latent_part.groups.are_bytes();
+  launch(queue, is_whole_row ? write_rows<true> : write_rows<false>,
          {ceil_div(rows, kThreads / HalfWarp::kSize), kThreads}, job);
 }
 

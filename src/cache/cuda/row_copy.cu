@@ -2,7 +2,7 @@
 #include "cache/row_copy.h"
 
 #include "cuda/launch.h"
-#include "rows/cuda/source.h"
+#include "rows/cuda/any_source.h"
 
 namespace latentops::cuda {
 namespace {
@@ -17,7 +17,7 @@ struct PartCopy {
         may_keep_bytes(order == Reorder::none && share_a_format(from, to)) {}
 
   __device__ Octet read(const Source::Place& place, int column) const {
-    if (reorder == Reorder::none) return source.read(place, column);
+    if (reorder == Reorder::none) return AnySource(source).read(place, column);
     const int half = source.width / 2;
     return Octet::one_by_one([&](int i) {
       const int to = min(column + i, source.width - 1);
@@ -32,9 +32,9 @@ struct PartCopy {
     if (source.width == 0) return;
     const Source::Place read_at = from < 0 ? Source::Place{} : source.place(from);
     if (from >= 0 && may_keep_bytes && source.has_the_scales_of(target))
-      return source.copy_stored(read_at, target, target.place(to));
-    target.write_row(target.place(to),
-                     [&](int column) { return from < 0 ? Octet{} : read(read_at, column); });
+      return AnySource(source).copy_stored(read_at, target, target.place(to));
+    AnySource(target).write_row(
+        target.place(to), [&](int column) { return from < 0 ? Octet{} : read(read_at, column); });
   }
 
   Source source;

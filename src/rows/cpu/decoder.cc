@@ -52,8 +52,8 @@ void RowDecoder::prepare(DType to, Isa isa, bool applies_group_scales) {
                           : source_.groups && applies_group_scales ? Scaling::groups
                                                                    : Scaling::none;
   const CodecKernels& kernels = kernels_for<CodecKernels>(isa);
-  decode_ = size_of(source_.groups.type) == 1 ? kernels.decode_byte_scaled(source_.type, to)
-                                              : kernels.decode(source_.type, scaling, to);
+  decode_ = source_.groups.are_bytes() ? kernels.decode_byte_scaled(source_.type, to)
+                                       : kernels.decode(source_.type, scaling, to);
   if (source_.scale == nullptr) return;
   std::fill_n(factor_, decoded_pitch(source_.width), 0);
   std::fill_n(offset_, decoded_pitch(source_.width), 0);

@@ -44,6 +44,7 @@ class Table {
   bool is_aligned_ = false;
 };
 
+// Its methods take no rows whose scales are bytes; see AnySource.
 class Source : public Rows {
  public:
   // Where a row lies.
@@ -58,10 +59,14 @@ class Source : public Rows {
       : Rows(part),
         group_scales_(part.groups.layout, DType::fp32, part.group_count()),
         group_width_(static_cast<int>(part.groups.width)),
+        body_width_(static_cast<int>(part.body_width())),
         least_scale_(part.groups.least),
+        scale_type_(part.groups.type),
         scale_divides_(part.scale_divides),
         scale_(part.scale, part.width),
-        offset_(part.offset, part.width) {}
+        offset_(part.offset, part.width) {
+    bytes = static_cast<int>(part.row_bytes());
+  }
 
   __device__ Place place(int64_t slot, int64_t head = 0) const {
     return {layout.row(slot, head),
@@ -156,6 +161,8 @@ class Source : public Rows {
   }
 
  private:
+  friend class AnySource;
+
   __device__ int group_of(int column) const {
     return group_width_ == kScaleGroup ? column / kScaleGroup : 0;
   }
@@ -179,7 +186,9 @@ class Source : public Rows {
 
   Rows group_scales_;
   int group_width_ = 0;
+  int body_width_ = 0;
   float least_scale_ = 0;
+  ScaleType scale_type_ = ScaleType::fp32;
   bool scale_divides_ = false;
   Table scale_;
   Table offset_;
