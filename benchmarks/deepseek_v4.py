@@ -118,7 +118,6 @@ def race(kind: str, dtype: torch.dtype, rounds: int, counts: list[int]) -> Itera
 
 
 def speed_figures(rounds: int, counts: list[int]) -> Iterator[Figure]:
-    of_model = []
     for name, dtype in TYPES.items():
         races = {kind: list(race(kind, dtype, rounds, counts)) for kind in KINDS}
         for kind, label in KINDS.items():
@@ -132,11 +131,10 @@ def speed_figures(rounds: int, counts: list[int]) -> Iterator[Figure]:
             ]
             for way in ("stock", "latentops")
         }
-        of_model.append(geometric_mean(seconds["stock"]) / geometric_mean(seconds["latentops"]))
-        yield Figure(TABLE, f"All the layers, {name}: times stock's speed", of_model[-1])
-    yield Figure(
-        TABLE, "All the layers, both types: times stock's speed", geometric_mean(of_model), TARGET
-    )
+        ratio = geometric_mean(seconds["stock"]) / geometric_mean(seconds["latentops"])
+        # The model computes in bf16. In fp32 its weights would take more than a terabyte.
+        target = TARGET if dtype == torch.bfloat16 else None
+        yield Figure(TABLE, f"All the layers, {name}: times stock's speed", ratio, target)
 
 
 def size_figures() -> Iterator[Figure]:

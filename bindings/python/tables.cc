@@ -28,7 +28,8 @@ void bind_tables(nanobind::module_& module) {
     traits["group_width"] = format.group_width;
     traits["group_bytes"] = bytes_of_values(format.latent, format.group_width);
     traits["scale_bytes"] = size_of(format.scale);
-    traits["tail_bytes"] = format.bf16_tail;  // a second one for each of those values
+    // The tail's values are bf16, so each takes one byte more than `group_bytes` counts.
+    traits["tail_bytes"] = format.bf16_tail;
     traits["is_planar"] = format.is_planar;
     formats[nanobind::cast(format.name)] = traits;
   }

@@ -89,6 +89,8 @@ struct Argument {
 
   // An index that the kernel bounds at each read, and which therefore is not copied.
   bool is_bounded_by_kernel = false;
+  // An option that is newer than the backward operator, and so follows its `wants_` flags.
+  bool is_appended = false;
 
   bool is_tensor() const { return role == Role::input || is_written(); }
   bool is_written() const { return role == Role::updated || role == Role::output; }

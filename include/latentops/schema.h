@@ -101,6 +101,14 @@ class Schema {
     op_.arguments.back().numbered = true;
   }
 
+  // For a built-in's option that a release adds. It comes last in the backward operator too, whose
+  // other arguments then keep their places.
+  template <class Field>
+  void appended_option(std::string_view name, const Field& field) {
+    option(name, field);
+    op_.arguments.back().is_appended = true;
+  }
+
   // The parts of an output's shape.
   Axis axis(const Tensor& input, int number) const { return {position_of(&input), number}; }
   // Its size plus a number, which may depend only on options.

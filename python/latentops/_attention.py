@@ -42,7 +42,7 @@ def mla_attention(
 
     Args:
         q_latent: [T, H, Dv], packed by sequence. Of the cache's type, or any float type if the
-            cache is 8-bit.
+            cache is quantised.
         q_rope: [T, H, Dk]. It may be None if Dk is 0.
         cache: Already holds the queries' own tokens.
         block_table: [B, pages of a sequence]. Entries past a sequence's end may hold anything.

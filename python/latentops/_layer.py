@@ -15,7 +15,7 @@ _NO_WEIGHT = None, "fp32", 0, 0
 
 
 def query_type(cache: LatentCache, x_type: str) -> Any:
-    """A float cache takes queries of its own type. An 8-bit one takes any, so never gets fp16."""
+    """A float cache takes queries of its own type. Any other takes all, so never gets fp16."""
     if cache.format in ("fp32", "fp16", "bf16"):
         return cache.format
     return "bf16" if x_type == "bf16" else "fp32"

@@ -40,6 +40,7 @@ class PagedBatch(BlockTable):
     Pickles name this class and its attributes; see docs/compatibility.md.
     """
 
+    records_past = False  # If so, only a crop may call `release`, as it may go back to any row.
     _has_loaded_buffers = False
     # For each buffer of a planar format, the bytes of a row that come before a page's scales.
     _planar: Mapping[Hashable, int] = {}
@@ -128,9 +129,19 @@ class PagedBatch(BlockTable):
         return int(self.table.item(page)) * self.page_size + offset
 
     def truncate(self, columns: int) -> None:
-        self.lengths = self.lengths - self.has_row(columns).sum(1)
-        self.real = self.real[:, :columns]
+        self.go_back_to(self.real[:, :columns])
+
+    def can_go_back_to(self, real: Mask) -> bool:
+        """Whether all that later tokens would then read is still here. See `release`."""
+        return True
+
+    def go_back_to(self, real: Mask) -> None:
+        """Drop each sequence's last rows. `real` lacks their columns, or calls them padding."""
+        self.real, self.lengths = real, self._among_ours(real, 0).sum(1)
         self.table[~self._covered(self.lengths)] = -1
+
+    def release(self) -> None:
+        """Free the rows that no later token will read. Here that is none; _tracks.py has others."""
 
     def select(self, sequences: Integers) -> None:
         """Keep those sequences, in that order. No row is copied."""

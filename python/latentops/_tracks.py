@@ -5,7 +5,7 @@ Pickles name this module's classes and their attributes; see docs/compatibility.
 """
 
 from collections.abc import Hashable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -31,13 +31,14 @@ class Recent(PagedBatch):
         super().restart(batch)
         self.first_rows: Integers = np.zeros(batch, np.int64)  # Those before are gone.
 
-    def can_truncate(self, columns: int) -> bool:
-        lengths = self.lengths - self.real[:, columns:].sum(1)
-        needed = self.needed_from(self.real[:, :columns], lengths)
+    def can_go_back_to(self, real: Mask) -> bool:
+        lengths = real.sum(1)
+        needed = self.needed_from(real, lengths)
+        # Either the earlier rows that it needs are still here, or it needs none.
         return bool(((needed >= self.first_rows) | (needed == lengths)).all())
 
-    def truncate(self, columns: int) -> None:
-        super().truncate(columns)
+    def go_back_to(self, real: Mask) -> None:
+        super().go_back_to(real)
         self.first_rows = np.minimum(self.first_rows, self.lengths)
 
     def select(self, sequences: Integers) -> None:
@@ -51,7 +52,8 @@ class Recent(PagedBatch):
             return
         self.first_rows = first_rows
         self.table[~self._from_row(first_rows)] = -1
-        # A prompt takes far more pages than its end does. Decoding takes one more for a sequence.
+        # After a long prompt most pages are free, so shrink the buffers. Two spare pages for each
+        # sequence keep decoding from doing this at every page.
         if self.capacity > 2 * (np.count_nonzero(self.table >= 0) + 2 * self.batch):
             vars(self).update(vars(self._compacted()))
 
@@ -88,9 +90,10 @@ class Window(Recent):
 
 
 class OpenGroup(Recent):
-    """The inputs of `compress` for the tokens of an unfinished group, and with overlap the last."""
+    """The inputs of `compress` for an unfinished group, and if groups overlap, the one before.
 
-    keeps_all = False  # Otherwise a token that `release` would free at once gets no page.
+    Unless it records the past, a token that `release` would free at once gets no page.
+    """
 
     def __init__(self, page_size: int, size: int, overlaps: bool) -> None:
         super().__init__(page_size)
@@ -104,7 +107,7 @@ class OpenGroup(Recent):
         wanted = super()._to_write(lengths)
         return (
             wanted
-            if self.keeps_all
+            if self.records_past
             else wanted & self._from_row(self.needed_from(self.real, lengths))
         )
 
@@ -114,7 +117,6 @@ class TrackedBatch(PagedBatch):
 
     def __init__(self, page_size: int, tracks: dict[Hashable, PagedBatch]) -> None:
         self.tracks = tracks
-        self.records_past = False  # Then only a crop frees rows, as one may go back to them.
         super().__init__(page_size)
 
     def clear(self) -> None:
@@ -135,33 +137,40 @@ class TrackedBatch(PagedBatch):
         counts = self.lengths[:, None] + real.cumsum(1)
         super().append(real, reserved)
         for track in self.tracks.values():
-            if isinstance(track, OpenGroup):
-                track.keeps_all = self.records_past
+            track.records_past = self.records_past
             track.append(real & (counts % track.size == 0) if isinstance(track, Entries) else real)
 
-    def can_truncate(self, columns: int) -> bool:
-        return all(t.can_truncate(columns) for t in self.tracks.values() if isinstance(t, Recent))
+    def can_go_back_to(self, real: Mask) -> bool:
+        return all(track.can_go_back_to(real) for track in self.tracks.values())
 
-    def truncate(self, columns: int) -> None:
-        super().truncate(columns)
+    def go_back_to(self, real: Mask) -> None:
+        super().go_back_to(real)
         for track in self.tracks.values():
-            track.truncate(columns)
+            # One that a failed `append` did not reach has fewer columns.
+            columns = min(track.columns, real.shape[1])
+            track.go_back_to(track.real[:, :columns] & real[:, :columns])
 
     def release(self) -> None:
         for track in self.tracks.values():
-            if isinstance(track, Recent):
-                track.release()
+            track.release()
 
     def select(self, sequences: Integers) -> None:
         super().select(sequences)
         for track in self.tracks.values():
             track.select(sequences)
 
-    def forget(self, tokens: Mask) -> NoReturn:
-        raise ValueError(
-            "[patch] attention_mask: expected 1 for the tokens that an earlier call took, as this"
-            " model has pooled them or slid past them, got 0"
-        )
+    def forget(self, tokens: Mask) -> None:
+        """Only a sequence's last tokens can go: the others have been pooled with those after."""
+        kept = self.real & ~tokens
+        are_last = not (kept & (tokens.cumsum(1) > 0)).any()
+        if not (are_last and self.can_go_back_to(kept)):
+            raise ValueError(
+                "[patch] attention_mask: expected 1 for the tokens that an earlier call took, as"
+                " this model has pooled them or slid past them, got 0. To hide the padding after a"
+                " sequence that ended early, call activate_past_recording on the cache before that"
+                " turn. Otherwise leave them unmasked, or start a new cache."
+            )
+        self.go_back_to(kept)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TrackedBatch":
         copy = self._compacted()

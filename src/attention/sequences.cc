@@ -62,13 +62,13 @@ Sequences Sequences::paged(int64_t tokens, const Tensor& block_table, const Tens
           .causal = causal};
 }
 
-Sequences Sequences::listed(Named slots) {
+Sequences Sequences::listed(const char* name, const Tensor& slots) {
   return {.order = KeyOrder::listed,
-          .count = slots.tensor.shape[0],
-          .tokens = slots.tensor.shape[0],
-          .max_length = slots.tensor.shape[1],
-          .table = &slots.tensor,
-          .table_name = slots.name};
+          .count = slots.shape[0],
+          .tokens = slots.shape[0],
+          .max_length = slots.shape[1],
+          .table = &slots,
+          .table_name = name};
 }
 
 void Sequences::refuse_entry(int64_t value, int64_t sequence, int64_t entry,

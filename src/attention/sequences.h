@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <string_view>
 
 #include "cache/checks.h"
 #include "core/walk.h"
@@ -47,11 +46,11 @@ struct Sequences {
   const Tensor* query_lengths = nullptr;  // null if all have as many
   bool causal = false;
   int64_t window = kNoWindow;
-  std::string_view table_name = "block_table";
+  const char* table_name = "block_table";
 
   static Sequences paged(int64_t tokens, const Tensor& block_table, const Tensor& seq_lens,
                          const Tensor& query_lens, int64_t page_size, bool causal);
-  static Sequences listed(Named slots);
+  static Sequences listed(const char* name, const Tensor& slots);
 
   int64_t queries_of(int64_t sequence) const {
     return query_lengths != nullptr ? index_at(*query_lengths, sequence) : tokens / count;

@@ -71,7 +71,7 @@ class Derivation {
         add(i, each.name == "out" ? "result" : each.name, 0);
     });
     for_each([&](const Argument& each, int i) {
-      if (!each.is_tensor()) add(i, each.name, 0);
+      if (!each.is_tensor() && !each.is_appended) add(i, each.name, 0);
     });
     const bool has_flags = std::ranges::count_if(op_.arguments, &Argument::is_differentiated) > 1;
     for_each([&](const Argument& each, int i) {
@@ -80,6 +80,9 @@ class Derivation {
                               .role = Role::flag,
                               .offset = 2 * size_ + i,
                               .source = i});
+    });
+    for_each([&](const Argument& each, int i) {
+      if (each.is_appended) add(i, each.name, 0);
     });
     for_each([&](const Argument& each, int i) {
       if (each.is_differentiated) add_result(each, i);

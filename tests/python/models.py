@@ -10,6 +10,7 @@ from packaging.version import Version
 from latentops.transformers import patch
 
 VOCABULARY = 96
+IMAGE = 1  # which no random token is
 # What this release of transformers calls a model's cache.
 CACHE = (
     "cache"
@@ -144,7 +145,8 @@ NEWER_FAMILIES = {
         "num_hidden_layers": 5,
         "no_rope_layers": [1, 0, 1, 0, 1],
         "kv_source_layers": [0, 1, 0, 1, 4],
-        "indexer_types": ["full", "shared", "full", "full", "shared"],
+        # An indexer that does not rotate ties on a repeated token, so none shares its selection.
+        "indexer_types": ["full", "shared", "full", "full", "full"],
     },
     "sarvam_mla": EXPERTS | {"q_lora_rank": None},
 }
@@ -180,9 +182,8 @@ TOWERS = {
 def config_of(family, **settings):
     """That of the model which `small_model` makes, whose language model has these settings."""
     if family in TOWERS:
-        return transformers.AutoConfig.for_model(
-            family, text_config=settings, vision_config=dict(TOWERS[family])
-        )
+        towers = {"vision_config": dict(TOWERS[family]), "image_token_id": IMAGE}
+        return transformers.AutoConfig.for_model(family, text_config=settings, **towers)
     return transformers.AutoConfig.for_model(
         family.replace("dots3_note", "dots3_note_text"), **settings
     )
@@ -196,6 +197,8 @@ def model_class(config):
 
 def small_model(family="deepseek_v3", dtype=torch.float32, seed=0, **changes):
     settings = copy.deepcopy(COMMON | FAMILIES[family] | changes)
+    if family in ("dots3_note", *TOWERS):  # Their latent's norm takes it, and 1e-2 would mute them.
+        settings["rms_norm_eps"] = 1e-5
     config = config_of(family, **settings)
     torch.manual_seed(seed)
     model = model_class(config)(config)

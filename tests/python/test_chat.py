@@ -8,6 +8,7 @@ import torch
 from checkpoints import model_of, tokenizer_metadata, write_gguf
 from latentops.cli import chat, main
 from latentops.transformers import load, load_tokenizer
+from models import FAMILIES, stock_and_patched
 
 
 @pytest.fixture
@@ -38,6 +39,23 @@ def test_each_turn_is_what_the_stock_model_says_to_the_whole_conversation(stock_
         )
     assert conversation.answer("x " * 200).startswith("not read")
     assert len(conversation.messages) == 7
+
+
+@pytest.mark.parametrize(
+    "family", [n for n in ("deepseek_v4", "glm5_next", "kimi_linear") if n in FAMILIES]
+)
+def test_a_cache_that_cannot_be_cut_is_read_again(stock_and_path, family):
+    tokenizer, options = (
+        load_tokenizer(stock_and_path[1]),
+        {"max_new_tokens": 12, "do_sample": False},
+    )
+    models = stock_and_patched(family, vocab_size=len(tokenizer))
+    conversations = [chat.Conversation(model, tokenizer, None, options) for model in models]
+    for conversation in conversations:
+        for text in ("hello there", "and again"):
+            assert "tokens/s" in conversation.answer(text)
+        assert conversation.answer("x " * 600).startswith("not read")
+    assert conversations[0].messages == conversations[1].messages
 
 
 def test_the_command_streams_and_reports(stock_and_path, monkeypatch, capsys):

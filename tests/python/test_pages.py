@@ -73,7 +73,7 @@ def test_freed_pages_are_used_again():
 
 def test_forgetting_that_is_interrupted_changes_nothing():
     class Interrupting:
-        def flatten(self, *_):
+        def __getitem__(self, _):
             raise KeyboardInterrupt
 
     pages, values = PagedBatch(4), np.arange(1, 21)[None]

@@ -107,7 +107,7 @@ NEWER_CONFIGURATIONS = [
     ("dots3_note", {"layer_types": ["full_attention", "sliding_attention", "indexed_attention"]}),
     ("glm5_next", {"index_kpool": 1, "index_kpool_always_select_tail": False}),
     ("kimi_linear", {"q_lora_rank": 48, "use_cache": False}),
-    ("mistral_large4", {"use_cache": False, "indexer_types": ["full"] * 5}),
+    ("mistral_large4", {"use_cache": False}),
 ]
 
 

@@ -262,3 +262,46 @@ def test_a_failed_call_is_undone_or_else_noticed(family):
         cache.reset()
         patched(ids[:, :21], **{CACHE: cache})
     assert_close(patched(ids[:, 21:], **{CACHE: cache}).logits, stock(ids).logits[:, 21:])
+
+
+@pytest.mark.parametrize("family", [name for name in WITH_TRACKS if name not in HYBRID])
+@torch.no_grad()
+def test_the_padding_after_a_sequence_that_ended_early_may_be_hidden(family):
+    stock, patched = stock_and_patched(family)
+    ids, mask, cache = tokens(2, 50), torch.ones(2, 50), PagedCache()
+    if family == "deepseek_v4":
+        cache.activate_past_recording()
+    patched(ids[:, :40], **{CACHE: cache})
+    mask[0, 23:40] = mask[1, 38:40] = 0
+    got = patched(ids[:, 40:], attention_mask=mask, **{CACHE: cache}).logits
+    assert_close(got, stock(ids, attention_mask=mask).logits[:, 40:])
+
+
+@pytest.mark.parametrize("family", HYBRID)
+@torch.no_grad()
+def test_linear_layers_go_back_only_to_the_states_that_they_saved(family):
+    stock, patched = stock_and_patched(family)
+    ids, cache = tokens(1, 20), PagedCache()
+    cache.activate_past_recording(recurrent_states_to_keep=2)
+    patched(ids[:, :10], **{CACHE: cache})
+    patched(ids[:, 10:13], **{CACHE: cache})
+    with pytest.raises(ValueError, match="expected a crop within the recorded past"):
+        cache.crop(-6)
+    cache.crop(-5)
+    assert_close(patched(ids[:, 8:], **{CACHE: cache}).logits, stock(ids).logits[:, 8:])
+
+
+@pytest.mark.parametrize("family", WITH_TRACKS)
+@torch.no_grad()
+def test_recording_can_be_ended(family):
+    model, recording, plain = patch(small_model(family), page_size=4), PagedCache(), PagedCache()
+    recording.activate_past_recording()
+    for cache in (recording, plain):
+        model(tokens(1, 100), **{CACHE: cache})
+    assert recording.is_recording_past(1)
+    assert recording.nbytes > plain.nbytes
+    for layer in recording.layers:
+        layer.record_past = False
+    for cache in (recording, plain):
+        model(tokens(1, 1), **{CACHE: cache})
+    assert recording.nbytes == plain.nbytes

@@ -34,6 +34,14 @@ def rotate_start(
     return torch.cat([lo.rope(x[..., :width], cos, sin, rope=style), x[..., width:]], dim=-1)
 
 
+def rotate_end(
+    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, style: RopeStyle, inverse: bool = False
+) -> None:
+    """Rotate each head's last values, in place."""
+    end = x[..., x.shape[-1] - cos.shape[-1] :]
+    end.copy_(lo.rope(end, cos, sin, rope=style, inverse=inverse))
+
+
 def _fits_fp16(queries: tuple[torch.Tensor, ...], kv_b: KvB) -> bool:
     """Whether fp16 can hold the absorbed queries, and the mean of the latents that they attend to.
 

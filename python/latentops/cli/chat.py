@@ -52,7 +52,9 @@ class Conversation:
         kept = next((i for i, (a, b) in pairs if a != b), min(len(self.cached), len(ids) - 1))
         if kept == len(self.cached):
             return
-        if kept and all(each.is_croppable and not each.is_sliding for each in self.cache.layers):
+        # A layer with a window has dropped its past, and a linear one, with no `is_sliding`, too.
+        layers = self.cache.layers
+        if kept and all(x.is_croppable and not getattr(x, "is_sliding", True) for x in layers):
             self.cache.crop(kept - len(self.cached))
             del self.cached[kept:]
         else:
@@ -64,7 +66,7 @@ class Conversation:
         ids = self.tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_dict=True
         )["input_ids"]
-        limit = getattr(self.model.config, "max_position_embeddings", sys.maxsize)
+        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", sys.maxsize)
         if len(ids) >= limit:
             return f"not read: the conversation would be {len(ids):,} tokens, of at most {limit:,}"
         self._keep_what_continues(ids)

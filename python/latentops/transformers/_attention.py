@@ -77,7 +77,7 @@ class PagedAttention(StandIn):
 
     def fused_operands(self) -> FusedOperands | None:
         """None unless `mla_prolog` and `mla_epilog` compute what the submodules would."""
-        if not self.family.has_plain_attention:
+        if not self.family.has_plain_attention or getattr(self, "sliding_window", None):
             return None
         is_low_rank = self.q_lora_rank is not None
         names = {"q_a": "q_a_proj", "q_b": "q_b_proj"} if is_low_rank else {"q_b": "q_proj"}
@@ -121,7 +121,7 @@ class PagedAttention(StandIn):
             select(self.indexer, family, hidden, q_low_rank, positions, step)
         nope = self.qk_nope_head_dim
         q_rope = lo.rope(q[..., nope:], *angles, rope=self.rope_style) if angles else q[..., nope:]
-        scale = self.scaling * self._low_rank_scale(0)
+        scale = self.scaling * (getattr(self, family.q_scale) if family.scales_low_ranks else 1)
 
         with torch.autocast("cpu", enabled=False):  # It would cast absorbed queries to fp16.
             kv_b = KvB(
@@ -137,11 +137,6 @@ class PagedAttention(StandIn):
             out = out * gate.float().sigmoid()
         return self.o_proj(out.to(q.dtype).reshape(*hidden.shape[:2], -1))
 
-    def _low_rank_scale(self, which: int) -> Any:
-        """0 for the queries', and 1 for the latent's."""
-        family = self.family
-        return getattr(self, family.low_rank_scales[which]) if family.scales_low_ranks else 1
-
     def _write(
         self,
         hidden: torch.Tensor,
@@ -155,7 +150,7 @@ class PagedAttention(StandIn):
             kv = torch.cat([latent, self.k_rope_only_layernorm(key)], dim=1)
         gamma = aligned(norm.weight.float())
         if self.family.scales_low_ranks:
-            gamma = gamma * self._low_rank_scale(1)
+            gamma = gamma * getattr(self, self.family.kv_scale)
         cos, sin = (each[:, 0] for each in angles) if angles else (None, None)
         style = self.rope_style if angles else "halves"
         lo.cache_write(cache, kv, gamma, cos, sin, slots, epsilon=norm.variance_epsilon, rope=style)

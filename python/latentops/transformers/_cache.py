@@ -25,8 +25,20 @@ class _Layer:
     pages: PagedBatch = field(repr=False)
     storage: Storage
     index: int
-    is_compileable = is_sliding = False
+    is_compileable = False
     is_croppable = supports_early_init = True
+
+    @property
+    def is_sliding(self) -> bool:
+        return self.storage.rows(self.index).window > 0
+
+    @property
+    def record_past(self) -> bool:
+        return self.pages.records_past
+
+    @record_past.setter
+    def record_past(self, value: bool) -> None:
+        self.pages.records_past = value
 
     @property
     def is_initialized(self) -> bool:
@@ -65,13 +77,6 @@ class _Layer:
         return [part.unflatten(0, self.pages.real.shape)[:, None] for part in parts]
 
 
-def _steps_recorded(linear_layer: Any) -> int:
-    """How many tokens one of transformers' layers of linear attention can go back."""
-    if not linear_layer.record_past:
-        return 0
-    return min(map(len, linear_layer.recurrent_states_history.values()))
-
-
 class PagedCache(DynamicCache):
     """The cache of a patched model, which makes one, or turns a DynamicCache into one.
 
@@ -82,7 +87,8 @@ class PagedCache(DynamicCache):
     layers: list[Any]
     pages: PagedBatch
     storage: Storage | None
-    _recording: dict[str, Any] | None = None  # what `activate_past_recording` was given
+    _to_record: dict[str, Any] | None = None  # `activate_past_recording`'s, until there are layers
+    _linear_past = 0  # how many tokens the linear layers can go back
 
     def __init__(self, *, config: object = None) -> None:
         """`config` is taken as DynamicCache takes it, but the first call gives the sizes."""
@@ -131,15 +137,17 @@ class PagedCache(DynamicCache):
         if storage == self.storage:
             return
         if self.storage is not None and self.pages.columns:
-            raise ValueError(f"[patch] cache: expected one made for {storage}, got {self.storage}")
+            name = next(n for n in vars(storage) if getattr(storage, n) != getattr(self.storage, n))
+            wanted, got = (f"{getattr(each, name)!s:.200}" for each in (storage, self.storage))
+            raise ValueError(f"[patch] cache: expected one made for {name}={wanted}, got {got}")
         self.storage, self.pages = storage, storage.new_pages()
         stock = DynamicCache(config=config).layers if None in storage.layer_rows else []
         self.layers = [
             stock[index] if storage.is_linear(index) else _Layer(self.pages, storage, index)
             for index in range(storage.layers)
         ]
-        if self._recording is not None:
-            self.activate_past_recording(**self._recording)
+        if (options := vars(self).pop("_to_record", None)) is not None:
+            self.activate_past_recording(**options)
 
     @property
     def linear_layers(self) -> list[Any]:
@@ -160,6 +168,16 @@ class PagedCache(DynamicCache):
             if is_frozen and not torch.is_inference_mode_enabled():
                 self.layers[index] = copy.deepcopy(layer)
 
+    def finish_call(self, tokens: int) -> None:
+        """After a call with so many columns."""
+        if not self.pages.records_past:
+            self.pages.release()
+        for layer in self.linear_layers[:1]:
+            # It has saved its state from before the call, and from before each of its last tokens.
+            last = layer.recurrent_states_to_keep if layer.record_past else -1
+            is_unbroken = tokens <= last + 1
+            self._linear_past = self._linear_past + tokens if is_unbroken else max(last, 0)
+
     @property
     def nbytes(self) -> int:
         """The size of the pages in use, on this rank."""
@@ -170,9 +188,9 @@ class PagedCache(DynamicCache):
 
     def activate_past_recording(self, **options: Any) -> None:
         """Keep what a window, a compressor or a linear layer would drop, until the next `crop`."""
-        self._recording = options
-        if isinstance(self.pages, TrackedBatch):
-            self.pages.records_past = True
+        if self.storage is None:
+            self._to_record = options
+        self.pages.records_past, self._linear_past = True, 0
         for layer in self.linear_layers:
             layer.activate_past_recording(**options)
 
@@ -181,10 +199,8 @@ class PagedCache(DynamicCache):
         count, pages = operator.index(tokens_to_remove), self.pages
         kept = min(count, pages.columns) if count > 0 else max(0, pages.columns + count)
         removed = pages.columns - kept
-        can_go_back = (not isinstance(pages, TrackedBatch) or pages.can_truncate(kept)) and all(
-            _steps_recorded(layer) >= removed for layer in self.linear_layers
-        )
-        if not can_go_back:
+        is_too_far = bool(self.linear_layers) and removed > self._linear_past
+        if is_too_far or not pages.can_go_back_to(pages.real[:, :kept]):
             raise ValueError(
                 f"[PagedCache] tokens_to_remove: expected a crop within the recorded past, got one"
                 f" of {removed} tokens. Call activate_past_recording before those are added."
@@ -193,16 +209,15 @@ class PagedCache(DynamicCache):
             if layer.record_past:
                 layer.crop(-removed)
         pages.truncate(kept)
-        if isinstance(pages, TrackedBatch):
-            pages.release()
+        pages.release()
+        self._linear_past = 0
 
     def reset(self) -> None:
-        """Empty the cache, and free its memory. The layers stay, uninitialised."""
+        """Empty the cache, free its memory and end any recording. The layers stay."""
         self.pages.clear()
+        self.pages.records_past, self._linear_past = False, 0
         for layer in self.linear_layers:  # Their own `reset` keeps the size of the batch.
             layer.__init__(number_of_states=layer.number_of_states)
-        if self._recording is not None:
-            self.activate_past_recording(**self._recording)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.pages.columns:
@@ -217,6 +232,7 @@ class PagedCache(DynamicCache):
 
     def _select(self, sequences: Integers) -> None:
         self.pages.select(sequences)
+        self._linear_past = 0  # They do not reorder the states that they have saved.
         for layer in self.linear_layers:
             layer.reorder_cache(torch.from_numpy(sequences))
 

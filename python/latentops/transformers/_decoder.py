@@ -14,7 +14,6 @@ from latentops._cache import Format
 from latentops._models.floats import FLOAT_FORMATS
 from latentops._pages import Mask, PagedBatch
 from latentops._ranks import Ranks
-from latentops._tracks import TrackedBatch
 from latentops.transformers._attention import paged_class
 from latentops.transformers._batching import (
     check_continuous,
@@ -98,8 +97,8 @@ class PagedForward:
             ):
                 self.ranks.hang_up()  # The others may have gone on, and be waiting for us.
             raise
-        if isinstance(pages, TrackedBatch) and not pages.records_past:
-            uncompiled(pages.release)()
+        if storage.layer_rows and self.cache_name in kwargs:
+            uncompiled(kwargs[self.cache_name].finish_call)(pages.columns - past)
         return out
 
     @uncompiled
@@ -166,7 +165,7 @@ class PagedForward:
         mask: Any = torch.empty(0, 0, 0, 0)
         types = self._layer_types
         if self.family.is_sparse or self.family.is_v4 or "linear_attention" in types:
-            # Linear layers skip the padding among the new tokens, unless there is only one.
+            # Linear layers take a 2D mask of the new tokens alone. A step of one token needs none.
             padding, new = kwargs.get("attention_mask"), _tokens_of(kwargs).shape[1]
             mask = dict.fromkeys(types, mask)
             mask["linear_attention"] = None if padding is None or new == 1 else padding[:, -new:]

@@ -4,6 +4,7 @@ Pickles of a patched model hold its Family, so a new field needs a default that 
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch import nn
 
@@ -16,15 +17,14 @@ class Family:
     attention: str = "Attention"
     decoder: str = "Model"
     norm: str | None = None  # The whole name of its RMSNorm, if that lacks the prefix.
-    is_v4: bool = (
-        False  # Its attention is that of _v4.py, which reads no field from here to `limit`.
-    )
+    is_v4: bool = False  # Its attention is in _v4.py. Of the fields below, it uses only `limit`.
 
     rope: RopeStyle | None = None  # None: as config.rope_interleave says
     is_rotated: bool = True
     norms_rotary_key: bool = False
     scales_low_ranks: bool = False  # the queries, and the latent after its norm
-    low_rank_scales: tuple[str, str] = ("mla_scale_q_lora", "mla_scale_kv_lora")  # their names
+    q_scale: str = "mla_scale_q_lora"  # what its attention calls those two factors
+    kv_scale: str = "mla_scale_kv_lora"
     scales_by_position: bool = False  # the queries
     scales_each_head: bool = False  # the same, by the learned factors of `softmax_scaling`
     has_sinks: bool = False
@@ -37,6 +37,7 @@ class Family:
     shares_selection: bool = False  # A layer without an indexer takes the last one's tokens.
 
     limit: str | None = None  # What its MLPs and experts call the clamp on their gate and up.
+    clamps_after_activation: bool = False  # Our operators clamp the gate before it.
     # A layer is a norm, dense attention, a norm and an MLP or experts, with two residual sums.
     has_plain_layers: bool = False
 
@@ -44,11 +45,11 @@ class Family:
     def is_sparse(self) -> bool:
         return self.indexer_rope is not None or self.pools_index_keys
 
-    @property
+    @cached_property
     def has_plain_attention(self) -> bool:
         """Whether it is DeepSeek V3's, in any style of rotation."""
-        differences = self.is_v4, self.is_sparse, self.scales_low_ranks, self.scales_by_position
-        return self.is_rotated and not (any(differences) or self.has_sinks or self.gate)
+        plain = Family(self.prefix, self.attention, rope=self.rope)
+        return replace(self, has_plain_layers=False) == plain
 
     def class_name(self, suffix: str) -> str:
         return self.norm if suffix == "RMSNorm" and self.norm else self.prefix + suffix
@@ -66,11 +67,17 @@ _HY_V4 = Family(
     limit="swiglu_limit",
 )
 
-# By the name of transformers' module. Sliding windows and linear layers are read from the config.
+# By the name of transformers' module. The model says which layers are windowed or linear.
 FAMILIES = {
     "axk1": Family("AXK1"),
     "axk2": Family("AXK2", rope=_INTERLEAVED, gate="q_gate_proj", indexer_rope="halves"),
-    "bailing_hybrid": Family("BailingHybrid", rope=_INTERLEAVED, gate="g_proj", limit="limit"),
+    "bailing_hybrid": Family(
+        "BailingHybrid",
+        rope=_INTERLEAVED,
+        gate="g_proj",
+        limit="limit",
+        clamps_after_activation=True,
+    ),
     "deepseek_v2": Family("DeepseekV2", rope="pairs", has_plain_layers=True),
     "deepseek_v3": Family("DeepseekV3", has_plain_layers=True),
     "deepseek_v32": Family("DeepseekV32", rope=_INTERLEAVED, indexer_rope="halves"),
@@ -81,7 +88,8 @@ FAMILIES = {
         rope=_INTERLEAVED,
         norms_rotary_key=True,
         scales_low_ranks=True,
-        low_rank_scales=("q_lora_scale", "kv_lora_scale"),
+        q_scale="q_lora_scale",
+        kv_scale="kv_lora_scale",
         gate="g_proj",
         indexer_rope=_INTERLEAVED,
     ),

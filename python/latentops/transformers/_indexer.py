@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 import latentops as lo
-from latentops._models.forms import rotate_start
+from latentops._models.forms import rotate_end, rotate_start
 from latentops.transformers._families import Family
 from latentops.transformers._step import Step
 
@@ -24,9 +24,8 @@ def _rotated(
     cos, sin = (each[tokens] for each in step.angles)
     if not family.indexer_rotates_end:
         return rotate_start(x, cos, sin, family.indexer_rope)
-    start = x.shape[-1] - cos.shape[-1]
-    end = lo.rope(x[..., start:], cos, sin, rope=family.indexer_rope)
-    return torch.cat([x[..., :start], end], dim=-1)
+    rotate_end(x := x.clone(), cos, sin, family.indexer_rope)
+    return x
 
 
 def _stored_keys(indexer: Any, family: Family, hidden: torch.Tensor, step: Step) -> torch.Tensor:

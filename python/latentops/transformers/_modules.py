@@ -87,8 +87,8 @@ def limit_of(module: Any) -> float | None:
 
 
 def _clamps_as_we_do(module: Any) -> bool:
-    """bailing_hybrid clamps the gate after its activation, and our operators do so before."""
-    return limit_of(module) is None or not stock_class(module).__name__.startswith("BailingHybrid")
+    family = _family_of_part(module)
+    return family is None or not family.clamps_after_activation or limit_of(module) is None
 
 
 def is_bare_norm(module: Any) -> bool:

@@ -13,6 +13,7 @@ import torch
 import latentops as lo
 from latentops._layer import query_type
 from latentops._models.floats import FLOAT_FORMATS, FLOAT_TYPES
+from latentops._models.forms import rotate_end
 from latentops._models.plan import SCRATCH_VALUES
 from latentops.torch._eager import aligned
 from latentops.transformers._groups import Groups
@@ -35,13 +36,6 @@ class V4Step:
 def _ones(width: int) -> torch.Tensor:
     with torch.inference_mode(False):
         return torch.ones(width, dtype=torch.float32, device="cpu")
-
-
-def _rotate_end(x: torch.Tensor, angles: Angles, tokens: slice, inverse: bool = False) -> None:
-    """In place, in [those tokens, heads, D]."""
-    cos, sin = (each[tokens] for each in angles)
-    end = x[..., x.shape[-1] - cos.shape[-1] :]
-    end.copy_(lo.rope(end, cos, sin, rope="pairs", inverse=inverse))
 
 
 def _write(
@@ -83,10 +77,11 @@ class V4Attention(StandIn):
         for start in range(0, len(x), most_queries):
             tokens = slice(start, start + most_queries)
             q = self.q_b_proj(q_low_rank[tokens]).unflatten(1, (self.num_heads, -1))
+            cos, sin = (each[tokens] for each in step.angles)
             selected = self._entry_slots(x, q_low_rank, index_keys, tokens, step)
             with torch.autocast("cpu", enabled=False):
                 q = lo.rms_norm(q, _ones(self.head_dim), epsilon=self.q_b_norm.variance_epsilon)
-                _rotate_end(q, step.angles, tokens)
+                rotate_end(q, cos, sin, "pairs")
                 out, _ = lo.sparse_mla_attention(
                     q.to(dtype),
                     None,
@@ -98,7 +93,7 @@ class V4Attention(StandIn):
                     extra_slots=selected,
                 )
                 # The values were rotated too. This leaves them rotated by their distance from here.
-                _rotate_end(out, step.angles, tokens, inverse=True)
+                rotate_end(out, cos, sin, "pairs", inverse=True)
             groups = out.to(q.dtype).view(len(out), self.config.o_groups, -1)
             results.append(self.o_a_proj(groups))
         return self.o_b_proj(torch.cat(results).view(*hidden.shape[:2], -1))
@@ -132,7 +127,8 @@ class V4Attention(StandIn):
         assert step.angles is not None
         q: torch.Tensor = indexer.q_b_proj(q_low_rank[tokens]).unflatten(1, (indexer.num_heads, -1))
         q = q.clone()  # A hook may hold the original.
-        _rotate_end(q, step.angles, tokens)
+        cos, sin = (each[tokens] for each in step.angles)
+        rotate_end(q, cos, sin, "pairs")
         # The model's two positive scales are left out: they change no ranking.
         weights = _projected(indexer.scorer.weights_proj, x[tokens])
         return lo.lightning_indexer(

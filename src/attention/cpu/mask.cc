@@ -54,7 +54,7 @@ bool MaskBlock::find_seen(int first_row, int rows) {
   all_seen_ = false;
   for (int r = last; r >= (rows_agree_ ? last : first_row) && !all_seen_; --r) {
     const float* const row = rows_agree_ ? rows_ : rows_ + r * kPitch;
-    // Where one row stands for all, it takes their windows too. Those leave no gap between them.
+    // If all the rows share one row of the mask, scan the union of their windows: it is one range.
     const int64_t begin = visible_[rows_agree_ ? first_row : r].begin - first_key_;
     const int64_t end = std::min<int64_t>(count_, visible_[r].end - first_key_);
     for (int64_t key = std::max<int64_t>(begin, 0); key < end; ++key)

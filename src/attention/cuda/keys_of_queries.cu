@@ -52,8 +52,8 @@ KeysOfQueries::KeysOfQueries(const Scoring& scoring, int* ends, const Queue& que
       table_width_(scoring.sequences.table->shape[1]),
       ends_(ends),
       keys_(scoring.keys[0].layout),
-      table_(scoring.sequences.table, is_listed_ ? "slots" : "block_table", queue),
-      extra_table_(scoring.extra_sequences.table, "extra_slots", queue),
+      table_(scoring.sequences.table, scoring.sequences.table_name, queue),
+      extra_table_(scoring.extra_sequences.table, scoring.extra_sequences.table_name, queue),
       lengths_(scoring.sequences.lengths, "seq_lens", queue) {
   const Sequences& sequences = scoring.sequences;
   if (sequences.query_lengths == nullptr) return;

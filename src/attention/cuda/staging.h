@@ -73,8 +73,8 @@ __device__ void decode(const Source& source, int64_t slot, const uint16_t* copie
 // A few neighbouring threads share each key.
 //
 // Rows that are stored as T are copied to the two stages in turn. With kConverts, the stored bytes
-// are copied to the first stage, and decoded from there into the second. That leaves no
-// register for a second cache.
+// are copied to the first stage, and decoded from there into the second. That kernel has no
+// registers to spare, so it reads only the first cache; see fits_tensor_cores().
 template <class T, bool kConverts>
 class Staging {
  public:

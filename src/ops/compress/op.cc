@@ -8,10 +8,6 @@ namespace {
 
 constexpr int64_t kMaxRatio = int64_t{1} << 16;
 
-int64_t result_width(const Args& args) {
-  return args.values.rank() == 0 ? 0 : args.values.shape[-1] / (args.overlap ? 2 : 1);
-}
-
 void check(const Args& args) {
   check_rank("values", args.values, 2, "[T, W]");
   const int64_t width = args.values.shape[1];
@@ -71,7 +67,7 @@ Declaration declare() {
   schema.optional_input("query_lens", args.query_lens, kIndexTypes);
   schema.option("overlap", args.overlap);
   schema.output("out", args.out, args.values,
-                {schema.axis(args.values, 0), schema.computed_from_widths(result_width)});
+                {schema.axis(args.values, 0), schema.computed_from_widths(entry_width)});
   schema.autocast(Autocast::activation, args.values, args.gates);
   schema.autocast(Autocast::weight, args.bias);
   schema.check(check);

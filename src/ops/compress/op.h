@@ -13,8 +13,9 @@ using Args = CompressArgs;
 Declaration declare();
 
 inline int64_t ratio_of(const Args& args) { return args.bias.shape[0]; }
+// It bears arguments that have not been checked.
 inline int64_t entry_width(const Args& args) {
-  return args.values.shape[1] / (args.overlap ? 2 : 1);
+  return args.values.rank() == 0 ? 0 : args.values.shape[-1] / (args.overlap ? 2 : 1);
 }
 
 // The positions whose tokens are pooled into the entry of the group that has this one.

@@ -32,10 +32,10 @@ void check(const Args& args) {
 
 Attention as_attention(const Args& args) {
   Attention mla = mla_of(args);
-  mla.scoring.sequences = Sequences::listed({"slots", args.slots});
+  mla.scoring.sequences = Sequences::listed("slots", args.slots);
   if (args.extra_slots) {
     const CacheParts parts = parts_of(args.extra_cache);
-    mla.scoring.extra_sequences = Sequences::listed({"extra_slots", args.extra_slots});
+    mla.scoring.extra_sequences = Sequences::listed("extra_slots", args.extra_slots);
     mla.scoring.extra_keys = {parts.latent, parts.rope};
   }
   return mla;

@@ -138,8 +138,11 @@ class SafetensorsCheckpoint(Checkpoint):
         self.values = sum(math.prod(each.shape) for each in self._entries.values())
         self._converted: dict[str, torch.Tensor] = {}
         if family_named(self.config.model_type) and not self.config.sub_configs:
+            # transformers saves Kimi K2.5's layers as "blocks", which is what its vision tower has.
             self._entries = {
-                name.replace("language_model.", "", 1): each
+                name.replace("language_model.", "", 1).replace(
+                    "model.blocks.", "model.layers."
+                ): each
                 for name, each in self._entries.items()
                 if not _OTHER_TOWERS.search(name)
             }
