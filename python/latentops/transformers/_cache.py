@@ -96,7 +96,7 @@ class PagedCache(DynamicCache):
         self.storage, self.pages = None, PagedBatch(page_size=1)
 
     @classmethod
-    def convert(cls, cache: DynamicCache, storage: Storage, config: Any, real: Mask) -> None:
+    def convert(cls, cache: DynamicCache, storage: Storage, real: Mask, config: Any = None) -> None:
         """Page a stock cache in place, as its owner may hold on to it and expect it to fill."""
         paged, stock = cls(), list[Any](cache.layers)
         paged.bind(storage, config)
@@ -133,7 +133,7 @@ class PagedCache(DynamicCache):
             rows = torch.cat(each, dim=-1).detach().flatten(0, 2)  # type: ignore[arg-type]
             cache_write(storage.cache(self.pages, index), rows, None, None, None, slots)
 
-    def bind(self, storage: Storage, config: Any) -> None:
+    def bind(self, storage: Storage, config: Any = None) -> None:
         if storage == self.storage:
             return
         if self.storage is not None and self.pages.columns:
@@ -150,10 +150,10 @@ class PagedCache(DynamicCache):
             self.activate_past_recording(**options)
 
     @property
-    def linear_layers(self) -> list[Any]:
+    def _linear_layers(self) -> list[Any]:
         return [layer for layer in self.layers if not isinstance(layer, _Layer)]
 
-    def prepare_linear_layers(self) -> None:
+    def _prepare_linear_layers(self) -> None:
         """Before a call. They change their states in place, which a failed call cannot undo."""
         for index, layer in enumerate(self.layers):
             if isinstance(layer, _Layer):
@@ -168,11 +168,11 @@ class PagedCache(DynamicCache):
             if is_frozen and not torch.is_inference_mode_enabled():
                 self.layers[index] = copy.deepcopy(layer)
 
-    def finish_call(self, tokens: int) -> None:
+    def _finish_call(self, tokens: int) -> None:
         """After a call with so many columns."""
         if not self.pages.records_past:
             self.pages.release()
-        for layer in self.linear_layers[:1]:
+        for layer in self._linear_layers[:1]:
             # It has saved its state from before the call, and from before each of its last tokens.
             last = layer.recurrent_states_to_keep if layer.record_past else -1
             is_unbroken = tokens <= last + 1
@@ -191,7 +191,7 @@ class PagedCache(DynamicCache):
         if self.storage is None:
             self._to_record = options
         self.pages.records_past, self._linear_past = True, 0
-        for layer in self.linear_layers:
+        for layer in self._linear_layers:
             layer.activate_past_recording(**options)
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -199,13 +199,13 @@ class PagedCache(DynamicCache):
         count, pages = operator.index(tokens_to_remove), self.pages
         kept = min(count, pages.columns) if count > 0 else max(0, pages.columns + count)
         removed = pages.columns - kept
-        is_too_far = bool(self.linear_layers) and removed > self._linear_past
+        is_too_far = bool(self._linear_layers) and removed > self._linear_past
         if is_too_far or not pages.can_go_back_to(pages.real[:, :kept]):
             raise ValueError(
                 f"[PagedCache] tokens_to_remove: expected a crop within the recorded past, got one"
                 f" of {removed} tokens. Call activate_past_recording before those are added."
             )
-        for layer in self.linear_layers:
+        for layer in self._linear_layers:
             if layer.record_past:
                 layer.crop(-removed)
         pages.truncate(kept)
@@ -216,7 +216,7 @@ class PagedCache(DynamicCache):
         """Empty the cache, free its memory and end any recording. The layers stay."""
         self.pages.clear()
         self.pages.records_past, self._linear_past = False, 0
-        for layer in self.linear_layers:  # Their own `reset` keeps the size of the batch.
+        for layer in self._linear_layers:  # Their own `reset` keeps the size of the batch.
             layer.__init__(number_of_states=layer.number_of_states)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
@@ -233,7 +233,7 @@ class PagedCache(DynamicCache):
     def _select(self, sequences: Integers) -> None:
         self.pages.select(sequences)
         self._linear_past = 0  # They do not reorder the states that they have saved.
-        for layer in self.linear_layers:
+        for layer in self._linear_layers:
             layer.reorder_cache(torch.from_numpy(sequences))
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -98,7 +98,7 @@ class PagedForward:
                 self.ranks.hang_up()  # The others may have gone on, and be waiting for us.
             raise
         if storage.layer_rows and self.cache_name in kwargs:
-            uncompiled(kwargs[self.cache_name].finish_call)(pages.columns - past)
+            uncompiled(kwargs[self.cache_name]._finish_call)(pages.columns - past)
         return out
 
     @uncompiled
@@ -121,9 +121,9 @@ class PagedForward:
             return storage.new_pages(), real
 
         if not isinstance(cache, PagedCache):
-            PagedCache.convert(cache, storage, self.decoder.config, real[:, :past])
+            PagedCache.convert(cache, storage, real[:, :past], self.decoder.config)
         cache.bind(storage, self.decoder.config)
-        cache.prepare_linear_layers()
+        cache._prepare_linear_layers()
         if past and len(real) != cache.pages.batch:
             refuse("cache", f"{len(real)} sequences, as the input has", cache.pages.batch)
         if past and mask is not None and (real[:, :past] & ~cache.pages.real).any():
