@@ -84,7 +84,7 @@ HY = SPARSE | {
     "swiglu_limit": 0.5,
 }
 V4_LAYERS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
-# Their layouts in earlier releases of transformers are untested.
+# These need transformers 5.26.
 NEWER_FAMILIES = {
     "axk1": EXPERTS | {"rope_parameters": YARN},
     "axk2": SPARSE | {"rope_parameters": YARN},
@@ -150,7 +150,7 @@ NEWER_FAMILIES = {
     },
     "sarvam_mla": EXPERTS | {"q_lora_rank": None},
 }
-HAS_NEWER_FAMILIES = Version(transformers.__version__) >= Version("5.27")
+HAS_NEWER_FAMILIES = Version(transformers.__version__) >= Version("5.26")
 FAMILIES |= NEWER_FAMILIES if HAS_NEWER_FAMILIES else {}
 # The families that come only with a vision tower, and a small one for each.
 TOWERS = {

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import latentops as lo
 from folders import FP8, edit_config, edit_tensors, fp8, mxfp4
-from latentops.transformers import _v4, load, patch
+from latentops.transformers import _checks, _v4, load, patch
 from models import (
     CACHE,
     HAS_NEWER_FAMILIES,
@@ -30,7 +30,7 @@ from models import (
 )
 from test_load_gguf import INT8_ERROR, formats_of
 
-needs_the_model = pytest.mark.skipif(not HAS_NEWER_FAMILIES, reason="needs transformers 5.27")
+needs_the_model = pytest.mark.skipif(not HAS_NEWER_FAMILIES, reason="needs transformers 5.26")
 ROW_BYTES = {"fp8_ds_v4": 584, "mxfp8": 528, "mxfp8_planar": 528, "nvfp4": 288, "nvfp4_planar": 288}
 
 
@@ -144,9 +144,10 @@ def test_a_quantised_cache_is_close_and_survives_saving_and_beams(format):
     assert 1e-5 < error_of(logits, stock(ids[:, :41]).logits) < allowed
     torch.save(cache, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    loaded.reorder_cache(torch.tensor([1, 1, 0]))
-    got = patched(ids[[1, 1, 0], 41:], **{CACHE: loaded}).logits
-    assert_close(got, patched(ids[:, 41:], **{CACHE: cache}).logits[[1, 1, 0]])
+    loaded.reorder_cache(torch.tensor([1, 1]))
+    unshared = logits_in_chunks(patched, ids[[1, 1], :41], [30, 1, 10])[1]
+    got, expected = (patched(ids[:, 41:], **{CACHE: each}).logits for each in (loaded, unshared))
+    assert torch.equal(got, expected)
 
 
 def publish(folder):
@@ -199,3 +200,13 @@ def test_a_hook_that_would_never_run_is_refused(name):
     with pytest.raises(TypeError, match=f"layers.1.self_attn.{name}: expected a plain"):
         patch(model)
     assert type(model.model.layers[0].self_attn).__name__ == "DeepseekV4Attention"
+
+
+@needs_the_model
+def test_an_older_transformers_is_refused_by_its_version(monkeypatch):
+    model = small_model("deepseek_v4")
+    monkeypatch.setattr(_checks.transformers, "__version__", "5.22.2")
+    with pytest.raises(
+        ValueError, match=r"transformers: expected 5\.26 or later, for DeepseekV4Model"
+    ):
+        patch(model)

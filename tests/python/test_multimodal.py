@@ -20,7 +20,7 @@ from models import (
     tokens,
 )
 
-pytestmark = pytest.mark.skipif(not HAS_NEWER_FAMILIES, reason="needs transformers 5.27")
+pytestmark = pytest.mark.skipif(not HAS_NEWER_FAMILIES, reason="needs transformers 5.26")
 
 TOWER = {
     "hidden_size": 32,

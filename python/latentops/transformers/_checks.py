@@ -5,10 +5,17 @@ from typing import Any, NoReturn
 
 import torch
 import transformers
+from packaging.version import Version
 from torch import nn
 
 from latentops._models.floats import FLOAT_FORMATS
-from latentops.transformers._families import BORROWERS, FAMILIES, Family
+from latentops.transformers._families import (
+    BORROWERS,
+    FAMILIES,
+    NEWER_FAMILIES,
+    NEWER_RELEASE,
+    Family,
+)
 from latentops.transformers._modules import has_hooks, stock_class
 from latentops.transformers._tensor import PackedTensor
 
@@ -80,6 +87,12 @@ def _parts_of(family: Family) -> set[str | None]:
 
 def attentions_of(decoder: Any, family: Family) -> dict[str, Any]:
     """Return the attention modules by name, once they are known to have the usual parts."""
+    if family in NEWER_FAMILIES and Version(transformers.__version__) < Version(NEWER_RELEASE):
+        refuse(
+            "transformers",
+            f"{NEWER_RELEASE} or later, for {type(decoder).__name__}",
+            transformers.__version__,
+        )
     found: dict[str, Any] = {}
     linear: set[str] = set()
     types = dict(enumerate(getattr(decoder.config, "layer_types", None) or ()))

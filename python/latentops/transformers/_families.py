@@ -121,6 +121,15 @@ FAMILIES = {
     ),
     "youtu": Family("Youtu", has_plain_layers=True),
 }
+# Before this release of transformers their classes are laid out otherwise, or were not tried.
+NEWER_RELEASE = "5.26"
+NEWER_FAMILIES = {
+    FAMILIES[name]
+    for name in (
+        *("axk1", "axk2", "bailing_hybrid", "deepseek_v4", "dots3_note", "glm5_next"),
+        *("hy_v4", "hy_v4_vl", "kimi_linear", "mistral_large4"),
+    )
+}
 # Model types that build another family's decoder.
 BORROWERS = dict.fromkeys(("kimi_k2", "kimi_k25", "sarvam_mla"), "deepseek_v3")
 

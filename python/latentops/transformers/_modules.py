@@ -115,7 +115,12 @@ def are_plain_experts(module: Any) -> bool:
 
 def _gates_by_silu(experts: Any) -> bool:
     family, activation = _family_of_part(experts), getattr(experts, "act_fn", None)
-    if family is not None and family.limit and _is_familys(experts, "Experts"):
+    if (
+        family
+        and family.limit
+        and hasattr(experts, family.limit)
+        and _is_familys(experts, "Experts")
+    ):
         return _clamps_as_we_do(experts) and (activation is None or _is_silu(activation))
     is_default = getattr(experts._apply_gate, "__name__", None) == "_default_apply_gate"
     return is_default and _is_silu(activation)
