@@ -231,3 +231,33 @@ def test_a_cache_of_bytes_warns_that_it_drops_a_gradient():
     cache, kv = filled_cache(1, "fp8_ds_mla"), torch.ones(1, 576, requires_grad=True)
     with pytest.warns(UserWarning, match=r"\[cache_write\] cache_latent: .*gradients will lack"):
         lo.cache_write(cache, kv, None, None, None, torch.tensor([0]))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_sinks_and_windows_by_every_route(compiled):
+    """The same keys as a window of a cache, as two lists of slots, as a tensor, and in parts."""
+    cache, table, window = filled_cache(8, "fp32"), torch.randperm(8)[None], 37
+    q, sinks, seen = torch.randn(1, 4, 576), torch.randn(4) + 3, slots_of(table[0], 120)[-window:]
+    rows = torch.cat(lo.cache_read(cache, slots_of(table[0], 120)), 1)[None, :, None]
+    table[0, : (120 - window) // 16] = -1
+
+    def results(q, sinks):
+        parts, options = (q[..., :512], q[..., 512:], cache), {"scale": SCALE, "sinks": sinks}
+        paged = lo.mla_attention(*parts, table, torch.tensor([120]), window=window, **options)
+        extra = {"extra_cache": cache, "extra_slots": seen[None, 10:]}
+        listed = lo.sparse_mla_attention(*parts, seen[None, :10], **extra, **options)
+        dense = lo.attention(
+            q[None], rows, rows[..., :512], causal=True, window=window, return_lse=True, **options
+        )
+        halves = [
+            lo.sparse_mla_attention(*parts, each[None], scale=SCALE) for each in seen.split(20)
+        ]
+        merged = lo.merge_attention(*map(torch.stack, zip(*halves, strict=True)), sinks=sinks)
+        return paged, listed, [each[0] for each in dense], merged
+
+    scores = q.double() @ rows[0, -window:, 0].double().T * SCALE
+    weights = torch.cat([scores, sinks.double()[None, :, None]], -1).softmax(-1)[..., :-1]
+    run = torch.compile(results, fullgraph=True, backend="aot_eager") if compiled else results
+    for out, lse in run(q, sinks):
+        assert_close(out, weights @ rows[0, -window:, 0, :512].double())
+        assert_close(lse, scores.logsumexp(-1))
