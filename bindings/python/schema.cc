@@ -70,6 +70,7 @@ nb::dict describe(const Argument& argument, Call& defaults) {
   fields["autocast"] = static_cast<int>(argument.autocast);
   fields["source"] = argument.source;
   fields["is_gradient"] = argument.is_gradient;
+  fields["is_appended"] = argument.is_appended;
   return fields;
 }
 

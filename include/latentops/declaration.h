@@ -89,7 +89,8 @@ struct Argument {
 
   // An index that the kernel bounds at each read, and which therefore is not copied.
   bool is_bounded_by_kernel = false;
-  // An option that is newer than the backward operator, and so follows its `wants_` flags.
+  // It is newer than the operator's release. Such an option follows a backward operator's `wants_`
+  // flags, and a user's function that takes the arguments by position need not take it.
   bool is_appended = false;
 
   bool is_tensor() const { return role == Role::input || is_written(); }

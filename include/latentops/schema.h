@@ -101,13 +101,9 @@ class Schema {
     op_.arguments.back().numbered = true;
   }
 
-  // For a built-in's option that a release adds. It comes last in the backward operator too, whose
-  // other arguments then keep their places.
-  template <class Field>
-  void appended_option(std::string_view name, const Field& field) {
-    option(name, field);
-    op_.arguments.back().is_appended = true;
-  }
+  // For a built-in: the inputs and options declared from here on are newer than its release. Code
+  // written before them must keep working; see Argument::is_appended.
+  void start_appending() { is_appending_ = true; }
 
   // The parts of an output's shape.
   Axis axis(const Tensor& input, int number) const { return {position_of(&input), number}; }
@@ -223,7 +219,9 @@ class Schema {
   Argument& declared(const Tensor& field) { return op_.arguments[position_of(&field)]; }
 
   Argument& add(std::string_view name, Role role, const void* field) {
-    return detail::add_argument(op_, name, role, offset_of(field));
+    Argument& added = detail::add_argument(op_, name, role, offset_of(field));
+    added.is_appended = is_appending_ && role != Role::output;
+    return added;
   }
 
   void add_output(std::string_view name, const Tensor& field, OutputRule rule,
@@ -234,6 +232,7 @@ class Schema {
 
   Declaration op_;
   bool saves_inputs_ = true;
+  bool is_appending_ = false;
 };
 
 }  // namespace latentops

@@ -1,5 +1,6 @@
 """An operator's native schema, from which each framework's binding is made."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -27,6 +28,7 @@ class Argument:
     autocast: int
     source: int
     is_gradient: bool
+    is_appended: bool
 
     @property
     def is_tensor(self) -> bool:
@@ -66,6 +68,25 @@ class Schema:
         self.has_reference: bool = described["has_reference"]
         self.fp64_by_reference: bool = described["fp64_by_reference"]
         self.backward = Schema(f"{name}_backward") if described["has_backward"] else None
+
+    def count_for(
+        self, function: Callable[..., Any], values: Sequence[Any], before: int = 0
+    ) -> int:
+        """Return how many of a call's inputs to give a user's function, after `before` others.
+
+        One that was written for an earlier release lacks the arguments that have been added since.
+        So those are left out if the call leaves them alone and the function does not need them.
+        """
+        count = sum(not each.is_appended for each in self.inputs)
+        added = zip(self.inputs[count:], values[count:], strict=False)
+        if any(v is not None if each.is_tensor else v != each.default for each, v in added):
+            return len(self.inputs)
+        if count < len(self.inputs):
+            try:
+                inspect.signature(function).bind(*[None] * (before + count))
+            except TypeError:
+                return len(self.inputs)
+        return count
 
     def gradients(
         self,

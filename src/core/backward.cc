@@ -82,7 +82,7 @@ class Derivation {
                               .source = i});
     });
     for_each([&](const Argument& each, int i) {
-      if (each.is_appended) add(i, each.name, 0);
+      if (!each.is_tensor() && each.is_appended) add(i, each.name, 0);
     });
     for_each([&](const Argument& each, int i) {
       if (each.is_differentiated) add_result(each, i);

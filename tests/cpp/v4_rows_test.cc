@@ -154,8 +154,8 @@ Array rows_of_many_sizes(int64_t tokens, int64_t width, Random& random) {
 }
 
 TEST(V4Sizes, AreFlashMlas) {
-  std::vector<int64_t> sizes;
-  for (const V4Kind& kind : kV4Kinds) sizes.push_back(kind.row_bytes(512));
+  std::vector<int64_t> sizes(kV4Kinds.size());
+  std::ranges::transform(kV4Kinds, sizes.begin(), [](auto kind) { return kind.row_bytes(512); });
   EXPECT_EQ(sizes, (std::vector<int64_t>{584, 528, 528, 288, 288}));
 }
 

@@ -90,6 +90,20 @@ def test_a_formula_in_torch_gives_an_operator_a_gradient():
         x = torch.ones(2, requires_grad=True)
         lo.rope(x, x, x).sum().backward()
         assert x.grad.tolist() == [3, 3]
+
+        # A formula may also take the arguments that are newer than the operator.
+        for inverse in (False, True):
+            define_backward("rope", lambda g, x, c, s, style, back: ((4 + back) * g, None, None))
+            (grad,) = torch.autograd.grad(lo.rope(x, x, x, inverse=inverse).sum(), x)
+            assert grad.tolist() == [4 + inverse] * 2
+
+        def of_release_0_1(grad, grad_lse, *given):
+            outs, lses = given
+            return 2 * grad[None], None
+
+        define_backward("merge_attention", of_release_0_1)
+        out, _ = lo.merge_attention(x.view(1, 1, 1, 2), torch.zeros(1, 1, 1))
+        assert torch.autograd.grad(out.sum(), x)[0].tolist() == [2, 2]
     """)
     with pytest.raises(ValueError, match="expected one that updates no tensor"):
         define_backward("cache_write", print)

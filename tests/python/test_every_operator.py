@@ -164,7 +164,7 @@ OPERATORS = {
         "arguments": lambda c: {"x": rows(c), "gamma": c.normal(c.width), "epsilon": 0.01},
     },
     "compress": {"arguments": compression, "sizes": SMALL},
-    "rope": {"reference": lambda *given: _reference.rope(*given[:4]), "arguments": rotation},
+    "rope": {"reference": _reference.rope, "arguments": rotation},
     "kv_rmsnorm_rope_cache": {"arguments": write, "sizes": SMALL},
     "norm_rope_reshape": {"arguments": atb_write, "sizes": SMALL},
     "cache_write": {

@@ -18,6 +18,8 @@ from support import assert_written, paged_call, run_python
 PACKING = ("pack_weight", "pack_blocks", "pack_scaled", "unpack_weight")
 # These have no default in Python, or one that depends on the other arguments.
 NOT_THE_SCHEMAS = {
+    ("attention", "window"),
+    ("mla_attention", "window"),
     ("group_norm", "groups"),
     ("group_norm_silu", "groups"),
     ("route", "top_k"),
@@ -36,13 +38,13 @@ def test_a_function_has_its_schemas_arguments_and_defaults(name):
     schema = Schema(name)
     inputs, names = {}, [argument.name for argument in schema.inputs]
     for argument in schema.inputs:  # A LatentCache stands for all the arguments with its prefix.
-        owner = argument.name.partition("_")[0]
+        owner = "extra_cache" if "extra_cache" in argument.name else argument.name.partition("_")[0]
         if f"{argument.name.rpartition('_')[0]}_columns" in names:  # a part of a PackedWeight
             continue
         if argument.name == "is_split":  # which kv_b's shape says
             continue
         if (
-            owner in ("cache", "source", "target")
+            owner in ("cache", "extra_cache", "source", "target")
             and owner in parameters
             and argument.name not in parameters
         ):

@@ -127,7 +127,7 @@ class Rebuilt:
             kwargs = {
                 a.name: bool(v) if a.role == "flag" else v
                 for a, v in pairs
-                if a.name != "return_lse"
+                if a.name != "return_lse" and not a.is_appended
             }
         else:
             source, tensors = self._sources[step.results[0]], iter(step.tensors())

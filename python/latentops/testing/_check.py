@@ -58,7 +58,7 @@ class _Check:
             values = [v.copy() if isinstance(v, np.ndarray) else v for v in inputs]
             return [*values, *unpack(_native.reference(self.schema.name)(*values, *[None] * count))]
         values = _widened(inputs)
-        results = unpack(self.reference(*values))
+        results = unpack(self.reference(*values[: self.schema.count_for(self.reference, values)]))
         return [*values, *results, *[None] * (count - len(results))]
 
     def compare(self, name: str, got: Array, expected: Any, tolerance: float | None = None) -> None:

@@ -64,11 +64,13 @@ def _use_formula(schema: Schema, formula: Callable[..., Any]) -> None:
 
     def gradients(values: Sequence[Any], grads: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
         count = len(wanted)
-        results = unpack(formula(*grads[count:], *values[:count]))
-        if len(results) != len(tensors):
-            raise TypeError(schema.error("formula", f"{len(tensors)} gradients", len(results)))
-        found = dict(zip(tensors, results, strict=True))
-        return [found[i] if wanted[i] else None for i in range(count)]
+        given = schema.count_for(formula, values, before=len(grads) - count)
+        results = unpack(formula(*grads[count:], *values[:given]))
+        needed = sum(i < given for i in tensors)
+        if len(results) not in (needed, len(tensors)):
+            raise TypeError(schema.error("formula", f"{needed} gradients", len(results)))
+        found = dict(zip(tensors, results, strict=False))
+        return [found.get(i) if wanted[i] else None for i in range(count)]
 
     _RULES[schema.name] = _Rule(frozenset(tensors), gradients)
     _eager.differentiable.add(schema.name)

@@ -61,7 +61,11 @@ def patch(
             refuse("model", "its class's forward", "another, as offloading installs")
         is_hybrid = "linear_attention" in (getattr(decoder.config, "layer_types", None) or ())
         if ranks is not None and (family.is_sparse or family.is_v4 or is_hybrid):
-            refuse("group", "None for a model with sparse or linear attention", "a process group")
+            refuse(
+                "group",
+                "None for a model with sparse attention or linear layers",
+                "a process group",
+            )
         attentions = attentions_of(decoder, family)
         check_weights(decoder, family, attentions)
         check_options(decoder.config, {})

@@ -10,12 +10,14 @@
 
 LATENTOPS_ISA_BEGIN
 
-template <ScaleType kType>
-inline constexpr auto kScaleOfByte = [] {
+constexpr std::array<float, 256> scale_of_each_byte(ScaleType type) {
   std::array<float, 256> scales{};
-  for (uint32_t byte = 0; byte < scales.size(); ++byte) scales[byte] = decode_scale(kType, byte);
+  for (uint32_t byte = 0; byte < scales.size(); ++byte) scales[byte] = decode_scale(type, byte);
   return scales;
-}();
+}
+
+inline constexpr auto kE8M0Scales = scale_of_each_byte(ScaleType::e8m0);
+inline constexpr auto kE4M3Scales = scale_of_each_byte(ScaleType::e4m3);
 
 // An e2m1 code's three low bits, placed at the meeting of an fp16's exponent and fraction, make
 // 2^-14 of its value.
@@ -30,8 +32,7 @@ LATENTOPS_INLINE Two load_e2m1(const std::byte* row, int64_t at) {
 template <bool kIsE2M1, class To>
 void decode_byte_scaled(const DecodeJob& job) {
   constexpr int64_t kStep = 2 * kLanes;
-  constexpr ScaleType kScaleType = kIsE2M1 ? ScaleType::e4m3 : ScaleType::e8m0;
-  const auto& scale_of = kScaleOfByte<kScaleType>;
+  const auto& scale_of = kIsE2M1 ? kE4M3Scales : kE8M0Scales;
   const int shift = std::countr_zero(static_cast<uint64_t>(job.group_width));
   const int64_t first = job.first;
   const int64_t end = first + job.width;

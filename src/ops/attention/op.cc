@@ -75,6 +75,7 @@ Declaration declare() {
   schema.option("causal", args.causal);
   schema.optional_input("mask", args.mask, kMaskTypes);
   schema.option("return_lse", args.return_lse);
+  schema.start_appending();
   add_sinks(schema);
   schema.option("window", args.window);
   const auto of_q = [&](int axis) { return schema.axis(args.q, axis); };

@@ -43,6 +43,7 @@ Declaration declare() {
   const Args& args = schema.args;
   schema.input("outs", args.outs, kFloatTypes);
   schema.input("lses", args.lses, kFp32Only);
+  schema.start_appending();
   add_sinks(schema);
   const auto of_outs = [&](int axis) { return schema.axis(args.outs, axis); };
   schema.output("out", args.out, args.outs, {of_outs(1), of_outs(2), of_outs(3)});

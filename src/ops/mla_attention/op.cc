@@ -35,6 +35,7 @@ Declaration declare() {
   schema.option("scale", args.scale);
   schema.optional_input("query_lens", args.query_lens, kIndexTypes);
   schema.option("causal", args.causal);
+  schema.start_appending();
   add_sinks(schema);
   schema.option("window", args.window);
   schema.output("out", args.out, args.q_latent);

@@ -83,7 +83,8 @@ Declaration declare() {
   schema.input("cos", args.cos, kDifferentiableTypes);
   schema.input("sin", args.sin, kDifferentiableTypes);
   schema.option("rope", args.rope, kStyles);
-  schema.appended_option("inverse", args.inverse);
+  schema.start_appending();
+  schema.option("inverse", args.inverse);
   schema.output("out", args.out, args.x);
   schema.autocast(Autocast::activation, args.x);
   schema.autocast(Autocast::weight, args.cos, args.sin);

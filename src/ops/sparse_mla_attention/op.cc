@@ -51,6 +51,7 @@ Declaration declare() {
   add_cache(schema, kCacheNames, args.cache, Role::input);
   schema.input("slots", args.slots, kIndexTypes);
   schema.option("scale", args.scale);
+  schema.start_appending();
   add_sinks(schema);
   add_cache(schema, kExtraNames, args.extra_cache, Role::input, /*is_optional=*/true);
   schema.optional_input("extra_slots", args.extra_slots, kIndexTypes);

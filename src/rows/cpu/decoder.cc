@@ -51,7 +51,7 @@ void RowDecoder::prepare(DType to, Isa isa, bool applies_group_scales) {
   const Scaling scaling = source_.scale != nullptr                 ? Scaling::columns
                           : source_.groups && applies_group_scales ? Scaling::groups
                                                                    : Scaling::none;
-  const CodecKernels& kernels = kernels_for<CodecKernels>(isa);
+  const auto& kernels = kernels_for<CodecKernels>(isa);
   decode_ = source_.groups.are_bytes() ? kernels.decode_byte_scaled(source_.type, to)
                                        : kernels.decode(source_.type, scaling, to);
   if (source_.scale == nullptr) return;
