@@ -20,6 +20,11 @@ LATENTOPS_INLINE Vec load(const Bf16* from) {
 
 LATENTOPS_INLINE Shorts sign_extend(const int8_t* from) { return Shorts(vmovl_s8(vld1_s8(from))); }
 
+LATENTOPS_INLINE Vec load(const int8_t* from) {
+  const int16x8_t widened = vmovl_s8(vcreate_s8(load_as<uint32_t>(from)));
+  return Vec(vcvtq_f32_s32(vmovl_s16(vget_low_s16(widened))));
+}
+
 LATENTOPS_INLINE Two load_two(const int8_t* from, int64_t at, Whole /*end*/) {
   const auto shorts = int16x8_t(sign_extend(from + at));
   return {vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts))), vcvtq_f32_s32(vmovl_high_s16(shorts))};
