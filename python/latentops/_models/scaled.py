@@ -50,9 +50,8 @@ class Scaled(Stored):
         values = self._values.read(matrix, rows)
         if self.format != "fp8_block":
             scales = self._scales.read(matrix, rows)
-            if (
-                self.format == "mxfp4" and scales.itemsize == 1
-            ):  # Files spell both as several types.
+            # Files spell both as several types.
+            if self.format == "mxfp4" and scales.itemsize == 1:
                 values, scales = values.view(torch.uint8), scales.view(torch.uint8)
             scales = scales.repeat_interleave(self._grid[1] // scales.shape[1], dim=1)
         else:

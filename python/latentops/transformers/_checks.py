@@ -99,7 +99,7 @@ def attentions_of(decoder: Any, family: Family) -> dict[str, Any]:
     for path, module in decoder.named_modules():
         if "self_attn" not in path.split(".")[-2:] or isinstance(module, nn.ModuleList):
             continue
-        if path.rpartition(".")[0] in found.keys() | linear:
+        if (parent := path.rpartition(".")[0]) in found or parent in linear:
             continue
         if types.get(getattr(module, "layer_idx", -1)) == "linear_attention":
             linear.add(path)

@@ -216,10 +216,8 @@ class PagedForward:
         check_weights(self.decoder, self.family, self.attentions)
         first, ranks, family = self._first, self.ranks, self.family
         rows = rows_of(list(self.attentions.values()), family)
-        layers, widths = (
-            len(rows) + self._layer_types.count("linear_attention"),
-            rows[first.layer_idx][:2],
-        )
+        layers = len(rows) + self._layer_types.count("linear_attention")
+        widths = rows[first.layer_idx][:2]
         layer_rows = tuple(map(rows.get, range(layers)))
         are_alike = all(each == LayerRows(*widths, i) for i, each in enumerate(layer_rows))
         # DeepSeek V4's norms stay in fp32.

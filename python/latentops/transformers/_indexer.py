@@ -32,13 +32,13 @@ def _stored_keys(indexer: Any, family: Family, hidden: torch.Tensor, step: Step)
     """Store this call's keys, and return the cache of them all."""
     k = indexer.wk(hidden)
     k = indexer.k_norm(k.to(indexer.k_norm.weight.dtype)).to(k.dtype)
-    name = "index", indexer.layer_idx
     if (groups := step.groups) is None:
         assert step.index_keys is not None
         keys = step.index_keys(indexer.layer_idx, k.dtype)
         k = _rotated(k[:, None], slice(None), indexer, family, step)[:, 0]
         lo.indexer_cache_write(keys, k, step.slots)
     else:
+        name = "index", indexer.layer_idx
         keys = groups.entries.buffer(name, k.shape[-1], k.dtype)
         gates = functional.linear(hidden, indexer.index_kpool_compress_gate)
         pooled = groups.pooled(name, k, gates, indexer.index_kpool_compress_ape)

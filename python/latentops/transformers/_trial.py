@@ -55,14 +55,15 @@ def _small_config(decoder: Any, family: Family) -> Any:
     )
     layers = _layers_needed(config)
     # Some layers may have sizes of their own, which the config then refuses to give as the model's.
-    own_sizes = {i: each for i, each in _own_sizes(config).items() if i < layers}
+    per_layer = config.to_dict().get("per_layer_config") or {}
+    own_sizes = {int(i): each for i, each in per_layer.items() if int(i) < layers}
     if own_sizes:
         config.per_layer_config = None
     for name, size in sizes.items():
         if getattr(config, name, None) is not None:
             setattr(config, name, size)
-    for name, value in vars(config).items():
-        if name in ("layer_types", "mlp_layer_types") and value is not None:
+    for name in ("layer_types", "mlp_layer_types"):
+        if (value := vars(config).get(name)) is not None:
             vars(config)[name] = value[:layers]
     config.num_hidden_layers, config.pad_token_id = layers, None
     if own_sizes:
@@ -73,10 +74,6 @@ def _small_config(decoder: Any, family: Family) -> Any:
     config._attn_implementation = "sdpa" if decoder._supports_sdpa else "eager"
     config._experts_implementation = "eager"
     return config
-
-
-def _own_sizes(config: Any) -> dict[int, dict[str, Any]]:
-    return {int(i): each for i, each in (config.to_dict().get("per_layer_config") or {}).items()}
 
 
 def _twin_of(decoder: Any, family: Family, is_packed: bool, random: torch.Generator) -> Any:
