@@ -24,7 +24,7 @@ class Case:
     copies: dict[str, Run] = field(default_factory=dict)
 
 
-def _checked(case: Case, exact: Tensor, tolerance: float) -> Case:
+def checked(case: Case, exact: Tensor, tolerance: float) -> Case:
     for name, run in ({"ours": case.ours} | case.peers).items():
         got = torch.as_tensor(run()).double()
         error = float((got - exact).norm() / exact.norm())
@@ -33,7 +33,7 @@ def _checked(case: Case, exact: Tensor, tolerance: float) -> Case:
     return case
 
 
-def _compiled(function: Callable[[], Tensor]) -> Run:
+def compiled(function: Callable[[], Tensor]) -> Run:
     torch.compiler.reset()
     return torch.compile(function, dynamic=False)
 
@@ -53,7 +53,7 @@ def sigmoids() -> Iterator[Case]:
             {"eager": partial(torch.sigmoid, x, out=y)},
             copies if in_dram else {},
         )
-        yield _checked(case, x.double().sigmoid(), 1e-7)
+        yield checked(case, x.double().sigmoid(), 1e-7)
 
 
 def _layer_norm_gelu(rows: int, width: int, dtype: torch.dtype, mean: int = 0) -> Case:
@@ -67,9 +67,9 @@ def _layer_norm_gelu(rows: int, width: int, dtype: torch.dtype, mean: int = 0) -
         f"LayerNorm + GELU, {_NAMES[dtype]}" + f", rows with a mean of {mean}" * (mean != 0),
         f"{rows:,} x {width:,}",
         partial(lo.layer_norm_gelu, x, weight, bias),
-        {"eager": plain, "compiled": _compiled(plain)},
+        {"eager": plain, "compiled": compiled(plain)},
     )
-    return _checked(case, plain(x.double(), weight.double(), bias.double()), _TOLERANCES[dtype])
+    return checked(case, plain(x.double(), weight.double(), bias.double()), _TOLERANCES[dtype])
 
 
 def _group_norm_silu(side: int, channels: int, dtype: torch.dtype) -> Case:
@@ -96,7 +96,7 @@ def _group_norm_silu(side: int, channels: int, dtype: torch.dtype) -> Case:
         partial(lo.group_norm_silu, x, 32, weight, bias),
         peers,
     )
-    return _checked(case, plain(last.double(), weight.double(), bias.double()), _TOLERANCES[dtype])
+    return checked(case, plain(last.double(), weight.double(), bias.double()), _TOLERANCES[dtype])
 
 
 _NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16"}
@@ -130,7 +130,7 @@ def _convolution(
     ours = partial(lo.conv2d_3x3, x, lo.pack_conv2d_3x3(weight), bias)
     exact = functional.conv2d(last.double(), weight.double(), bias.double(), padding=1)
     case = Case(group, f"{side} x {side}, {inputs} to {outputs}", ours, peers)
-    return _checked(case, exact.permute(0, 2, 3, 1), max(1e-4, _TOLERANCES[dtype]))
+    return checked(case, exact.permute(0, 2, 3, 1), max(1e-4, _TOLERANCES[dtype]))
 
 
 def convolutions() -> Iterator[Case]:

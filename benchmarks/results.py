@@ -13,7 +13,7 @@ from typing import Any
 FOLDER = Path(__file__).with_name("results")
 PAGES = [
     Path(__file__).parents[1] / "docs" / name
-    for name in ("performance.md", "weights.md", "loading.md")
+    for name in ("performance.md", "weights.md", "loading.md", "tutorial.md")
 ]
 GRID = " / "
 _TABLE = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)

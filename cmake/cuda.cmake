@@ -76,7 +76,7 @@ add_library(latentops_cuda OBJECT ${cuda_sources})
 set_target_properties(latentops_cuda PROPERTIES CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(latentops_cuda PRIVATE include src)
 # As on the host, a multiply and an add are fused only where the source says so.
-target_compile_options(latentops_cuda PRIVATE -std=c++20 -fmad=false -Xptxas=-warn-spills
+target_compile_options(latentops_cuda PRIVATE -std=c++20 --extended-lambda -fmad=false -Xptxas=-warn-spills
   $<$<BOOL:${LATENTOPS_WERROR}>:--Werror=all-warnings>)
 
 # The runtime is linked statically, so that the library loads without a driver.

@@ -35,5 +35,6 @@ write_basic_package_version_file(latentops-config-version.cmake COMPATIBILITY An
 set(has_cuda "$<TARGET_EXISTS:latentops_cuda>")
 file(GENERATE OUTPUT latentops-build.cmake CONTENT "set(latentops_HAS_CUDA ${has_cuda})\n")
 install(FILES cmake/latentops-config.cmake cmake/latentops-plugin.cmake cmake/find-nvcc.cmake
+  cmake/simd-sources.cmake
   ${PROJECT_BINARY_DIR}/latentops-config-version.cmake ${PROJECT_BINARY_DIR}/latentops-build.cmake
   DESTINATION ${config_dir})

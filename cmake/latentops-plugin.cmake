@@ -1,12 +1,15 @@
-# latentops_add_plugin(<target> <source>...) builds lib<target>.so, which links nothing of ours.
+# latentops_add_plugin(<target> <source>... [SIMD <source>...]) builds lib<target>.so, which links
+# nothing of ours. The sources after SIMD are compiled once for each instruction set, and for CUDA.
 #
-# Its .cu files are built, and LATENTOPS_HAS_CUDA is defined, if latentops has CUDA and nvcc is
+# CUDA code is built, and LATENTOPS_HAS_CUDA is defined, if latentops has CUDA and nvcc is
 # found. LATENTOPS_CUDA=ON or OFF, in CMake or in the environment, overrides that.
 include(${CMAKE_CURRENT_LIST_DIR}/find-nvcc.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/simd-sources.cmake)
 
 # A macro, since a language must be enabled outside any function.
 macro(latentops_add_plugin target)
-  set(_latentops_sources ${ARGN})
+  cmake_parse_arguments(_latentops "" "" SIMD ${ARGN})
+  set(_latentops_sources ${_latentops_UNPARSED_ARGUMENTS})
   set(_latentops_cuda "${LATENTOPS_CUDA}")
   if(_latentops_cuda STREQUAL "")
     set(_latentops_cuda "$ENV{LATENTOPS_CUDA}")
@@ -16,7 +19,7 @@ macro(latentops_add_plugin target)
     set(_latentops_cuda ON)
   endif()
 
-  if(NOT _latentops_cuda OR NOT _latentops_sources MATCHES "\\.cu(;|$)")
+  if(NOT _latentops_cuda OR NOT (_latentops_SIMD OR _latentops_sources MATCHES "\\.cu(;|$)"))
     message(STATUS "${target}: building without CUDA")
     set(_latentops_cuda OFF)
     list(FILTER _latentops_sources EXCLUDE REGEX "\\.cu$")
@@ -37,7 +40,15 @@ macro(latentops_add_plugin target)
   target_link_options(${target} PRIVATE LINKER:--no-undefined)
   set_target_properties(${target} PROPERTIES CXX_STANDARD 20 CXX_VISIBILITY_PRESET hidden
     CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  if(_latentops_SIMD)
+    latentops_isas(_latentops_isas)
+    list(REMOVE_ITEM _latentops_isas NEON_BF16)  # The public loops use none of its instructions.
+    latentops_built_isas(_latentops_built ${_latentops_isas})
+    target_compile_definitions(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:${_latentops_built}>)
+    latentops_add_simd_sources(${target} "${_latentops_isas}" ${_latentops_SIMD})
+  endif()
   if(_latentops_cuda)
+    latentops_add_simd_sources(${target} CUDA ${_latentops_SIMD})
     target_compile_definitions(${target} PRIVATE LATENTOPS_HAS_CUDA)
     target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
     # nvcc from a Python package keeps its runtime where it does not look.

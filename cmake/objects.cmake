@@ -25,23 +25,14 @@ macro(add_group name level pattern)
   target_compile_definitions(latentops_${name} PRIVATE LATENTOPS_VERSION="${PROJECT_VERSION}")
 endmacro()
 
-include(CheckSymbolExists)
-check_symbol_exists(__x86_64__ "" LATENTOPS_FOR_X86_64)
-check_symbol_exists(__aarch64__ "" LATENTOPS_FOR_AARCH64)
-set(isas PORTABLE)
-if(LATENTOPS_FOR_X86_64)
-  list(APPEND isas AVX2 AVX512 AVX512_BF16)
-elseif(LATENTOPS_FOR_AARCH64)
-  list(APPEND isas NEON NEON_BF16)
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/simd-sources.cmake)
+latentops_isas(isas)
 # An extension takes most of its kernels from the set that it extends, and so goes with it.
 list(FILTER isas EXCLUDE REGEX "^(${LATENTOPS_SKIP_ISAS})(_BF16)?$")
-string(TOLOWER "${isas}" built_isas)
-list(TRANSFORM built_isas PREPEND "latentops::cpu::Isa::")
-list(JOIN built_isas "," built_isas)
-target_compile_definitions(latentops_options INTERFACE LATENTOPS_BUILT_ISAS=${built_isas})
+latentops_built_isas(built_isas ${isas})
+target_compile_definitions(latentops_options INTERFACE ${built_isas})
 
-# A source named *.simd.cc is compiled once for each instruction set; see src/cpu/simd/target.h.
+# A source named *.simd.cc is compiled once for each instruction set; see latentops/simd/target.h.
 file(GLOB_RECURSE vector_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.simd.cc)
 foreach(isa IN LISTS isas)
   # The kernels are unrolled by hand. -O3 only makes them larger.
@@ -56,9 +47,9 @@ foreach(isa IN LISTS isas)
   target_compile_options(latentops_${isa} PRIVATE
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
   if(LATENTOPS_EMULATE_AVX512 AND isa MATCHES AVX512)
-    target_compile_options(latentops_${isa} PRIVATE
-      -include ${PROJECT_SOURCE_DIR}/tests/cpp/emulated_avx512.h
+    set(LATENTOPS_EMULATION_OF_${isa} -include ${PROJECT_SOURCE_DIR}/tests/cpp/emulated_avx512.h
       -mavx2 -mfma -mf16c -O1 -Wno-psabi -Wno-ignored-attributes)
+    target_compile_options(latentops_${isa} PRIVATE ${LATENTOPS_EMULATION_OF_${isa}})
   endif()
 endforeach()
 

@@ -49,7 +49,9 @@ nb::object describe(const OutputRule::Axis& axis) {
 nb::dict describe(const Argument& argument, Call& defaults) {
   constexpr std::array kRoles = {"input", "updated", "output", "real", "integer", "flag", "choice"};
   const nb::dict numbered;
+  nb::list choices;
   for (const Choice& choice : argument.choices) {
+    choices.append(lenient_text(choice.name));
     if (argument.numbered) numbered[nb::int_(choice.value)] = choice.name;
   }
   nb::list axes;
@@ -62,6 +64,7 @@ nb::dict describe(const Argument& argument, Call& defaults) {
   fields["types"] = types;
   fields["optional"] = argument.optional;
   fields["default"] = get_option(defaults, argument);
+  fields["choices"] = choices;
   fields["numbered"] = numbered;
   fields["like"] = argument.rule.like;
   fields["dtype"] = argument.rule.dtype == DType::none ? "" : name_of(argument.rule.dtype);
@@ -84,6 +87,7 @@ nb::dict describe_operator(std::string_view name) {
   const nb::dict described;
   described["arguments"] = arguments;
   described["plugin"] = lenient_text(op.plugin);
+  described["description"] = lenient_text(op.description);
   described["build"] = op.build;
   described["has_backward"] = op.derivative != nullptr;
   described["has_reference"] = op.forward.reference.run != nullptr;

@@ -152,6 +152,8 @@ struct Declaration {
   bool fp64_by_reference = false;
   // What the graph optimiser may replace with it.
   std::vector<std::string> patterns{};
+  // What it computes, for Python's help(). UTF-8.
+  std::string description{};
 };
 
 }  // namespace latentops

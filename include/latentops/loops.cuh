@@ -61,6 +61,18 @@ class Elements {
 
 inline constexpr int kMapThreads = 256;
 
+// Gives a kernel up to so many threads. It must step through its work by the grid's size.
+template <class Kernel, class... Arguments>
+void launch_threads(void* stream, int64_t threads, Kernel kernel, const Arguments&... arguments) {
+  constexpr int64_t kMostBlocks = 1 << 16;
+  if (threads == 0) return;
+  cudaLaunchConfig_t config{};
+  config.gridDim = static_cast<unsigned>(std::min(ceil_div(threads, kMapThreads), kMostBlocks));
+  config.blockDim = kMapThreads;
+  config.stream = static_cast<cudaStream_t>(stream);
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "a launch");
+}
+
 template <class T, class Function, size_t... kInput>
 __global__ void __launch_bounds__(kMapThreads, 1)
     map_each_element(const __grid_constant__ Elements<1 + sizeof...(kInput)> elements,
@@ -83,18 +95,11 @@ auto map_kernel(std::index_sequence<kInput...> /*inputs*/) {
 // shape of `out`.
 template <class T, class Function, class... Inputs>
 void map_elements(void* stream, Function function, const Tensor& out, const Inputs&... inputs) {
-  constexpr int64_t kMostBlocks = 1 << 16;
   check_loop_types<T, 1 + sizeof...(Inputs)>({&out, &inputs...});
   const Elements<1 + sizeof...(Inputs)> elements({&out, &inputs...});
-  const int64_t count = out.elements();
-  if (count == 0) return;
-  cudaLaunchConfig_t config{};
-  config.gridDim = static_cast<unsigned>(std::min((count - 1) / kMapThreads + 1, kMostBlocks));
-  config.blockDim = kMapThreads;
-  config.stream = static_cast<cudaStream_t>(stream);
-  check(cudaLaunchKernelEx(&config, map_kernel<T, Function>(std::index_sequence_for<Inputs...>{}),
-                           elements, count, function),
-        "a launch");
+  launch_threads(stream, out.elements(),
+                 map_kernel<T, Function>(std::index_sequence_for<Inputs...>{}), elements,
+                 out.elements(), function);
 }
 
 }  // namespace latentops::cuda

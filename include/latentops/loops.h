@@ -32,17 +32,22 @@ inline int64_t byte_stride(const Tensor& tensor, int axis) {
   refuse(kind, "tensor " + std::to_string(tensor) + " of a loop", expected, got);
 }
 
-// Throws unless all broadcast to the shape of the first, on the axes from `innermost` outwards.
+// As in NumPy, on the axes from `innermost` outwards. Further axes of size 1 do no harm.
+inline bool broadcasts_to(const Dims& own, const Dims& shape, int innermost = -1) {
+  for (int axis = innermost; axis >= -own.rank(); --axis) {
+    if (own[axis] != 1 && (axis < -shape.rank() || own[axis] != shape[axis])) return false;
+  }
+  return true;
+}
+
+// Throws unless all broadcast to the shape of the first.
 template <size_t kCount>
 void check_loop_shapes(const std::array<const Tensor*, kCount>& tensors, int innermost = -1) {
   const Dims& shape = tensors[0]->shape;
   for (size_t t = 1; t < kCount; ++t) {
-    const Dims& own = tensors[t]->shape;
-    for (int axis = innermost; axis >= -own.rank(); --axis) {
-      if (own[axis] != 1 && (axis < -shape.rank() || own[axis] != shape[axis]))
-        refuse_in_loop(ErrorKind::value, t, "a shape that broadcasts to " + to_text(shape),
-                       to_text(own));
-    }
+    if (!broadcasts_to(tensors[t]->shape, shape, innermost))
+      refuse_in_loop(ErrorKind::value, t, "a shape that broadcasts to " + to_text(shape),
+                     to_text(tensors[t]->shape));
   }
 }
 

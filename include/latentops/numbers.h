@@ -1,5 +1,5 @@
 // The storage types, and their scalar conversions. All is constexpr and free of library calls, so
-// any back end can use it. The vector conversions in cpu/simd must give the same bits.
+// any back end can use it. The vector conversions in simd/ must give the same bits.
 #pragma once
 
 #include <cstdint>

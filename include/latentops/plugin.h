@@ -18,6 +18,7 @@
 #include "latentops/numbers.h"
 #include "latentops/plugin_abi.h"
 #include "latentops/schema.h"
+#include "latentops/simd_kernels.h"
 
 // Once in a plug-in, outside any namespace: its name, then each operator's declaring function.
 #define LATENTOPS_PLUGIN(name, ...)                                                   \
@@ -35,7 +36,13 @@ class Exported {
     info_.abi = LATENTOPS_PLUGIN_ABI;
     info_.name = name;
     const latentops_status status = guarded(failure_, [&] {
-      info_.operators = each(declarers, [&](auto declare) { return convert(keep(declare())); });
+      std::vector<const char*> descriptions;
+      info_.operators = each(declarers, [&](auto declare) {
+        const Declaration& op = keep(declare());
+        descriptions.push_back(op.description.c_str());
+        return convert(op);
+      });
+      info_.descriptions = keep(std::move(descriptions)).data();
       info_.operator_count = declarers.size();
     });
     if (status != LATENTOPS_OK) info_.error = failure_.message;
@@ -83,6 +90,8 @@ class Exported {
                     .stream = given.stream};
     std::ranges::copy(frame.tiles, context.tiles.begin());
     context.device = frame.device_index;
+    context.isa = Isa{frame.isa};
+    context.stream_from_bytes = frame.stream_from_bytes;
     return context;
   }
 

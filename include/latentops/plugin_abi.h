@@ -14,7 +14,7 @@ extern "C" {
 /* NOLINTBEGIN(modernize-use-using): this header is C. */
 
 /* It goes up with any change below. A library loads every version up to its own. */
-enum { LATENTOPS_PLUGIN_ABI = 1 };
+enum { LATENTOPS_PLUGIN_ABI = 2 };
 
 typedef struct latentops_dims {
   int32_t rank;
@@ -44,6 +44,9 @@ typedef struct latentops_frame {
   double bytes; /* -1 for all of every tensor */
   int32_t in_bf16;
   char message[1024]; /* with any status but LATENTOPS_OK */
+  /* From version 2, for kernels. */
+  int32_t isa; /* a number of latentops/isa.h */
+  int64_t stream_from_bytes;
 } latentops_frame;
 
 /* `call` is NULL where there is none. */
@@ -147,6 +150,8 @@ typedef struct latentops_plugin_info {
   const char* error; /* NULL, or why the operators could not be declared */
   const latentops_operator* operators;
   size_t operator_count;
+  /* From version 2: NULL, or a text in UTF-8 for each operator. */
+  const char* const* descriptions;
 } latentops_plugin_info;
 
 /* A build that compiles plug-ins into the library gives each entry point a name of its own. */

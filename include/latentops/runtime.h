@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "latentops/export.h"
+#include "latentops/isa.h"
 
 namespace latentops {
 
@@ -21,7 +22,7 @@ inline constexpr int kMaxTiles = 4;
 
 // Every call takes a Context, so its tag is in every call's symbol. The tag changes with the layout
 // of any struct in these headers: a binary built for another layout then fails to load.
-struct [[gnu::abi_tag("layout5")]] Context {
+struct [[gnu::abi_tag("layout6")]] Context {
   // At least workspace_size() bytes on the tensors' device. Without it, the call allocates its own.
   std::span<std::byte> workspace{};
   // The most threads to use; 0 means num_threads().
@@ -35,8 +36,14 @@ struct [[gnu::abi_tag("layout5")]] Context {
   void* stream = nullptr;
   // The operator's tile sizes, in the order of its schema; 0 means the process's setting.
   std::array<int64_t, kMaxTiles> tiles{};
-  // For a kernel: the number of the tensors' device. What a caller puts here is ignored.
+
+  // The rest is for kernels. What a caller puts there is ignored.
+  // The number of the tensors' device.
   int device = 0;
+  // The instruction set in use.
+  Isa isa = Isa::portable;
+  // Outputs of at least so many bytes should bypass the CPU's caches; see streaming().
+  int64_t stream_from_bytes = INT64_MAX;
 };
 
 inline constexpr int kMaxThreads = 4096;

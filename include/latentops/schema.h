@@ -66,6 +66,9 @@ class Schema {
     op_.defaults.assign(bytes.begin(), bytes.end());
   }
 
+  // What it computes. Python's help() shows it, above the arguments' types and defaults.
+  void describe(std::string text) { op_.description = std::move(text); }
+
   void input(std::string_view name, const Tensor& field, const TypeList& list) {
     add(name, Role::input, &field).types = list.types;
   }

@@ -5,7 +5,31 @@ from collections.abc import Callable
 from typing import Any
 
 from latentops import _dispatch, _native
-from latentops._schema import Schema, unpack
+from latentops._schema import Argument, Schema, unpack
+
+_OPTION_TYPES = {"real": "float", "integer": "int", "flag": "bool"}
+
+
+def _help(schema: Schema) -> str:
+    """Return the operator's description, then a line for each argument and result."""
+
+    def line(argument: Argument) -> str:
+        if argument.role == "output":
+            like = schema.arguments[argument.like]
+            what = argument.dtype or f"the type {'of' if like.is_tensor else 'in'} {like.name}"
+        elif argument.is_tensor:
+            what = " or ".join(argument.types) + "; written in place" * (argument.role == "updated")
+            what += "; optional" * argument.optional
+        else:
+            kind = " or ".join(map(repr, argument.choices)) or _OPTION_TYPES[argument.role]
+            what = f"{kind}; by default {argument.default!r}"
+        return f"    {argument.name}: {what}"
+
+    results = ", ".join(output.name for output in schema.outputs) or "nothing"
+    lines = [schema.description or f"Return {results}.", "", "Args:", *map(line, schema.inputs)]
+    if schema.outputs:
+        lines += ["", "Returns:", *map(line, schema.outputs)]
+    return "\n".join(lines)
 
 
 def function_of(schema: Schema) -> Callable[..., Any]:
@@ -42,7 +66,7 @@ def function_of(schema: Schema) -> Callable[..., Any]:
     parameters += [kind("out", kind.KEYWORD_ONLY, default=None)] * (count > 0)
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__name__ = call.__qualname__ = schema.name
-    call.__doc__ = f"Return {', '.join(output.name for output in schema.outputs) or 'nothing'}."
+    call.__doc__ = _help(schema)
     return call
 
 

@@ -20,6 +20,7 @@ class Argument:
     types: list[str]
     optional: bool
     default: float | str | None
+    choices: list[str]
     numbered: dict[int, str]  # the names of the choices that have numbers
     like: int
     dtype: str
@@ -63,6 +64,7 @@ class Schema:
         self.arguments = [Argument(**fields) for fields in described["arguments"]]
         self.inputs = [argument for argument in self.arguments if argument.role != "output"]
         self.outputs = self.arguments[len(self.inputs) :]
+        self.description: str = described["description"]
         self.plugin: str = described["plugin"]
         self.build: int = described["build"]
         self.has_reference: bool = described["has_reference"]

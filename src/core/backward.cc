@@ -141,7 +141,8 @@ class Derivation {
             .check_indices = op_.check_indices ? check_indices : nullptr,
             .forward = op_.backward,
             .tiles = op_.tiles,
-            .fp64_by_reference = op_.fp64_by_reference};
+            .fp64_by_reference = op_.fp64_by_reference,
+            .description = text("The gradients of ", op_.name, "'s inputs.")};
   }
 
   const Operator& op_;

@@ -9,6 +9,8 @@
 #include "core/out_of_memory.h"
 #include "core/pool.h"
 #include "core/tiling.h"
+#include "cpu/isa.h"
+#include "cpu/streaming.h"
 #include "latentops/check.h"
 #include "latentops/registry.h"
 
@@ -89,6 +91,9 @@ CheckedCall check_call(const Operator& op, const void* args, const Context& cont
 }
 
 void launch(CheckedCall call) {
+  // A graph prepares a call once and launches it often, and these settings may change in between.
+  call.context.isa = cpu::active_isa();
+  call.context.stream_from_bytes = cpu::stream_outputs_from();
   // For the tokens of a decode step, malloc would take up to a tenth of the call.
   std::array<std::byte, 16384> on_stack;
   std::unique_ptr<std::byte[]> on_heap;

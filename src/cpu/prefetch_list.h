@@ -6,7 +6,7 @@
 
 #include "core/arena.h"
 #include "cpu/prefetch.h"
-#include "cpu/simd/store_mode.h"
+#include "latentops/simd/store_mode.h"
 
 namespace latentops::cpu {
 

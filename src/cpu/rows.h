@@ -12,8 +12,8 @@
 
 #include "core/formats.h"
 #include "cpu/dispatch.h"
-#include "cpu/simd/store_mode.h"
 #include "latentops/ops.h"
+#include "latentops/simd/store_mode.h"
 
 namespace latentops::cpu {
 

@@ -40,4 +40,9 @@ bool cpu::should_stream(bool would_pay) {
   return policy == kAuto ? would_pay : policy == kAlways;
 }
 
+int64_t cpu::stream_outputs_from() {
+  const int policy = chosen_policy.get();
+  return policy == kAuto ? kStreamOutputFrom : policy == kAlways ? 0 : INT64_MAX;
+}
+
 }  // namespace latentops

@@ -66,6 +66,28 @@ void on_queue(std::string_view op, const Context& context, Body body) {
   queue.close();
 }
 
+// For CUDA kernels that take a Context, as a plug-in's do. Each then runs with the tensors' device
+// as the current one, and gets a workspace if the caller has given none. `op` is a string literal.
+inline void put_on_queues([[maybe_unused]] std::string_view op,
+                          [[maybe_unused]] Declaration& declared) {
+#ifdef LATENTOPS_HAS_CUDA
+  for (Pass* pass : {&declared.forward, &declared.backward}) {
+    for (Pass::Backend& backend : pass->backends) {
+      if (backend.device != DeviceType::cuda || !backend.kernel.run) continue;
+      backend.kernel.run = [op, kernel = backend.kernel](const void* args, Context context) {
+        on_queue(op, context, [&](Queue& queue) {
+          if (context.workspace.data() == nullptr && kernel.workspace_size) {
+            const size_t bytes = kernel.workspace_size(args, context);
+            context.workspace = {queue.workspace(bytes).take(0), bytes};
+          }
+          kernel.run(args, context);
+        });
+      };
+    }
+  }
+#endif
+}
+
 // These give an operator its CUDA kernels. Call them only under LATENTOPS_HAS_CUDA.
 template <class Args, class Run>
 void add_kernel(Schema<Args>& schema, Run run, Bytes<Args> bytes = nullptr) {

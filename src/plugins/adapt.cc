@@ -54,6 +54,8 @@ Answer call(latentops_hook hook, const void* args, const Context& context = {}) 
   static_assert(sizeof frame.tiles == sizeof context.tiles);
   std::ranges::copy(context.tiles, frame.tiles);
   frame.device_index = context.device;
+  frame.isa = static_cast<int32_t>(context.isa);
+  frame.stream_from_bytes = context.stream_from_bytes;
   const latentops_status status = hook.call(hook.state, &frame);
   if (status == LATENTOPS_OK)
     return {frame.size, {frame.operations, frame.bytes, frame.in_bf16 != 0}};
@@ -99,22 +101,6 @@ Kernel kernel_of(latentops_hook run, latentops_hook bytes = {}) {
   return kernel;
 }
 
-#ifdef LATENTOPS_HAS_CUDA
-// Chooses the device, and finds a workspace if the caller has given none.
-Kernel queued(const Kernel& kernel) {
-  const auto run = [kernel](const void* args, Context context) {
-    cuda::on_queue("a plug-in", context, [&](cuda::Queue& queue) {
-      if (context.workspace.data() == nullptr && kernel.workspace_size) {
-        const size_t bytes = kernel.workspace_size(args, context);
-        context.workspace = {queue.workspace(bytes).take(0), bytes};
-      }
-      kernel.run(args, context);
-    });
-  };
-  return kernel.run ? Kernel{run, kernel.workspace_size} : kernel;
-}
-#endif
-
 // Kernels for a device that this build lacks are left out.
 Pass pass_of(const latentops_pass& given) {
   Pass pass{.reference = kernel_of(given.reference)};
@@ -123,7 +109,7 @@ Pass pass_of(const latentops_pass& given) {
     const Kernel kernel = kernel_of(one.run, one.workspace_size);
     if (one.device == LATENTOPS_CPU) pass.backends.push_back({DeviceType::cpu, kernel});
 #ifdef LATENTOPS_HAS_CUDA
-    if (one.device == LATENTOPS_CUDA) pass.backends.push_back({DeviceType::cuda, queued(kernel)});
+    if (one.device == LATENTOPS_CUDA) pass.backends.push_back({DeviceType::cuda, kernel});
 #endif
   }
   if (given.cost.call != nullptr)
@@ -190,7 +176,14 @@ Plugin adapt(const latentops_plugin_info* info) {
   if (info->error != nullptr)
     throw Error(ErrorKind::value, "declaring its operators failed: " + printable(info->error));
   require(!text_at(info->name).empty(), "its name", "some text", "none");
-  return {printable(info->name), each(info->operators, info->operator_count, declaration_of)};
+  Plugin plugin{printable(info->name), each(info->operators, info->operator_count, declaration_of)};
+  const bool has_descriptions = info->abi >= 2 && info->descriptions != nullptr;
+  for (size_t i = 0; i < plugin.operators.size(); ++i) {
+    cuda::put_on_queues("a plug-in", plugin.operators[i]);
+    if (has_descriptions && info->descriptions[i] != nullptr)
+      plugin.operators[i].description = info->descriptions[i];
+  }
+  return plugin;
 }
 
 }  // namespace latentops

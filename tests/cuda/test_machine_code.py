@@ -28,6 +28,7 @@ MEANT = {
     "turn_back": set(),
     "sum_for_angles": set(),
     "map_octets": WIDE,
+    "map_each_value": set(),
     "map_each_element": set(),
     "merge_rows": WIDE,
     "find_query_ends": set(),

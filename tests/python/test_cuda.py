@@ -1,5 +1,6 @@
 """What is particular to CUDA tensors. The operators' own tests run on them through `backend`."""
 
+import runpy
 import sys
 import weakref
 from contextlib import nullcontext
@@ -13,8 +14,9 @@ import gpu
 import latentops as lo
 from latentops import _native
 from latentops.cli import main, selftest
+from latentops.cli.new_op import KINDS
 from latentops.testing import check_op
-from support import BUILT_INS, CPU_ONLY, run_python
+from support import BUILT_INS, CPU_ONLY, ROOT, run_python
 
 on_hardware = pytest.mark.skipif(gpu.IS_EMULATED, reason="it needs a real GPU")
 under_emulation = pytest.mark.skipif(not gpu.IS_EMULATED, reason="it needs the CUDA emulator")
@@ -202,9 +204,10 @@ def test_a_compiled_step_writes_the_callers_cache(cuda):
     assert step.cache.tensors[0].sum(dtype=torch.float32) == 2 * 576
 
 
-def test_the_scaffold_compiled_into_the_library_is_right(cuda):
-    if "scaled_tanh" not in BUILT_INS:
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_scaffold_compiled_into_the_library_is_right(cuda, kind):
+    if KINDS[kind] not in BUILT_INS:
         pytest.skip("only the emulator's build holds it")
-    for backend in ("cuda", "portable"):
-        options = {"options": {"alpha": 0.7}, "backends": [backend], "sizes": [(0, 3), (5, 67)]}
-        check_op("scaled_tanh", lambda x, alpha: np.tanh(alpha * x), **options)
+    reference = runpy.run_path(ROOT / "python/latentops/scaffold" / kind / "reference.py")
+    options = {"options": {"alpha": 0.7}, "sizes": [(0, 3), (5, 67)]}
+    check_op(KINDS[kind], reference["reference"], backends=["cuda", "portable"], **options)

@@ -14,7 +14,7 @@ import latentops as lo
 from latentops import _native
 from latentops.cli.demo import run_demo
 from latentops.cli.errors import UsageError
-from latentops.cli.new_op import run_new_op
+from latentops.cli.new_op import KINDS, run_new_op
 from latentops.cli.profile import run_profile
 from latentops.cli.selftest import run_selftest
 from latentops.cli.tune import run_tune
@@ -70,7 +70,13 @@ def _add_kit_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     new_op = add("new-op", help="write a plug-in project with one working operator")
     new_op.add_argument("name", metavar="NAME", help="the operator's, as in latentops.ops.NAME")
     new_op.add_argument("folder", metavar="DIR", type=Path)
-    new_op.set_defaults(run=lambda options: run_new_op(options.name, options.folder))
+    new_op.add_argument(
+        "--kind",
+        choices=list(KINDS),
+        default="elementwise",
+        help="a gated activation (the default), or a softmax along rows",
+    )
+    new_op.set_defaults(run=lambda options: run_new_op(options.name, options.folder, options.kind))
 
     profile = add("profile", help="run a Python script, and report its calls of operators")
     profile.add_argument("-o", "--trace", type=Path, help="save Chrome trace JSON there")

@@ -1,4 +1,4 @@
-"""`latentops new-op`: copies the scaffold, which is a working project, under another name."""
+"""`latentops new-op`: copies a scaffold, which is a working project, under another name."""
 
 import contextlib
 import keyword
@@ -11,7 +11,9 @@ import latentops as lo
 from latentops.cli.errors import UsageError
 
 _SCAFFOLD = Path(__file__).parents[1] / "scaffold"
-_PLACEHOLDER = "scaled_tanh"
+# Each folder of files, and the name that the operator has in them.
+KINDS = {"elementwise": "gated_tanh", "rowwise": "scaled_softmax"}
+_COMMON = {"common": "my_op"}
 _LONGEST_NAME = 64 - len("_backward")
 # torch takes these for itself.
 _RESERVED = {"name", "self"}
@@ -34,13 +36,14 @@ def _cmake_text(text: str) -> str:
     return f"[{fence}[{text}]{fence}]"
 
 
-def _files(name: str) -> dict[Path, str]:
+def _files(name: str, kind: str) -> dict[Path, str]:
     files = {}
-    for source in sorted(_SCAFFOLD.rglob("*")):
-        if source.is_file() and "__pycache__" not in source.parts:
-            text = source.read_text().replace(_PLACEHOLDER, name)
-            path = Path(str(source.relative_to(_SCAFFOLD)).replace(_PLACEHOLDER, name))
-            files[path] = text.replace("@INSTALLED@", _cmake_text(str(lo.cmake_dir())))
+    for folder, placeholder in {**_COMMON, kind: KINDS[kind]}.items():
+        for source in sorted((_SCAFFOLD / folder).rglob("*")):
+            if source.is_file() and "__pycache__" not in source.parts:
+                text = source.read_text().replace(placeholder, name)
+                path = str(source.relative_to(_SCAFFOLD / folder)).replace(placeholder, name)
+                files[Path(path)] = text.replace("@INSTALLED@", _cmake_text(str(lo.cmake_dir())))
     return files
 
 
@@ -58,9 +61,9 @@ def _write_all(files: dict[Path, str]) -> None:
         undo.pop_all()
 
 
-def run_new_op(name: str, folder: Path) -> int:
+def run_new_op(name: str, folder: Path, kind: str) -> int:
     _check_name(name)
-    files = {folder / path: text for path, text in _files(name).items()}
+    files = {folder / path: text for path, text in _files(name, kind).items()}
     if taken := [str(path) for path in files if os.path.lexists(path)]:
         raise UsageError(
             f"DIR: nothing was written, as these files exist already: {', '.join(taken)}"

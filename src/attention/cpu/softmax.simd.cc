@@ -25,7 +25,7 @@ class WeightExp {
     x = at_least(x, filled(least_));
     // Adding this rounds to a whole number n, and leaves n + 100 in the low bits. As the exponent
     // of a float that is 2^(n - 27), or 0 at the least n. So no comparison has to make the zeros.
-    const Real rounder = filled(0x1.8p23F + kLeastExponent);
+    const Real rounder = kRounder + kLeastExponent;
     const Real whole = fma(x, filled(to_base_2_), rounder);
     const Real fraction = fma(x, filled(to_base_2_), rounder - whole);
     return two_to_the_fraction(fraction, 0x1p27F) * low_bits_as_exponent(whole);

@@ -1,56 +1,31 @@
-// What vector kernels are written in: fp32 vectors, loaded from and packed into any storage type.
-// Each instruction set's file gives fma, the limits, fold, the widening loads, and the narrowing
-// steps.
+// What the library's own vector kernels are written in: the vectors that plug-ins have too, and
+// with them the 8-bit types, shuffles and prefetches.
 #pragma once
 
 #include <type_traits>
 #include <utility>
 
-#include "cpu/simd/memory.h"
-#include "cpu/simd/rounding.h"
-#include "cpu/simd/target.h"
-
-#if LATENTOPS_VECTOR_BYTES == 64
-#include "cpu/simd/avx512.h"
-#elif LATENTOPS_VECTOR_BYTES == 32
-#include "cpu/simd/avx2.h"
-#elif defined(LATENTOPS_ISA_NEON) || defined(LATENTOPS_ISA_NEON_BF16)
-#include "cpu/simd/neon.h"
-#else
-#include "cpu/simd/portable.h"
-#endif
+#include "cpu/isa.h"
+#include "cpu/prefetch.h"
+#include "latentops/simd/vectors.h"
 
 LATENTOPS_ISA_BEGIN
 
-LATENTOPS_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
-
-// A vector of stored values, as they are.
-template <class T>
-LATENTOPS_INLINE Packed load_bits(const T* row, int64_t at, Whole /*end*/) {
-  return load_as<Packed>(row + at);
+template <Reuse kReuse, int... kLine>
+LATENTOPS_INLINE void prefetch_lines(uintptr_t first,
+                                     std::integer_sequence<int, kLine...> /*all*/) {
+  if (!prefetches_to_l1) return prefetch_to_l2(first + kLine * kLineBytes...);
+  // Or GCC computes every address ahead of the branch, each with an instruction of its own.
+  asm("" : "+r"(first));
+  prefetch_to_l1<kReuse>(first + kLine * kLineBytes...);
 }
 
-template <class T>
-LATENTOPS_INLINE Packed load_bits(const T* row, int64_t at, int64_t end) {
-  return load_first(row + at, (end - at) * int64_t{sizeof(T)});
-}
-
-template <class T>
-LATENTOPS_INLINE Vec load(const T* row, int64_t at, Whole /*end*/) {
-  return load(row + at);
-}
-
-template <class T>
-LATENTOPS_INLINE Vec load(const T* row, int64_t at, int64_t end) {
-  Packed padded;
-  const void* from = first_or_padded(bytes_after(row, at * int64_t{sizeof(T)}),
-                                     (end - at) * int64_t{sizeof(T)}, kLanes * sizeof(T), padded);
-  return load(static_cast<const T*>(from));
-}
-
-template <class T, class End>
-LATENTOPS_INLINE Two load_two(const T* row, int64_t at, End end) {
-  return {load(row, at, end), load(row, at + kLanes, end)};
+// Asks for the kCount values that start `offset` bytes after `from`. They need not exist.
+template <int64_t kCount, Reuse kReuse = Reuse::soon, class T>
+LATENTOPS_INLINE void prefetch(const T* from, int64_t offset) {
+  constexpr int kLines = (kCount * sizeof(T) + kLineBytes - 1) / kLineBytes;
+  prefetch_lines<kReuse>(reinterpret_cast<uintptr_t>(from) + offset,
+                         std::make_integer_sequence<int, kLines>{});
 }
 
 LATENTOPS_INLINE Two from_fp16(Shorts codes) {
@@ -115,12 +90,6 @@ LATENTOPS_INLINE Four sums(Vec a, Vec b, Vec c, Vec d) {
   return shuffle<0, 1, 4, 5>(ab, cd) + shuffle<2, 3, 6, 7>(ab, cd);
 }
 
-// Compilers make one instruction of this.
-LATENTOPS_INLINE Four square_root(Four v) {
-  return Four{__builtin_sqrtf(v[0]), __builtin_sqrtf(v[1]), __builtin_sqrtf(v[2]),
-              __builtin_sqrtf(v[3])};
-}
-
 LATENTOPS_INLINE bool any(FourInts mask) {
   using Halves = int64_t __attribute__((vector_size(16)));
   return (Halves(mask)[0] | Halves(mask)[1]) != 0;
@@ -146,12 +115,7 @@ LATENTOPS_INLINE Packed to_int8(Vec a, Vec b, Vec c, Vec d) {
 }
 #endif
 
-// Round two vectors into one of a 16-bit type, or four into one of an 8-bit type.
-template <class T>
-LATENTOPS_INLINE Packed pack(Two v) {
-  return std::is_same_v<T, Fp16> ? to_fp16(v.a, v.b) : to_bf16(v.a, v.b);
-}
-
+// Rounds four vectors into one of an 8-bit type.
 template <class T>
 LATENTOPS_INLINE Packed pack(Two low, Two high) {
   if constexpr (std::is_same_v<T, int8_t>) {

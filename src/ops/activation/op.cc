@@ -2,7 +2,8 @@
 
 #include "core/builtins.h"
 #include "core/elements.h"
-#include "cpu/elementwise.h"
+#include "cuda/queue.h"
+#include "latentops/simd_kernels.h"
 
 namespace latentops::ops::activation {
 namespace {
@@ -13,15 +14,12 @@ Activation activation_of(const SiluArgs& /*args*/) { return Activation::silu; }
 template <class Args>
 Declaration with_kernels(Schema<Args>& schema) {
   schema.output("out", schema.args.out, schema.args.x);
-  schema.tile(cpu::grain_tile());
+  schema.tile(grain_tile());
   schema.fp64_by_reference();
   schema.cost([](const Args& args) { return for_each_value(args.x, 22); });
   schema.reference([](const Args& args) {
     for (int64_t i = 0; i < args.x.elements(); ++i)
       write_value(args.out, i, activated(activation_of(args), read_value(args.x, i)));
-  });
-  schema.kernel(DeviceType::cpu, [](const Args& args, const Context& context) {
-    cpu::map_values(context, {activation_of(args)}, args.out, args.x, args.x);
   });
 
   schema.differentiates(schema.args.x);
@@ -31,19 +29,10 @@ Declaration with_kernels(Schema<Args>& schema) {
       write_value(grad.x, i,
                   read_value(grad.out, i) * slope_of(activation_of(args), read_value(args.x, i)));
   });
-  schema.backward_kernel(
-      DeviceType::cpu, [](const Args& args, const Args& grad, const Context& context) {
-        cpu::map_values(context, {activation_of(args), true}, grad.x, args.x, grad.out);
-      });
-#ifdef LATENTOPS_HAS_CUDA
-  cuda::add_kernel(schema, [](const Args& args, cuda::Queue& queue) {
-    run_on_cuda(activation_of(args), args.out, args.x, nullptr, queue);
-  });
-  cuda::add_backward_kernel(schema, [](const Args& args, const Args& grad, cuda::Queue& queue) {
-    run_on_cuda(activation_of(args), grad.x, args.x, &grad.out, queue);
-  });
-#endif
-  return schema.finish();
+  add_simd_kernels(schema);
+  Declaration declared = schema.finish();
+  cuda::put_on_queues(Args::kName, declared);
+  return declared;
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "core/activation.h"
-#include "cuda/queue.h"
+#include "latentops/declaration.h"
 #include "latentops/ops.h"
 
 namespace latentops::ops::activation {
@@ -17,9 +17,5 @@ inline Activation gelu_by(Approximation approximation) {
 
 Declaration declare_gelu();
 Declaration declare_silu();
-
-// With `grad`, it gives the gradient of x in place of the value.
-void run_on_cuda(Activation activation, const Tensor& out, const Tensor& x, const Tensor* grad,
-                 const cuda::Queue& queue);
 
 }  // namespace latentops::ops::activation

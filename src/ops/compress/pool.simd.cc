@@ -15,11 +15,7 @@ void raise_largest_gates(const PoolJob& job) {
 void add_pooled_token(const PoolJob& job) {
   for (int64_t at = 0; at < job.width; at += kRealLanes) {
     const Real gate = load_real(job.gates, at, Whole{}) + load_real(job.bias, at, Whole{});
-    const Real below = load_real(job.largest, at, Whole{}) - gate;
-    // The exponential's range ends at e^-40. A smaller weight than that counts as 0.
-    const Real weight =
-        if_negative(filled(40) - below, filled(0.0F),
-                    small_exp_of_minus(at_most(below, filled(40)), 0) * filled(0x1p64F));
+    const Real weight = exp(gate - load_real(job.largest, at, Whole{}));
     store_real(job.weights, at, Whole{}, load_real(job.weights, at, Whole{}) + weight);
     store_real(job.total, at, Whole{},
                fma(weight, load_real(job.values, at, Whole{}), load_real(job.total, at, Whole{})));

@@ -4,8 +4,8 @@
 
 #include "core/builtins.h"
 #include "core/elements.h"
-#include "cpu/elementwise.h"
 #include "latentops/loops.h"
+#include "latentops/simd_kernels.h"
 
 namespace latentops::ops::sigmoid {
 namespace {
@@ -26,13 +26,13 @@ void backward_reference(const Args& args, const Args& grad) {
 void run_on_cpu(const Args& args, const Context& context) {
   if (args.x.dtype == DType::fp64)
     return map_elements<double>(context, context.tiles[0], value_at, args.y, args.x);
-  cpu::map_values(context, {}, args.y, args.x, args.x);
+  detail::cpu_kernels<Args>(context.isa).forward(args, context);
 }
 
 void backward_on_cpu(const Args& args, const Args& grad, const Context& context) {
   if (args.y.dtype == DType::fp64)
     return map_elements<double>(context, context.tiles[0], gradient_at, grad.x, args.y, grad.y);
-  cpu::map_values(context, {.is_gradient = true}, grad.x, args.y, grad.y);
+  detail::cpu_kernels<Args>(context.isa).backward(args, grad, context);
 }
 
 }  // namespace
@@ -42,7 +42,7 @@ Declaration declare() {
   const Args& args = schema.args;
   schema.input("x", args.x, kDifferentiableTypes);
   schema.output("y", args.y, args.x);
-  schema.tile(cpu::grain_tile());
+  schema.tile(grain_tile());
   schema.cost([](const Args& given) { return for_each_value(given.x, 20); });
   schema.reference(reference);
   schema.kernel(DeviceType::cpu, run_on_cpu);

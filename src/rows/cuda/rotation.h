@@ -1,8 +1,8 @@
 // Rotary embedding, an octet of the result at a time.
 #pragma once
 
-#include "cuda/octet.h"
 #include "latentops/ops.h"
+#include "latentops/simd/octet.cuh"
 
 namespace latentops::cuda {
 

@@ -6,10 +6,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/octet.h"
 #include "cuda/ptx.h"
 #include "cuda/strided.h"
 #include "latentops/check.h"
+#include "latentops/simd/octet.cuh"
 #include "rows/layout.h"
 
 namespace latentops::cuda {

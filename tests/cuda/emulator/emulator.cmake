@@ -13,7 +13,8 @@ target_link_libraries(latentops_cuda_runtime PRIVATE latentops_options ${CMAKE_D
 
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
 add_library(latentops_cuda OBJECT ${cuda_sources})
-target_compile_options(latentops_cuda PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
+set(LATENTOPS_EMULATION_OF_CUDA -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
+target_compile_options(latentops_cuda PRIVATE ${LATENTOPS_EMULATION_OF_CUDA})
 target_link_libraries(latentops_cuda PRIVATE latentops_options latentops_cuda_runtime)
 # Its files cannot be compiled as one, since most have a `Job`.
 target_precompile_headers(latentops_cuda PRIVATE <algorithm> <cmath> <functional> <cuda/launch.h>)

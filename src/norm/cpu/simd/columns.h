@@ -15,8 +15,8 @@ struct ColumnSums {
   LATENTOPS_INLINE static void strip(const ColumnSumsJob& job, int64_t at, End end,
                                      const std::byte*& ahead) {
     const Real first = load_real(job.x.row<T>(0), at, end);
-    Real sums = filled(0);
-    Real squares = filled(0);
+    Real sums = 0;
+    Real squares = 0;
     for (int r = 0; r < job.count; ++r) {
       prefetch<kRealLanes * sizeof(T)>(ahead, 0);
       ahead = bytes_after(ahead, kRealLanes * sizeof(T));

@@ -25,8 +25,8 @@ template <class T, bool kShifts>
 struct Measure {
   const T* x;
   float* buffer;
-  Real sums = filled(0);
-  Real squares = filled(0);
+  Real sums = 0;
+  Real squares = 0;
 
   template <class End>
   LATENTOPS_INLINE void step(int64_t at, End end, Real pivot) {
@@ -40,13 +40,13 @@ struct Measure {
   LATENTOPS_INLINE static Moments row(const T* x, int64_t width, float pivot, float* buffer) {
     Measure measure{x, buffer};
     int64_t at = 0;
-    for (; at + kRealLanes <= width; at += kRealLanes) measure.step(at, Whole{}, filled(pivot));
+    for (; at + kRealLanes <= width; at += kRealLanes) measure.step(at, Whole{}, pivot);
     if (at < width) {
       // The lanes past the end are zeros, and must stay so.
-      Real used = filled(0);
+      Real used = 0;
       if constexpr (kShifts) {
         float pivots[kRealLanes];
-        store_real(pivots, 0, Whole{}, filled(pivot));
+        store_real(pivots, 0, Whole{}, pivot);
         used = load_real(pivots, 0, width - at);
       }
       measure.step(at, width, used);
@@ -142,12 +142,8 @@ struct LayerNormRows {
     const Scales scales = measure_rows<T>(given);
     const LayerNormJob job = given;
     for (int r = 0; r < job.count; ++r) {
-      const LayerNormRows row{scales.values[r],
-                              job.weight,
-                              job.bias,
-                              job.out.row<T>(r),
-                              filled(scales.factor[r]),
-                              filled(scales.offset[r])};
+      const LayerNormRows row{scales.values[r],  job.weight,       job.bias,
+                              job.out.row<T>(r), scales.factor[r], scales.offset[r]};
       int64_t at = 0;
       for (; at + kRealLanes <= job.width; at += kRealLanes) {
         prefetch<kRealLanes>(job.x.row<T>(r) + at, kRowGroup * job.x.stride);

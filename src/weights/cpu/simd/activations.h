@@ -62,7 +62,7 @@ inline void apply_gate(const float* gate, const float* up, int64_t half, int tok
       ups.v[i] = load(up + at);
     }
     const Real result =
-        activate<Activation::silu>(at_most(gates, filled(limit))) * within(ups, -limit, limit);
+        activate<Activation::silu>(at_most(gates, limit)) * within(ups, -limit, limit);
     LATENTOPS_UNROLLED
     for (int i = 0; i < kChains; ++i) {
       if (first + i < vectors) store(hidden + (first + i) * kLanes, result.v[i]);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/simd/memory.h"
+#include "latentops/simd/memory.h"
 #include "weights/cpu/kernels.h"
 
 LATENTOPS_ISA_BEGIN
