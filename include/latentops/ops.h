@@ -58,6 +58,9 @@ struct RopeArgs {
   Tensor out{};  // as x
   // Applies the transpose, which undoes the rotation if cos and sin are those of an angle.
   bool inverse = false;
+  // With it, cos and sin are tables [rows, D], and it holds the row for each of x's rows. Its axes
+  // are x's first ones, as in [T] for [T, H, D], and any of them may be 1.
+  Tensor positions{};
 };
 LATENTOPS_API void rope(const RopeArgs& args, const Context& context = {});
 
@@ -203,6 +206,7 @@ enum class Reorder : int32_t {
 };
 
 // Reads rows from one cache and writes them to another, which may differ in layout and format.
+// The target may also be the source itself. Every row is then read before any is written.
 struct CacheCopyArgs {
   static constexpr std::string_view kName = "cache_copy";
 

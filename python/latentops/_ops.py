@@ -158,6 +158,7 @@ def rope(
     *,
     rope: RopeStyle = "pairs_to_halves",
     inverse: bool = False,
+    positions: Tensor | None = None,
     out: T | None = None,
 ) -> T:
     """Return `x` rotated along its last axis. `cos` and `sin` broadcast against it.
@@ -170,8 +171,12 @@ def rope(
 
     A pair (a, b) written to (p, q) gives a * cos[p] - b * sin[p] and b * cos[q] + a * sin[q].
     `inverse` applies the transpose of that, which undoes a rotation by the same angles.
+
+    With `positions`, `cos` and `sin` are whole tables [rows, D], as `Rotary.tables` makes them.
+    Its axes are x's first ones, and any may be 1: [T] for x [T, H, D], or [B, 1, S] for
+    [B, H, S, D]. A position outside the tables is an IndexError.
     """
-    result: T = _rope(x, cos, sin, rope, inverse, out)
+    result: T = _rope(x, cos, sin, rope, inverse, positions, out)
     return result
 
 

@@ -79,6 +79,45 @@ TEST_P(Backward, OfRopeIsItsSlope) {
   });
 }
 
+// Positions repeat, and some rows of the tables go unused.
+TEST_P(Backward, OfRopeByPositionIsItsSlope) {
+  for_each_seed(40, [](Random& random) {
+    const DType type = kFloats[random.between(0, 2)];
+    const int64_t width = 2 * random.between(0, 9);
+    const int64_t tokens = random.between(0, 4);
+    const Array x = random_array(type, {tokens, 3, width}, random);
+    const auto table = [&] {
+      return random_array(random.pick({type, DType::fp32}), {4, width}, random);
+    };
+    const std::vector inputs = {x, table(), table()};
+    const Dims shape = random.pick({Dims{tokens}, Dims{tokens, 3}, Dims{1, 3}});
+    const int64_t per_token = shape.rank() == 1 ? 1 : 3;
+    std::vector<int64_t> positions(shape[0] * per_token);
+    for (int64_t& position : positions) position = random.between(0, 3);
+    const Array index = indices(positions);
+    const Array grad = random_array(type, x.shape, random);
+    const RopeStyle style = kStyles[random.between(0, 2)];
+    std::vector<Array> found(3);
+    std::ranges::transform(inputs, found.begin(),
+                           [&](const Array& each) { return maybe_gradient_of(each, random); });
+    const bool inverse = random.one_in(2);
+    run_backward<RopeArgs>(
+        {x, inputs[1], inputs[2], style, {}, inverse, Tensor(index.data, index.dtype, shape)},
+        {.x = found[0], .cos = found[1], .sin = found[2], .out = grad}, context());
+    expect_slopes(inputs, found, [&, weights = values_of(grad)](const auto& at) {
+      double sum = 0;
+      for (int64_t row = 0; row < 3 * tokens; ++row) {
+        const int64_t position = positions[row / 3 % shape[0] * per_token + row % per_token];
+        const ExactRow turned = exact_rope(exact(part_of(inverse ? weights : at[0], row, width)),
+                                           part_of(at[1], position, width),
+                                           part_of(at[2], position, width), style, width);
+        sum += dot(turned, inverse ? at[0] : weights, row);
+      }
+      return sum;
+    });
+  });
+}
+
 TEST(BackwardChecks, AreTheForwardOnesAndTheGradientsShapes) {
   const Array x(DType::fp32, {2, 4});
   const Array row(DType::fp32, {4});

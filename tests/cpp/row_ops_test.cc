@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "support.h"
+#include "test_cache.h"
 
 namespace latentops::test {
 namespace {
@@ -157,6 +157,65 @@ TEST_P(Rope, MatchesFloat64) {
     }
     EXPECT_TRUE(out.only_wrote(written));
   });
+}
+
+TEST_P(Rope, TakesItsAnglesByPosition) {
+  for_each_seed(120, [](Random& random) {
+    const DType type = kFloats[random.between(0, 2)];
+    const int64_t width = random.one_in(2) ? 2 * random.between(0, 40) : 64;
+    const Array x = random_array(type, shape_of_rows(random, width), random);
+    const int64_t table_rows = random.pick({1, 9});
+    const auto table = [&] {
+      return random_array(random.pick({type, DType::fp32}), {table_rows, width}, random);
+    };
+    const Array cos = table();
+    const Array sin = table();
+    Dims shape(std::span(x.shape.begin(), random.between(0, x.rank() - 1)));
+    int64_t entries = 1;
+    for (int axis = 0; axis < shape.rank(); entries *= shape[axis++])
+      shape[axis] = random.one_in(4) ? 1 : shape[axis];
+    std::vector<int64_t> positions(entries);
+    for (int64_t& position : positions) position = random.between(0, table_rows - 1);
+    const auto position_of = [&](int64_t row) {
+      int64_t entry = 0;
+      int64_t stride = 1;
+      for (int axis = x.rank() - 2; axis >= 0; row /= x.shape[axis--]) {
+        if (axis >= shape.rank()) continue;
+        entry += row % x.shape[axis] % shape[axis] * stride;
+        stride *= shape[axis];
+      }
+      return positions[entry];
+    };
+    const Array out(type, x.shape, random.pick({Spacing::dense, Spacing::gaps}), random);
+    const RopeStyle style = kStyles[random.between(0, 2)];
+    run_in_exact_workspace(
+        RopeArgs{x, cos, sin, style, out, false, random_indices(shape, positions, random)},
+        context());
+    std::vector<int64_t> written;
+    for (int64_t row = 0; row * width < x.elements(); ++row) {
+      const ExactRow expected = exact_rope(exact(x.row(row)), cos.row(position_of(row)),
+                                           sin.row(position_of(row)), style, width);
+      ASSERT_TRUE(row_is_close(out, row, expected, written));
+    }
+    EXPECT_TRUE(out.only_wrote(written));
+  });
+}
+
+TEST(RopeRefusals, NameABadPositionAndWriteNothing) {
+  const Array x = Array(DType::fp32, {2, 3, 4}).fill(1);
+  const Array table = Array(DType::fp32, {5, 4}).fill(1);
+  const Array out(DType::fp32, x.shape);
+  const auto refused = [&](ErrorKind kind, const Array& positions) {
+    return refusal(kind, [&] {
+      rope({.x = x, .cos = table, .sin = table, .out = out, .positions = positions});
+    });
+  };
+  EXPECT_EQ(refused(ErrorKind::index, indices({0, 5})),
+            "[rope] positions: expected one of the 5 rows of cos, got 5 at position 1");
+  EXPECT_EQ(refused(ErrorKind::index, indices({-1, 0})),
+            "[rope] positions: expected one of the 5 rows of cos, got -1 at position 0");
+  EXPECT_TRUE(refused(ErrorKind::value, indices({0, 1, 2})).starts_with("[rope] positions: "));
+  EXPECT_TRUE(out.only_wrote({}));
 }
 
 }  // namespace

@@ -82,6 +82,23 @@ def test_what_autograd_cannot_follow_is_refused():
         y.sum().backward()
 
 
+@pytest.mark.parametrize("inverse", [False, True])
+def test_the_gradients_of_rotary_tables_sum_over_each_position(inverse):
+    generator = torch.Generator().manual_seed(0)
+    x, grad = torch.randn(2, 2, 3, 400, 64, generator=generator)
+    cos, sin = torch.randn(2, 500, 64, generator=generator)
+    positions = torch.randint(450, (2, 1, 400), generator=generator)
+    ours = [each.clone().requires_grad_() for each in (x, cos, sin)]
+    lo.rope(*ours, rope="halves", inverse=inverse, positions=positions).backward(grad)
+
+    x, cos, sin = exact = [each.double().requires_grad_() for each in (x, cos, sin)]
+    first, second = (x * sin[positions] if inverse else x).chunk(2, -1)
+    turned = torch.cat([-second, first], -1)
+    (x * cos[positions] + (-turned if inverse else turned * sin[positions])).backward(grad.double())
+    for got, expected in zip(ours, exact, strict=True):
+        torch.testing.assert_close(got.grad, expected.grad.float())
+
+
 def test_a_formula_in_torch_gives_an_operator_a_gradient():
     run_python("""
         import torch, latentops as lo

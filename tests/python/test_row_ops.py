@@ -42,6 +42,42 @@ def test_rope_matches_float64(backend, dtype, style, outer, pairs, seed):
     assert_rounded(lo.rope(x, cos, sin, rope=style), exact_rope(x, cos, sin, style))
 
 
+@pytest.mark.parametrize("style", STYLES)
+@given(outer=OUTER_SHAPES, pairs=st.integers(0, 70), seed=st.integers(0, 2**32))
+def test_rope_takes_its_angles_by_position(backend, style, outer, pairs, seed):
+    random = np.random.default_rng(seed)
+    x = transposed_values(random, (*outer, 2 * pairs), random.choice(FLOATS))
+    cos, sin = (transposed_values(random, (7, 2 * pairs), np.float32) for _ in range(2))
+    shape = [random.choice([size, 1]) for size in outer][: random.integers(len(outer) + 1)]
+    positions = np.array(random.integers(7, size=shape), random.choice([np.int32, np.int64]))
+    rows = positions.reshape(shape + [1] * (len(outer) - len(shape)))
+    result = lo.rope(x, cos, sin, rope=style, positions=positions)
+    assert_rounded(result, exact_rope(x, cos[rows], sin[rows], style))
+    back = lo.rope(x, cos, sin, rope=style, inverse=True, positions=positions)
+    assert np.array_equal(back, lo.rope(x, cos[rows], sin[rows], rope=style, inverse=True))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"positions": np.array([0, 5])}, IndexError, "positions: .* 5 rows of cos, got 5 at"),
+        ({"positions": np.array([-1, 0])}, IndexError, "positions: .* got -1 at position 0"),
+        ({"positions": np.arange(3)}, ValueError, r"positions: .* first axes .* got \[3\]"),
+        ({"positions": np.zeros((2, 3, 4), int)}, ValueError, "positions: "),
+        ({"positions": np.zeros(2, np.float32)}, TypeError, "positions: "),
+        ({"cos": np.ones((5, 1, 4), np.float32)}, ValueError, r"cos: .*\[positions, D\]"),
+        ({"cos": np.ones((5, 2), np.float32)}, ValueError, "cos: "),
+        ({"sin": np.ones((4, 4), np.float32)}, ValueError, "sin: "),
+    ],
+)
+def test_rope_refuses_bad_positions_and_tables(change, error, message):
+    table, out = np.ones((5, 4), np.float32), np.zeros((2, 3, 4), np.float32)
+    given = {"cos": table, "sin": table, "positions": np.arange(2)} | change
+    with pytest.raises(error, match=rf"\[rope\] {message}"):
+        lo.rope(out + 1, **given, out=out)
+    assert not out.any()
+
+
 @pytest.mark.parametrize(
     ("style", "expected"),
     [("pairs_to_halves", [-2, -4, 1, 3]), ("halves", [-3, -4, 1, 2]), ("pairs", [-2, 1, -4, 3])],

@@ -83,6 +83,11 @@ CALLS = [
     (OPS.rms_norm_backward.default, (sample(3, 8), sample(3, 8), sample(8)), {"wants_x": False}),
     (OPS.rope.default, (trained(2, 3, 8), sample(3, 8), trained(8)), {}),
     (OPS.rope_backward.default, (sample(3, 8), sample(3, 8), sample(8), sample(1, 8)), {}),
+    (
+        OPS.rope.default,
+        (sample(3, 2, 8), sample(5, 8), sample(5, 8)),
+        {"positions": torch.tensor([4, 0, 4])},
+    ),
     (OPS.sigmoid.default, (trained(3, 8),), {}),
     (OPS.sigmoid_backward.default, (trained(3, 8), trained(3, 8)), {}),
     (OPS.add_rms_norm.default, (trained(3, 8), trained(3, 8), trained(8)), {}),

@@ -1,5 +1,6 @@
 // A thread for each pair of a gradient.
 #include "cuda/launch.h"
+#include "ops/rope/angle_rows.h"
 #include "ops/rope/op.h"
 #include "rows/cuda/rows.h"
 
@@ -13,6 +14,7 @@ struct Job {
   int64_t pairs;
   RopeStyle style;
   TensorRows out, grad, first, second{};
+  AngleRows angles;
   int64_t repeats = 0;
   bool is_sin = false;
 };
@@ -34,14 +36,20 @@ struct Place {
 __global__ void __launch_bounds__(kThreads, 1) turn_back(const __grid_constant__ Job job) {
   if (thread_of_grid() >= job.pairs) return;
   const Place at(job);
-  const auto both = [&](const TensorRows& rows) {
-    const std::byte* const row = rows.starts.at(at.row);
+  std::byte* const out = job.out.starts.at(at.row);
+  const int64_t angles = job.angles.of(at.row);
+  if (angles < 0) {
+    job.out.set_value(out, at.a, 0);
+    job.out.set_value(out, at.b, 0);
+    return;
+  }
+  const auto both = [&](const TensorRows& rows, int64_t number) {
+    const std::byte* const row = rows.starts.at(number);
     return make_float2(rows.value(row, at.p), rows.value(row, at.q));
   };
-  const float2 g = both(job.grad);
-  const float2 cos = both(job.first);
-  const float2 sin = both(job.second);
-  std::byte* const out = job.out.starts.at(at.row);
+  const float2 g = both(job.grad, at.row);
+  const float2 cos = both(job.first, angles);
+  const float2 sin = both(job.second, angles);
   job.out.set_value(out, at.a, fmaf(g.x, cos.x, g.y * sin.y));
   job.out.set_value(out, at.b, fmaf(g.y, cos.y, -g.x * sin.x));
 }
@@ -51,14 +59,16 @@ __global__ void __launch_bounds__(kThreads, 1) sum_for_angles(const __grid_const
   const Place at(job);
   double at_p = 0;
   double at_q = 0;
-  for (int64_t row = at.row * job.repeats; row < (at.row + 1) * job.repeats; ++row) {
-    const std::byte* const x = job.first.starts.at(row);
-    const std::byte* const g = job.grad.starts.at(row);
-    const double a = job.first.value(x, at.a);
-    const double b = job.first.value(x, at.b);
-    at_p += job.grad.value(g, at.p) * (job.is_sin ? -b : a);
-    at_q += job.grad.value(g, at.q) * (job.is_sin ? a : b);
-  }
+  job.angles.for_each_run(at.row, [&](int64_t run) {
+    for (int64_t row = run * job.repeats; row < (run + 1) * job.repeats; ++row) {
+      const std::byte* const x = job.first.starts.at(row);
+      const std::byte* const g = job.grad.starts.at(row);
+      const double a = job.first.value(x, at.a);
+      const double b = job.first.value(x, at.b);
+      at_p += job.grad.value(g, at.p) * (job.is_sin ? -b : a);
+      at_q += job.grad.value(g, at.q) * (job.is_sin ? a : b);
+    }
+  });
   std::byte* const out = job.out.starts.at(at.row);
   job.out.set_value(out, at.p, static_cast<float>(at_p));
   job.out.set_value(out, at.q, static_cast<float>(at_q));
@@ -74,20 +84,23 @@ void latentops::ops::rope::backward_on_cuda(const Args& args, const Args& grad,
     launch(queue, kernel, {ceil_div(job.pairs, kThreads), kThreads}, job);
   };
   const Dims& shape = args.x.shape;
+  const AngleRows angles(args, queue);
   if (grad.x)
     run(turn_back, {grad.x.elements() / 2,
                     args.rope,
                     {grad.x, shape},
                     {grad.out, shape},
-                    {args.cos, shape},
-                    {args.sin, shape}});
-  for (const auto& [out, is_sin, x, g, repeats] : angle_gradients(args, grad))
+                    AngleRows::rows(args, args.cos),
+                    AngleRows::rows(args, args.sin),
+                    angles});
+  for (const auto& [out, is_sin, x, g, repeats, positions] : angle_gradients(args, grad))
     run(sum_for_angles, {out.elements() / 2,
                          args.rope,
                          {out, out.shape},
                          {g, g.shape},
                          {x, x.shape},
                          {},
+                         angles,
                          repeats,
                          is_sin});
 }

@@ -5,12 +5,21 @@ namespace latentops::ops::rope {
 
 using cpu::RowMap;
 
+namespace {
+
+RowMap<3> map_of(const Args& args, const Tensor& positions, int threads) {
+  return {{&args.x, &args.cos, &args.sin}, args.out, threads, positions ? &positions : nullptr};
+}
+
+}  // namespace
+
 size_t cpu_workspace(const Args& args, const Context& context) {
-  return RowMap<3>({&args.x, &args.cos, &args.sin}, args.out, context.threads).workspace_size();
+  return map_of(args, positions_as_rows(args), context.threads).workspace_size();
 }
 
 void run_on_cpu(const Args& args, const Context& context) {
-  const RowMap<3> map({&args.x, &args.cos, &args.sin}, args.out, context.threads);
+  const Tensor positions = positions_as_rows(args);
+  const RowMap<3> map = map_of(args, positions, context.threads);
   const cpu::RotateRows rotate = cpu::kernels_for<cpu::RowKernels>().rotate(
       args.x.dtype, args.cos.dtype, args.sin.dtype, args.rope);
   const cpu::StoreRows store = map.store_from(DType::fp32, false);

@@ -1,5 +1,6 @@
 // A thread for each octet of the result.
 #include "cuda/launch.h"
+#include "ops/rope/angle_rows.h"
 #include "ops/rope/op.h"
 #include "rows/cuda/rotation.h"
 #include "rows/cuda/rows.h"
@@ -14,6 +15,7 @@ struct Job {
   int64_t octets_of_row;
   Rotation rotation;
   TensorRows x, cos, sin, out;
+  AngleRows angles;
 };
 
 __global__ void __launch_bounds__(kThreads, 1) rotate_rows(const __grid_constant__ Job job) {
@@ -22,8 +24,10 @@ __global__ void __launch_bounds__(kThreads, 1) rotate_rows(const __grid_constant
   const int64_t row = place.quotient;
   const int column = kOctet * static_cast<int>(place.remainder);
   const std::byte* const x = job.x.starts.at(row);
-  const auto cos = [&] { return job.cos.load(job.cos.starts.at(row), column); };
-  const auto sin = [&] { return job.sin.load(job.sin.starts.at(row), column); };
+  const int64_t angles = job.angles.of(row);
+  if (angles < 0) return job.out.store(job.out.starts.at(row), column, Octet{});
+  const auto cos = [&] { return job.cos.load(job.cos.starts.at(angles), column); };
+  const auto sin = [&] { return job.sin.load(job.sin.starts.at(angles), column); };
   job.out.store(job.out.starts.at(row), column,
                 job.rotation.apply(column, [&](int at) { return job.x.load(x, at); }, cos, sin));
 }
@@ -40,8 +44,9 @@ void latentops::ops::rope::run_on_cuda(const Args& args, cuda::Queue& queue) {
                 octets_of_row,
                 {args.rope, x.width, x.width},
                 x,
-                {args.cos, shape},
-                {args.sin, shape},
-                {args.out, shape}};
+                AngleRows::rows(args, args.cos),
+                AngleRows::rows(args, args.sin),
+                {args.out, shape},
+                {args, queue}};
   launch(queue, rotate_rows, {ceil_div(job.octets, kThreads), kThreads}, job);
 }

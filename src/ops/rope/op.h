@@ -32,14 +32,19 @@ LATENTOPS_ANYWHERE constexpr Pair pair_of(RopeStyle style, int64_t first, int64_
           first + (writes_pairs ? 2 * i : i), first + (writes_pairs ? 2 * i + 1 : half + i)};
 }
 
-// The gradient of cos or of sin. Its row r sums over `repeats` rows of these views, from r *
-// repeats.
+// `positions` with axes of size 1 after its own, so that it broadcasts against x as rows of one
+// value. It is absent if they are.
+Tensor positions_as_rows(const Args& args);
+
+// The gradient of cos or of sin. Run r is `repeats` rows of these views, from r * repeats. Row r of
+// `out` sums over run r, or with `positions`, over each run whose entry there is r.
 struct AngleGradient {
   Tensor out;
   bool is_sin;
   Tensor x;
   Tensor grad;
   int64_t repeats;
+  Tensor positions;
 };
 
 // Those that are wanted, and not empty.

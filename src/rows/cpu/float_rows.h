@@ -28,6 +28,12 @@ inline int batch_size(int64_t rows, int64_t width) {
 // A tensor's values as an fp32 table of `length`, repeated if it has fewer.
 void fill_table(const Tensor& tensor, int64_t length, float* table);
 
+// The int32 or int64 at an address.
+inline int64_t index_from(DType type, const std::byte* at) {
+  return type == DType::int32 ? *reinterpret_cast<const int32_t*>(at)
+                              : *reinterpret_cast<const int64_t*>(at);
+}
+
 // One operand's rows. Those with a strided last axis are made dense, a batch at a time.
 class RowReader {
  public:

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <array>
-#include <tuple>
+#include <utility>
 
 #include "core/arena.h"
 #include "core/walk.h"
@@ -11,7 +11,8 @@
 
 namespace latentops::cpu {
 
-// The inputs broadcast to the output's shape, and have its width.
+// The inputs broadcast to the output's shape, and have its width. With `picks`, all but the first
+// are tables [rows, width] instead, and that index, which broadcasts likewise, names their rows.
 template <size_t kInputs>
 class RowMap {
  public:
@@ -23,9 +24,11 @@ class RowMap {
     float* buffer = nullptr;  // as many fp32 rows, and room for a few vectors after them
   };
 
-  RowMap(const std::array<const Tensor*, kInputs>& inputs, const Tensor& out, int threads)
+  RowMap(const std::array<const Tensor*, kInputs>& inputs, const Tensor& out, int threads,
+         const Tensor* picks = nullptr)
       : inputs_(inputs),
         out_(out),
+        picks_(picks),
         width_(inputs[0]->elements() == 0 ? 0 : inputs[0]->shape[-1]),
         rows_(width_ == 0 ? 0 : inputs[0]->elements() / width_),
         row_bytes_(width_ * size_of(inputs[0]->dtype)),
@@ -63,7 +66,8 @@ class RowMap {
         batch.count = count;
         batch.store.store_at(walk.row(0), walk.stride(0), count);
         for (size_t i = 0; i < kInputs; ++i)
-          batch.inputs[i] = readers[i].read(walk.row(i + 1), count, walk.run());
+          batch.inputs[i] = is_table(i) ? pick(i, readers[i], walk, count)
+                                        : readers[i].read(walk.row(i + 1), count, walk.run());
         body(batch);
         walk.advance(count);
         begin += count;
@@ -75,8 +79,32 @@ class RowMap {
  private:
   using Walk = RowWalk<kInputs + 1>;
 
+  bool is_table(size_t input) const { return input > 0 && picks_ != nullptr; }
+
+  // In a table's place, the walk follows the index.
   Walk walk_from(const Tensor& out, int64_t row) const {
-    return std::apply([&](auto... input) { return Walk({&out, input...}, row); }, inputs_);
+    std::array<const Tensor*, kInputs + 1> tensors{&out};
+    for (size_t i = 0; i < kInputs; ++i) tensors[i + 1] = is_table(i) ? picks_ : inputs_[i];
+    return {tensors, row};
+  }
+
+  // Rows that share an entry of the index, as a token's heads do, share one copy of its row.
+  Rows pick(size_t input, const RowReader& reader, const Walk& walk, int count) const {
+    const int64_t stride = walk.stride(input + 1);
+    const int distinct = stride == 0 ? 1 : count;
+    std::array<int64_t, kMaxBatch> numbers;
+    for (int r = 0; r < distinct; ++r)
+      numbers[r] = index_from(picks_->dtype, walk.row(input + 1) + r * stride);
+    const Rows rows =
+        reader.pick(static_cast<const std::byte*>(inputs_[input]->data), distinct, numbers.data());
+    return {.data = rows.data, .stride = stride == 0 ? 0 : rows.stride, .count = count};
+  }
+
+  RowReader reader_of(size_t input, const Walk& walk, Arena& arena) const {
+    const Tensor& tensor = *inputs_[input];
+    const int64_t row_stride = is_table(input) ? byte_stride(tensor, -2) : walk.stride(input + 1);
+    return RowReader(tensor.dtype, width_, row_stride, byte_stride(tensor, -1), rows_, batch_,
+                     arena, is_table(input));
   }
 
   template <size_t... kEach>
@@ -85,8 +113,7 @@ class RowMap {
     batch.store.width = width_;
     batch.store.spare = arena.take(width_ * int64_t{sizeof(float)});
     batch.buffer = arena.take<float>(batch_ * width_ + padded_width(1));
-    return std::array{RowReader(inputs_[kEach]->dtype, width_, walk.stride(kEach + 1),
-                                byte_stride(*inputs_[kEach], -1), rows_, batch_, arena)...};
+    return std::array{reader_of(kEach, walk, arena)...};
   }
 
   size_t worker_bytes() const {
@@ -99,6 +126,7 @@ class RowMap {
 
   std::array<const Tensor*, kInputs> inputs_;
   const Tensor& out_;
+  const Tensor* picks_;
   int64_t width_;
   int64_t rows_;
   int64_t row_bytes_;
