@@ -3,9 +3,14 @@
 import math
 import numbers
 import re
+from collections import Counter
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from latentops import _dispatch, _native, _results, _streams
+from latentops._host_values import integer_list, tensor_like
 from latentops._ops import RopeStyle, Tensor, pair
 
 Format = Literal[
@@ -336,6 +341,37 @@ class LatentCache:
             for dtype, shape in map(_describe, self.tensors)
         )
 
+    def copy_pages(self, source_pages: ArrayLike, target_pages: ArrayLike) -> None:
+        """Copy whole pages to others of this cache, byte for byte, as copy on write needs.
+
+        Every page is read before any is written, so the two lists may have pages in common. A
+        source may repeat, and a target may not. The lists are on the CPU, wherever the cache is.
+        """
+        sources = self._checked_pages("source_pages", source_pages)
+        targets = self._checked_pages("target_pages", target_pages)
+        if len(targets) != len(sources):
+            expected = f"{len(sources)} pages, as source_pages"
+            raise ValueError(f"[copy_pages] target_pages: expected {expected}, got {len(targets)}")
+        if len(set(targets)) < len(targets):
+            page, count = Counter(targets).most_common(1)[0]
+            got = f"page {page} {count} times"
+            raise ValueError(f"[copy_pages] target_pages: expected each page once, got {got}")
+        if not sources:
+            return
+        slots = np.array([sources, targets])[..., None] * self.page_size + np.arange(self.page_size)
+        both = tensor_like(self.fields.latent, slots.reshape(2, -1), "int64")
+        cache_copy(self, both[0], self, both[1])
+
+    def _checked_pages(self, name: str, given: ArrayLike) -> list[int]:
+        pages, count = integer_list("copy_pages", name, given), self.pages
+        for position, page in enumerate(pages):
+            if not 0 <= page < count:
+                raise IndexError(
+                    f"[copy_pages] {name}: expected one of the cache's {count} pages,"
+                    f" got {page} at position {position}"
+                )
+        return pages
+
     def __repr__(self) -> str:
         return (
             f"<LatentCache of {self.pages} pages of {self.page_size} rows,"
@@ -406,7 +442,8 @@ def cache_copy(
 ) -> None:
     """Copy rows between two caches of the same widths, whatever their layouts and formats.
 
-    Where the formats and scales agree, the bytes are copied. The caches may share no memory.
+    Where the formats and scales agree, the bytes are copied. The target may be the source itself,
+    and every row is then read before any is written. Otherwise the two may share no memory.
 
     Args:
         source: Read.

@@ -196,6 +196,38 @@ TEST_P(LatentCaches, AnyCacheConvertsToAnyOther) {
   }
 }
 
+// The slots are few, so most are both read and written.
+TEST_P(LatentCaches, ACopyWithinACacheReadsEveryRowFirst) {
+  for (const CacheKind& kind : kCacheKinds) {
+    SCOPED_TRACE(kind.name);
+    for_each_seed(3, [&](Random& random) {
+      const CacheSize widths = random_size({kind}, random);
+      const CacheSize size{3, 4, widths.latent, widths.rope};
+      const TestCache cache(kind, random_float(random), size, random);
+      std::vector<std::vector<std::byte>> before;
+      for (int64_t slot = 0; slot < size.slots(); ++slot) {
+        cache.set_random_row(slot, random);
+        before.push_back(cache.stored(slot));
+      }
+      const int64_t tokens = random.pick({1, 9, 40});
+      const std::vector<int64_t> read = random_slots(tokens, size, random);
+      const std::vector<int64_t> written = with_sure_winners(random_slots(tokens, size, random));
+      run_in_exact_workspace(CacheCopyArgs{cache, random_indices({tokens}, read, random), cache,
+                                           random_indices({tokens}, written, random)},
+                             context());
+      const std::map<int64_t, int64_t> last = last_tokens(written);
+      for (int64_t slot = 0; slot < size.slots(); ++slot) {
+        const int64_t from = last.contains(slot) ? read[last.at(slot)] : slot;
+        if (from >= 0) {
+          ASSERT_EQ(cache.stored(slot), before[from]);
+        } else {
+          ASSERT_TRUE(cache.holds(slot, exact(std::vector<double>(size.width()))));
+        }
+      }
+    });
+  }
+}
+
 TEST_P(LatentCaches, ACopyBetweenLayoutsKeepsEvenANansBits) {
   Random random(0);
   const TestCache source(kind_named("nz"), DType::fp16, {2, 4, 32, 16}, random);
@@ -277,8 +309,10 @@ TEST(LatentCacheRefusals, NameTheArgumentAndWriteNothing) {
             "[cache_write] cache_layout: expected nd for format fp8_ds_mla, got nz");
   EXPECT_EQ(refused(ErrorKind::value, [](auto& args) { args.sin = {}; }),
             "[cache_write] sin: expected a tensor, as cos is given, got none");
+  LatentCache first_page = cache;
+  first_page.latent = cache.latent.slice(0, 0, 1);
   EXPECT_EQ(
-      refusal(ErrorKind::value, [&] { cache_copy({cache, slots, cache, slots}); }),
+      refusal(ErrorKind::value, [&] { cache_copy({first_page, slots, cache, slots}); }),
       "[cache_copy] target_latent: expected no byte shared with source_latent, got an overlap");
   EXPECT_TRUE(cache.only_wrote({}));
 }

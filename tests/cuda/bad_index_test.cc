@@ -68,6 +68,24 @@ TEST_F(BadIndex, ReadsZerosAndCopiesNothing) {
   EXPECT_EQ(first_column(rows), (Values{-1, 2, 4}));
 }
 
+TEST_F(BadIndex, CopiesNothingWithinACache) {
+  EXPECT_EQ(fault_of(CacheCopyArgs{cache_, indices({1, 6, 0}), cache_, indices({0, 2, 1})}),
+            "source_slots: expected values below 6, got 6 at position 1");
+  EXPECT_EQ(first_column(rows_), (Values{2, 1, 3, 4, 5, 6}));
+}
+
+TEST_F(BadIndex, RotatesToZeros) {
+  const Array x = Array(DType::fp32, {2, 3, 2}).fill(7);
+  const Array cos = Array(DType::fp32, {4, 2}).fill(1);
+  const Array sin = Array(DType::fp32, {4, 2}).fill(0);
+  for (const bool inverse : {false, true}) {
+    const Array out(DType::fp32, x.shape);
+    EXPECT_EQ(fault_of(RopeArgs{x, cos, sin, RopeStyle::pairs, out, inverse, indices({3, 4})}),
+              "positions: expected values from 0 and below 4, got 4 at position 1");
+    EXPECT_EQ(values_of(out), (Values{7, 7, 7, 7, 7, 7, 0, 0, 0, 0, 0, 0}));
+  }
+}
+
 TEST_F(BadIndex, AttentionLeavesOutBadPagesAndSlots) {
   for (const int64_t page : {int64_t{-1}, int64_t{3}, kHuge}) {
     EXPECT_EQ(fault_of(attention_over(table(2, {0, 1, 2, page}), indices({4, 3}))),

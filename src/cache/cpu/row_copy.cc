@@ -134,6 +134,7 @@ class CopyWorker {
       int count = 0;
       for (; token < end && count < kBatch; ++token) {
         from[count] = index_at(*plan_.copy.source_slots, token);
+        if (plan_.copy.reads_by_token && from[count] >= 0) from[count] = token;
         to[count] = plan_.slots ? *plan_.slots->from(token) : token;
         count += to[count] >= 0 ? 1 : 0;
       }
@@ -148,16 +149,13 @@ class CopyWorker {
   PartCopy rope_;
 };
 
-}  // namespace
-
-size_t row_copy_workspace(const RowCopy& copy, int threads) {
+size_t one_pass_bytes(const RowCopy& copy, int threads) {
   Arena arena;
   const CopyPlan plan(copy, threads, arena);
   return arena.size() + plan.workers * bytes_of<CopyWorker>(plan);
 }
 
-void copy_rows(const RowCopy& copy, const Context& context) {
-  Arena arena(context.workspace);
+void copy_in_one_pass(const RowCopy& copy, const Context& context, Arena arena) {
   CopyPlan plan(copy, context.threads, arena);
   if (plan.tokens == 0) return;
   if (plan.slots) plan.slots->fill();
@@ -166,6 +164,23 @@ void copy_rows(const RowCopy& copy, const Context& context) {
       [&](CopyWorker& worker, int64_t begin, int64_t end) { worker.copy_tokens(begin, end); });
   if (plan.slots && plan.slots->turn_to_held_back())
     CopyWorker(plan, arena).copy_tokens(0, plan.tokens);
+}
+
+}  // namespace
+
+size_t row_copy_workspace(const RowCopy& copy, int threads) {
+  if (!copy.is_in_place) return one_pass_bytes(copy, threads);
+  Arena arena;
+  const auto [out, back] = by_way_of(arena, copy);
+  return arena.size() + std::max(one_pass_bytes(out, threads), one_pass_bytes(back, threads));
+}
+
+void copy_rows(const RowCopy& copy, const Context& context) {
+  Arena arena(context.workspace);
+  if (!copy.is_in_place) return copy_in_one_pass(copy, context, arena);
+  const auto [out, back] = by_way_of(arena, copy);
+  copy_in_one_pass(out, context, arena);
+  copy_in_one_pass(back, context, arena);
 }
 
 }  // namespace latentops::cpu

@@ -45,6 +45,8 @@ struct PartCopy {
 
 struct Job {
   int64_t tokens;
+  int64_t source_capacity;
+  bool reads_by_token;
   Indices source_slots;
   Indices target_slots;
   PartCopy parts[2];
@@ -54,13 +56,14 @@ __global__ void __launch_bounds__(kThreads, 1) copy_parts(const __grid_constant_
   const int64_t token = thread_of_grid() / HalfWarp::kSize;
   if (token >= job.tokens) return;
   const PartCopy& latent = job.parts[0];
-  const int64_t from = job.source_slots.below(latent.source.layout.capacity(), token);
+  int64_t from = job.source_slots.below(job.source_capacity, token);
   int64_t to = token;
   if (job.target_slots) {
     to = job.target_slots.below(latent.target.layout.capacity(), token);
     const bool is_source_bad = from < 0 && job.source_slots.unchecked(token) >= 0;
     if (to < 0 || is_source_bad) return;
   }
+  if (job.reads_by_token && from >= 0) from = token;
   for (const PartCopy& part : job.parts) {
     if (from >= 0) part.source.prefetch_row(part.source.layout.row(from, 0));
   }
@@ -73,12 +76,22 @@ __global__ void __launch_bounds__(kThreads, 1) copy_parts(const __grid_constant_
 void copy_rows(const RowCopy& copy, Queue& queue) {
   const int64_t tokens = copy.source_slots->shape[0];
   if (tokens == 0) return;
-  const Job job{tokens,
-                {copy.source_slots, copy.target_slots != nullptr ? "source_slots" : "slots", queue},
-                {copy.target_slots, "target_slots", queue},
-                {{copy.source.latent, copy.target.latent, Reorder::none},
-                 {copy.source.rope, copy.target.rope, copy.reorder}}};
-  launch(queue, copy_parts, {ceil_div(tokens, kThreads / HalfWarp::kSize), kThreads}, job);
+  const auto run = [&](const RowCopy& pass) {
+    const Job job{
+        tokens,
+        copy.source.latent.layout.capacity(),
+        pass.reads_by_token,
+        {copy.source_slots, copy.target_slots != nullptr ? "source_slots" : "slots", queue},
+        {pass.target_slots, "target_slots", queue},
+        {{pass.source.latent, pass.target.latent, Reorder::none},
+         {pass.source.rope, pass.target.rope, pass.reorder}}};
+    launch(queue, copy_parts, {ceil_div(tokens, kThreads / HalfWarp::kSize), kThreads}, job);
+  };
+  if (!copy.is_in_place) return run(copy);
+  Arena arena = queue.workspace(spare_bytes(copy));
+  const auto [out, back] = by_way_of(arena, copy);
+  run(out);
+  run(back);
 }
 
 }  // namespace latentops::cuda

@@ -3,6 +3,7 @@
 #include "cache/checks.h"
 #include "cache/row_copy.h"
 #include "core/builtins.h"
+#include "core/same_view.h"
 #include "latentops/check.h"
 
 namespace latentops::ops::cache_copy {
@@ -33,8 +34,18 @@ void check_indices(const Args& args) {
 }
 
 RowCopy as_copy(const Args& args) {
-  return {parts_of(args.source), &args.source_slots, parts_of(args.target), &args.target_slots,
-          args.reorder};
+  const bool is_in_place = is_same_view(args.source.latent, args.target.latent) ||
+                           (args.source.rope && is_same_view(args.source.rope, args.target.rope));
+  return {parts_of(args.source), &args.source_slots, parts_of(args.target),
+          &args.target_slots,    args.reorder,       is_in_place};
+}
+
+// Lifts the rule against overlap, for a target tensor that is the very same view as the source's.
+void allow_in_place(Declaration& op, std::string_view target, std::string_view source) {
+  const auto named = [&](std::string_view name) {
+    return std::ranges::find(op.arguments, name, &Argument::name);
+  };
+  named(target)->source = static_cast<int>(named(source) - op.arguments.begin());
 }
 
 }  // namespace
@@ -51,7 +62,10 @@ Declaration declare() {
   schema.check_indices(check_indices);
   schema.reference(reference);
   add_row_copy_kernels<as_copy>(schema);
-  return schema.finish();
+  Declaration op = schema.finish();
+  allow_in_place(op, kTargetNames.latent, kSourceNames.latent);
+  allow_in_place(op, kTargetNames.rope, kSourceNames.rope);
+  return op;
 }
 
 }  // namespace latentops::ops::cache_copy
