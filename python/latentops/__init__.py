@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from latentops import _native, _plugins, _tiling, ops
+from latentops._allocator import OutOfPagesError, PageAllocator, PagedStep
 from latentops._attention import (
     attention,
     compress,
@@ -39,6 +40,7 @@ from latentops._ops import (
 from latentops._packed import PackedWeight
 from latentops._plugins import load_plugin
 from latentops._profile import Profile, ProfiledCall, profile
+from latentops._rotary import Rotary
 from latentops._runtime import (
     check_device_errors,
     cmake_dir,
@@ -59,9 +61,13 @@ import_after("torch", "latentops.torch")
 
 __all__ = [
     "LatentCache",
+    "OutOfPagesError",
     "PackedWeight",
+    "PageAllocator",
+    "PagedStep",
     "Profile",
     "ProfiledCall",
+    "Rotary",
     "Tensor",
     "Tile",
     "add_rms_norm",

@@ -5,29 +5,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from latentops import _results
+from latentops._block_table import BlockTable, Integers, Mask
 from latentops._cache import Format, LatentCache, is_planar, value_bytes
 
-Mask = NDArray[np.bool_]
-Integers = NDArray[np.integer[Any]]
+__all__ = ["BlockTable", "Integers", "Mask", "PagedBatch"]
 
 Batch = TypeVar("Batch", bound="PagedBatch")
 
 _ONE_TOKEN = np.ones((1, 1), bool)
-
-
-class BlockTable:
-    """Each sequence's pages."""
-
-    def __init__(self, table: Integers, page_size: int) -> None:
-        self.table, self.page_size = table, page_size
-
-    def slots_of(self, sequence: int | Integers, rows: Integers) -> Integers:
-        page, offset = np.divmod(rows, self.page_size)
-        slots: Integers = self.table[sequence, page] * self.page_size + offset
-        return slots
 
 
 class PagedBatch(BlockTable):
@@ -114,7 +101,9 @@ class PagedBatch(BlockTable):
             self._move_buffers(self.capacity)
         lengths = self.lengths + self._among_ours(real, self.columns).sum(1)
         users = self._users(self.table)
-        self._provide_pages(lengths, users if reserved is None else users + self._users(reserved))
+        if reserved is not None:
+            users += self._users(reserved)
+        self.grow(self.lengths, lengths, users, lambda old: self._provide_pages(old, users))
         self.real, self.lengths = np.concatenate([self.real, real], axis=1), lengths
 
     def append_to_last_page(self) -> int | None:
@@ -215,40 +204,22 @@ class PagedBatch(BlockTable):
         ours: Mask = columns // self.page_size % self.ranks == self.rank
         return tokens & ours
 
-    def _covered(self, lengths: Integers) -> Mask:
-        """Say which entries of the table those lengths reach."""
-        return np.arange(self.table.shape[1]) * self.page_size < lengths[:, None]
-
-    def _to_write(self, lengths: Integers) -> Mask:
-        """Say which entries need a page, when the sequences grow to those lengths."""
-        return self._covered(lengths)
-
     def _users(self, table: Integers) -> Integers:
         return np.bincount(table[table >= 0], minlength=self.capacity)
 
-    def _provide_pages(self, lengths: Integers, users: Integers) -> None:
-        missing = -(-int(lengths.max(initial=0)) // self.page_size) - self.table.shape[1]
-        if missing > 0:
-            self.table = np.pad(self.table, ((0, 0), (0, missing)), constant_values=-1)
-        wanted = self._to_write(lengths) & (self.table < 0)
-        for sequence in np.flatnonzero(lengths > self.lengths):
-            last = sequence, self.lengths[sequence] // self.page_size
-            if self.table[last] >= 0 and users[self.table[last]] > 1:
-                users[self.table[last]] -= 1
-                wanted[last] = True
-        if not (count := int(wanted.sum())):
-            return
-
+    def _provide_pages(self, old: Integers, users: Integers) -> Integers:
+        """Return a free page for each of those entries, with a copy of its page if it has one."""
+        count = len(old)
         free = np.flatnonzero(users == 0)
         if count > len(free):
             self._move_buffers((self.capacity + count - len(free)) * 3 // 2)
             free = np.concatenate([free, np.arange(len(users), self.capacity)])
-        old, new = self.table[wanted], free[:count]
+        new = free[:count]
         if (shared := old >= 0).any():
             sources, targets = torch.from_numpy(old[shared]), torch.from_numpy(new[shared])
             for rows in self.buffers.values():
                 rows[targets] = rows[sources]
-        self.table[wanted] = new
+        return new
 
     def _move_buffers(self, capacity: int) -> None:
         self._wrapped.clear()

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from latentops._pages import BlockTable, PagedBatch
+from latentops._block_table import BlockTable
+from latentops._pages import PagedBatch
 
 
 class Run(NamedTuple):

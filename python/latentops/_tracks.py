@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from latentops._pages import Integers, Mask, PagedBatch
+from latentops._block_table import Integers, Mask
+from latentops._pages import PagedBatch
 
 
 class Entries(PagedBatch):
