@@ -1,9 +1,11 @@
-"""A small serving loop for one MLA layer: requests join, share steps, and give their pages back.
+"""A serving loop for one MLA layer of DeepSeek V3, with small sizes and random weights.
 
-Each step mixes chunks of prompts with single decode tokens, in one write and one attention call.
+Requests join and leave. They share the pages of a common prefix, and a request for several answers
+forks. Each step mixes chunks of prompts with single decode tokens, in one write and one attention
+call, in the absorbed form: the queries are projected to the latents, which are never expanded.
 """
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,94 +13,121 @@ from numpy.typing import NDArray
 
 import latentops as lo
 
-PAGES, PAGE_SIZE, LATENT, ROTARY, HEADS = 24, 16, 512, 64, 16
-MAX_RUNNING, CHUNK = 3, 32
 Floats = NDArray[np.float32]
 
+VOCABULARY, HIDDEN, HEADS, Q_RANK, LATENT, NOPE, ROTARY, VALUE = 100, 256, 4, 96, 128, 32, 16, 32
+PAGES, PAGE_SIZE, MAX_RUNNING, CHUNK, EPSILON = 10, 16, 3, 32, 1e-6
+CONFIG = {  # as in a model's config.json
+    "qk_nope_head_dim": NOPE,
+    "qk_rope_head_dim": ROTARY,
+    "rope_theta": 10_000,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
 random = np.random.default_rng(0)
-gamma = np.ones(LATENT, np.float32)
-frequencies = 10_000.0 ** -np.linspace(0, 1, ROTARY // 2, endpoint=False)
-angles = np.tile(np.arange(PAGES * PAGE_SIZE)[:, None] * frequencies, 2).astype(np.float32)
-cos, sin = np.cos(angles), np.sin(angles)
-cache = lo.LatentCache.allocate(PAGES, PAGE_SIZE, format="int8_tiled")
 
 
-@dataclass
+def weight(*shape: int) -> Floats:
+    return random.normal(0, shape[-1] ** -0.5, shape).astype(np.float32)
+
+
+class Layer:
+    """The weights have the shapes that they have in a checkpoint."""
+
+    def __init__(self) -> None:
+        self.q_a, self.q_gamma = weight(Q_RANK, HIDDEN), 1 + weight(Q_RANK)
+        self.q_b = weight(HEADS * (NOPE + ROTARY), Q_RANK)
+        self.kv_a, self.kv_gamma = weight(LATENT + ROTARY, HIDDEN), 1 + weight(LATENT)
+        self.kv_b, self.o = weight(HEADS * (NOPE + VALUE), LATENT), weight(HIDDEN, HEADS * VALUE)
+
+        rotary = lo.Rotary.from_config(CONFIG)
+        self.tables = rotary.tables(PAGES * PAGE_SIZE)
+        self.scale = rotary.softmax_scale(NOPE + ROTARY)  # YaRN changes this too.
+        self.cache = lo.LatentCache.allocate(PAGES, PAGE_SIZE, LATENT, ROTARY, format="fp32")
+
+    def __call__(self, x: Floats, step: lo.PagedStep) -> Floats:
+        cache, (cos, sin), at = self.cache, self.tables, step.positions
+        cache.copy_pages(step.source_pages, step.target_pages)
+        kv = lo.linear(x, self.kv_a)
+        lo.cache_write(
+            cache, kv, self.kv_gamma, cos, sin, step.slots, epsilon=EPSILON, positions=at
+        )
+
+        q = lo.rms_norm(lo.linear(x, self.q_a), self.q_gamma, epsilon=EPSILON)
+        q = lo.linear(q, self.q_b).reshape(len(x), HEADS, NOPE + ROTARY)
+        # With K a head's rows of kv_b for the keys, q . (K latent) = (K^T q) . latent.
+        latents, _ = lo.mla_attention(
+            lo.head_linear(q[..., :NOPE], self.kv_b, rows=NOPE, transposed=True),
+            lo.rope(q[..., NOPE:], cos, sin, positions=at),
+            cache,
+            step.block_table,
+            step.seq_lens,
+            scale=self.scale,
+            query_lens=step.query_lens,
+        )
+        return lo.mla_epilog(latents, self.kv_b, self.o)
+
+
+@dataclass(eq=False)
 class Request:
-    """`kv` and `q` stand for what a model's projections would make of each token."""
-
-    prompt_length: int
-    kv: Floats
-    q: Floats
-    done: int = 0
-    pages: list[int] = field(default_factory=list)
-    outputs: list[Floats] = field(default_factory=list)
-
-    def next_positions(self) -> NDArray[np.int64]:
-        return np.arange(self.done, self.done + np.clip(self.prompt_length - self.done, 1, CHUNK))
+    tokens: list[int]  # the prompt, and then the answer so far
+    length: int  # It ends with this many.
+    answers: int = 1
+    results: dict[int, Floats] = field(default_factory=dict)  # the layer's, by position
 
 
-def new_request(prompt_length: int, new_tokens: int) -> Request:
-    length, width = prompt_length + new_tokens, LATENT + ROTARY
-    kv = random.standard_normal((length, width), np.float32)
-    return Request(prompt_length, kv, random.standard_normal((length, HEADS, width), np.float32))
-
-
-def step(batch: list[Request]) -> None:
-    each = [(request, request.next_positions()) for request in batch]
-    positions = np.concatenate([new for _, new in each])
-    query_lens = np.array([len(new) for _, new in each])
-    block_table = np.full((len(batch), PAGES), -1)
-    for row, request in zip(block_table, batch, strict=True):
-        row[: len(request.pages)] = request.pages
-    pages = block_table[np.repeat(np.arange(len(batch)), query_lens), positions // PAGE_SIZE]
-
-    kv = np.concatenate([request.kv[new] for request, new in each])
-    slots = pages * PAGE_SIZE + positions % PAGE_SIZE
-    lo.cache_write(cache, kv, gamma, cos, sin, slots, positions=positions)
-
-    q = np.concatenate([request.q[new] for request, new in each])
-    q_rope = lo.rope(q[..., LATENT:], cos[positions, None], sin[positions, None])
-    seq_lens = np.array([request.done for request in batch]) + query_lens
-    out, _ = lo.mla_attention(
-        q[..., :LATENT],
-        q_rope,
-        cache,
-        block_table,
-        seq_lens,
-        scale=192**-0.5,
-        query_lens=query_lens,
-    )
-    for request, rows in zip(batch, np.split(out, query_lens.cumsum()[:-1]), strict=True):
-        request.outputs.append(rows)
-        request.done += len(rows)
-
-
-def serve(requests: list[Request], max_running: int) -> int:
-    """Run the requests to their ends, and return the number of steps."""
-    waiting, free_pages, steps = deque(requests), list(range(PAGES)), 0
+def serve(layer: Layer, requests: list[Request]) -> tuple[list[Request], Counter[str]]:
+    """Return the finished requests, forks included, and counts of what happened."""
+    pages = lo.PageAllocator(PAGES, PAGE_SIZE)
+    waiting, counts = deque(requests), Counter[str]()
     running: list[Request] = []
+    finished: list[Request] = []
     while waiting or running:
-        while waiting and len(running) < max_running:
-            needed = -(-len(waiting[0].kv) // PAGE_SIZE)
-            if needed > len(free_pages):
-                break
+        if waiting and len(running) < MAX_RUNNING:
             running.append(waiting.popleft())
-            running[-1].pages = [free_pages.pop() for _ in range(needed)]
-        step(running)
-        steps += 1
-        # A freed page needs no clearing: rows past a sequence's end are never read.
-        free_pages += [page for r in running if r.done == len(r.kv) for page in r.pages]
-        running = [request for request in running if request.done < len(request.kv)]
-    return steps
+            counts["tokens found in the cache"] += pages.add(running[-1], running[-1].tokens)
+        while True:
+            chunks = {each: each.tokens[pages.length(each) :][:CHUNK] for each in running}
+            try:
+                step = pages.extend(chunks)
+                break
+            except lo.OutOfPagesError:  # The newest request waits, and starts again later.
+                if len(running) == 1:
+                    raise
+                waiting.appendleft(running.pop())
+                pages.free(waiting[0])
+                counts["requests put back"] += 1
+
+        out = layer(embeddings[np.concatenate(list(chunks.values()))], step)
+        counts.update({"steps": 1, "pages copied on write": len(step.source_pages)})
+        for request, rows in zip(chunks, np.split(out, step.query_lens.cumsum()[:-1]), strict=True):
+            request.results.update(enumerate(rows, pages.length(request) - len(rows)))
+            if pages.length(request) < len(request.tokens):
+                continue  # More of its prompt is to come.
+            best, *others = np.argsort(embeddings @ -rows[-1])[: request.answers].tolist()
+            for token in others:
+                running.append(Request([*request.tokens, token], request.length))
+                pages.fork(request, running[-1])
+            request.tokens, request.answers = [*request.tokens, best], 1
+
+        for request in [each for each in running if len(each.tokens) == each.length]:
+            running.remove(request)
+            pages.free(request)
+            finished.append(request)
+    return finished, counts
 
 
-batched = [
-    new_request(*sizes) for sizes in [(70, 9), (5, 30), (130, 4), (33, 12), (1, 20), (90, 6)]
+embeddings = random.standard_normal((VOCABULARY, HIDDEN), np.float32)
+system_prompt = random.integers(VOCABULARY, size=40).tolist()
+requests = [
+    Request(system_prompt + random.integers(VOCABULARY, size=own).tolist(), length, answers)
+    for own, length, answers in [(30, 80, 1), (5, 70, 3), (90, 134, 1), (1, 60, 2), (50, 96, 1)]
 ]
-alone = [Request(request.prompt_length, request.kv, request.q) for request in batched]
-print(f"{serve(batched, MAX_RUNNING)} steps in batches, {serve(alone, 1)} one by one")
-pairs = zip(batched, alone, strict=True)
-print(
-    "same bits:", all(np.array_equal(np.vstack(a.outputs), np.vstack(b.outputs)) for a, b in pairs)
-)
+layer = Layer()
+finished, counts = serve(layer, requests)
+print(f"answers: {len(finished)}", *(f"{what}: {n}" for what, n in counts.items()), sep="\n")

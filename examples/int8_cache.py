@@ -9,8 +9,8 @@ random = np.random.default_rng(0)
 
 kv = random.standard_normal((1, 1, TOKENS, LATENT + ROTARY)).astype(np.float16)
 gamma = np.ones(LATENT, np.float16)
-frequencies = 10_000.0 ** -np.linspace(0, 1, ROTARY // 2, endpoint=False)
-angles = np.tile(np.arange(TOKENS)[:, None] * frequencies, (1, 1, 1, 2)).astype(np.float32)
+rotary = lo.Rotary(ROTARY, rope_theta=10_000)  # For a model, use lo.Rotary.from_config(config).
+cos, sin = rotary.tables(np.arange(TOKENS)[None, None])
 
 k_cache = np.zeros((8, 128, 1, ROTARY), np.float16)
 c_kv_cache = np.zeros((8, 128, 1, LATENT), np.int8)
@@ -20,8 +20,8 @@ pages = np.array([6, 1, 3])
 _, exact = lo.kv_rmsnorm_rope_cache(
     kv,
     gamma,
-    np.cos(angles),
-    np.sin(angles),
+    cos,
+    sin,
     pages * 128,
     k_cache,
     c_kv_cache,

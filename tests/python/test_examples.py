@@ -1,9 +1,12 @@
 """The examples, and the code in the manual, run against the installed package."""
 
+import copy
 import re
+import runpy
 import shlex
 import shutil
 import sys
+from types import SimpleNamespace
 
 import diffusers
 import numpy as np
@@ -12,6 +15,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek_v3
 
 import graph_models
 import latentops as lo
@@ -60,9 +64,45 @@ def test_the_int8_example_is_within_half_a_step():
     assert run(sys.executable, ROOT / "examples" / "int8_cache.py") == "largest error: 0.02\n"
 
 
-def test_continuous_batching_gives_each_request_its_own_bits():
-    printed = run(sys.executable, ROOT / "examples" / "continuous_batching.py")
-    assert printed.splitlines()[-1] == "same bits: True"
+def test_continuous_batching_gives_each_request_what_transformers_does():
+    example = SimpleNamespace(**runpy.run_path(ROOT / "examples" / "continuous_batching.py"))
+    config = transformers.DeepseekV3Config(
+        hidden_size=example.HIDDEN,
+        num_attention_heads=example.HEADS,
+        num_key_value_heads=example.HEADS,
+        q_lora_rank=example.Q_RANK,
+        kv_lora_rank=example.LATENT,
+        v_head_dim=example.VALUE,
+        max_position_embeddings=40 * 4096,
+        attn_implementation="eager",
+        **copy.deepcopy(example.CONFIG),
+    )
+    assert config.rope_parameters["rope_type"] == "yarn"
+    stock = deepseek_v3.DeepseekV3Attention(config, 0).double()
+    rotary = deepseek_v3.DeepseekV3RotaryEmbedding(config)
+    names = {
+        "q_a_proj": "q_a",
+        "q_a_layernorm": "q_gamma",
+        "q_b_proj": "q_b",
+        "kv_a_proj_with_mqa": "kv_a",
+        "kv_a_layernorm": "kv_gamma",
+        "kv_b_proj": "kv_b",
+        "o_proj": "o",
+    }
+    stock.load_state_dict(
+        {f"{key}.weight": torch.tensor(getattr(example.layer, name)) for key, name in names.items()}
+    )
+
+    assert all(count > 0 for count in example.counts.values()), example.counts
+    assert len(example.counts) == 4
+    assert len({tuple(request.tokens) for request in example.finished}) == 8
+    for request in example.finished:
+        x = torch.tensor(example.embeddings[request.tokens]).double()[None]
+        mask = torch.full((request.length, request.length), -torch.inf).triu(1)
+        expected = stock(x, rotary(x, torch.arange(request.length)[None]), mask)[0][0].detach()
+        assert request.length - 2 in request.results
+        got = np.stack(list(request.results.values()))
+        np.testing.assert_allclose(got, expected[list(request.results)], rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize("example", ["torch_compile", "torch_npu_on_cpu"])
