@@ -89,9 +89,11 @@ struct Argument {
 
   // An index that the kernel bounds at each read, and which therefore is not copied.
   bool is_bounded_by_kernel = false;
-  // It is newer than the operator's release. Such an option follows a backward operator's `wants_`
-  // flags, and a user's function that takes the arguments by position need not take it.
+  // It is newer than the operator's release. Such an argument follows a backward operator's
+  // `wants_` flags, and a user's function that takes the arguments by position need not take it.
   bool is_appended = false;
+  // Of an updated tensor: the input that may be the very same view, as the kernel allows for that.
+  int may_alias = -1;
 
   bool is_tensor() const { return role == Role::input || is_written(); }
   bool is_written() const { return role == Role::updated || role == Role::output; }

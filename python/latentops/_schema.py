@@ -1,5 +1,6 @@
 """An operator's native schema, from which each framework's binding is made."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -79,16 +80,21 @@ class Schema:
         One that was written for an earlier release lacks the arguments that have been added since.
         So those are left out if the call leaves them alone and the function does not need them.
         """
-        count = sum(not each.is_appended for each in self.inputs)
-        added = zip(self.inputs[count:], values[count:], strict=False)
-        if any(v is not None if each.is_tensor else v != each.default for each, v in added):
-            return len(self.inputs)
-        if count < len(self.inputs):
-            try:
+        released = sum(not each.is_appended for each in self.inputs)
+        if released == len(self.inputs):
+            return released
+        added = zip(self.inputs[released:], values[released:], strict=False)
+        used = [
+            count
+            for count, (each, v) in enumerate(added, released + 1)
+            if (v is not None if each.is_tensor else v != each.default)
+        ]
+        counts = range(max(used, default=released), len(self.inputs) + 1)
+        for count in reversed(counts) if used else counts:
+            with contextlib.suppress(TypeError, ValueError):
                 inspect.signature(function).bind(*[None] * (before + count))
-            except TypeError:
-                return len(self.inputs)
-        return count
+                return count
+        return len(self.inputs)
 
     def gradients(
         self,

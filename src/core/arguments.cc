@@ -4,6 +4,7 @@
 #include <cstring>
 #include <functional>
 
+#include "core/same_view.h"
 #include "latentops/check.h"
 
 namespace latentops {
@@ -166,6 +167,8 @@ void CheckedArguments::check_written(const Present& written) const {
   for (const Present& other : std::span(tensors_).first(count_)) {
     const bool checked_already = other.argument->is_written() && &other >= &written;
     if (checked_already || !written.extent.meets(other.extent)) continue;
+    const bool may_alias = other.argument - op_.arguments.data() == written.argument->may_alias;
+    if (may_alias && is_same_view(tensor, *other.tensor)) continue;
     if (const Overlap found = overlap(tensor, *other.tensor); found != Overlap::no) {
       refuse_it(text("no byte shared with ", other.argument->name),
                 found == Overlap::yes ? "an overlap" : kUndecided);

@@ -67,7 +67,7 @@ class Derivation {
     });
     for_each([&](const Argument& each, int i) {
       if (each.role == Role::input && !each.is_saved) twins_[i] = twin_of(op_, i);
-      if (each.role == Role::input ? twins_[i] == nullptr : each.is_saved)
+      if (!each.is_appended && (each.role == Role::input ? twins_[i] == nullptr : each.is_saved))
         add(i, each.name == "out" ? "result" : each.name, 0);
     });
     for_each([&](const Argument& each, int i) {
@@ -82,7 +82,7 @@ class Derivation {
                               .source = i});
     });
     for_each([&](const Argument& each, int i) {
-      if (!each.is_tensor() && each.is_appended) add(i, each.name, 0);
+      if (each.is_appended && twins_[i] == nullptr) add(i, each.name, 0);
     });
     for_each([&](const Argument& each, int i) {
       if (each.is_differentiated) add_result(each, i);

@@ -9,6 +9,7 @@ namespace latentops {
 //   grad, or grad_<output> for each floating-point output if there are several
 //   the saved tensors, and the options
 //   wants_<input> for each gradient, if there are several
+//   the arguments that are newer than op's release
 //   the outputs grad_<input>
 //
 // Its struct is two of op's, for the values and their gradients, and then those flags.

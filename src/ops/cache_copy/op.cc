@@ -45,7 +45,7 @@ void allow_in_place(Declaration& op, std::string_view target, std::string_view s
   const auto named = [&](std::string_view name) {
     return std::ranges::find(op.arguments, name, &Argument::name);
   };
-  named(target)->source = static_cast<int>(named(source) - op.arguments.begin());
+  named(target)->may_alias = static_cast<int>(named(source) - op.arguments.begin());
 }
 
 }  // namespace
