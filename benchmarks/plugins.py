@@ -1,6 +1,5 @@
 """Times the tutorial's SwiGLU and softmax beside torch. docs/performance.md has the method."""
 
-import re
 import subprocess
 import tempfile
 from collections import defaultdict
@@ -92,7 +91,9 @@ def main() -> None:
             speed_ups[case.group].append(min(ratios))
     console.print(table)
     for group, ratios in speed_ups.items():
-        figures.append(Figure("plugins", f"{group}: times torch's speed", geometric_mean(ratios), 1))
+        figures.append(
+            Figure("plugins", f"{group}: times torch's speed", geometric_mean(ratios), 1)
+        )
     least = min(min(ratios) for ratios in speed_ups.values())
     report.finish([*figures, Figure("plugins", "The worst single case", least)], parser, options)
 

@@ -18,6 +18,12 @@ def _apply(diff: str, folder: Path) -> None:
         (folder / name).write_text(text.replace(old, new), encoding="utf-8")
 
 
+def tuning_figures(printed: str) -> list[tuple[float, float]]:
+    """Return the microseconds and the share of the ceiling, at each of the three steps of tuning."""
+    lines = re.findall(r"^swiglu +200 +\S+ +(\S+) .* (\d+)% of ", printed, re.M)
+    return [(float(us), float(share)) for us, share in lines]
+
+
 def follow(folder: Path, run: Callable[[str], str]) -> list[str]:
     """Make the page's edits and files in `folder`, and return what `run` gives for each script."""
     printed = []

@@ -92,11 +92,6 @@ inline uint16_t to_bf16(float value) {
   return by_halves<__m256>([](auto v) { return _mm256_sqrt_ps(v); }, a);
 }
 
-// For exponents that are whole numbers, or NaN.
-[[gnu::noinline]] inline __m512 scalef_ps(__m512 a, __m512 exponents) {
-  return make<__m512, float>([&](size_t i) { return a[i] * std::exp2(double{exponents[i]}); });
-}
-
 [[gnu::noinline]] inline __m512 min_ps(__m512 a, __m512 b) {
   return by_halves<__m256>([](auto... v) { return _mm256_min_ps(v...); }, a, b);
 }
@@ -223,7 +218,6 @@ inline void stream(void* to, __m512i v) {
 #define _mm512_packs_epi32 emulated::packs_epi32
 #define _mm512_permutex2var_epi16(a, picks, b) emulated::permute<uint16_t>(~0U, a, picks, b)
 #define _mm512_permutexvar_epi32(picks, v) emulated::permute<uint32_t>(~0U, v, picks, v)
-#define _mm512_scalef_ps emulated::scalef_ps
 #define _mm512_set1_epi16(value) __m512i(__v32hi{} + static_cast<short>(value))
 #define _mm512_shuffle_epi8 emulated::shuffle_epi8
 #define _mm512_sqrt_ps emulated::sqrt_ps

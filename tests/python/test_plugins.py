@@ -4,6 +4,7 @@ import ctypes
 import inspect
 import json
 import os
+import pydoc
 import shutil
 from pathlib import Path
 
@@ -52,6 +53,17 @@ def test_a_loaded_operator_is_a_plain_function(variety):
     out = np.empty((4, 3)), np.empty(2)
     assert lo.ops.stack(X, None, with_sums=True, out=out)[1] is out[1]
     assert out[1].tolist() == [3, 12]
+
+
+def test_help_has_the_description_and_each_argument(variety):
+    lines = pydoc.render_doc(lo.ops.stack, renderer=pydoc.plaintext).splitlines()
+    assert {
+        'Return min(x + bias, limit) twice over: "é" and %s stay as they are.',
+        "bias: fp64; optional",
+        "with_sums: bool; by default False",
+        "twice: the type of x",
+    } <= {line.strip() for line in lines}
+    assert "fault: 'none' or 'tail'" in lo.ops.stack.__doc__
 
 
 @pytest.mark.parametrize(

@@ -7,27 +7,30 @@ import sys
 
 import pytest
 
+import tutorial
 from latentops.cli import main
-from support import ROOT, run
+from latentops.cli.new_op import KINDS
+from support import run
 
 NO_CUDA = {"LATENTOPS_CUDA": "OFF"}  # tests/cuda builds that half
 
 
-def test_the_project_builds_and_passes_its_own_tests(tmp_path):
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_project_builds_and_passes_its_own_tests(tmp_path, kind):
+    """The tutorial's test runs each kind's Python tests."""
     project = tmp_path / "my project"
-    assert main(["new-op", "my_tanh", str(project)]) == 0
+    assert main(["new-op", "mine", str(project), "--kind", kind]) == 0
     # With no `latentops` on the PATH, it finds the package that wrote it.
     cmake, ninja = (run("which", tool).strip() for tool in ("cmake", "ninja"))
     bare = {"PATH": os.defpath, **NO_CUDA}
     run(cmake, "-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}", "-B", "build", cwd=project, **bare)
     assert "warning" not in run("cmake", "--build", "build", cwd=project)
-    assert "latentops" not in run("readelf", "-d", project / "build" / "libmy_tanh.so")
+    assert "latentops" not in run("readelf", "-d", project / "build" / "libmine.so")
     assert "1/1" in run("ctest", "--test-dir", "build", cwd=project)
-    assert "4 passed" in run(sys.executable, "-m", "pytest", "-q", cwd=project)
     tuning = tmp_path / "tuning.txt"
     printed = run(sys.executable, project / "benchmark.py", "--tune", LATENTOPS_TUNING=str(tuning))
     assert "1,048,576 values" in printed
-    assert "my_tanh.grain" in tuning.read_text()
+    assert "mine.grain" in tuning.read_text()
 
 
 @pytest.mark.parametrize(
@@ -48,21 +51,15 @@ def test_nothing_is_overwritten_or_half_written(obstacle, tmp_path, capsys):
 
 
 def test_the_tutorial_runs(tmp_path):
-    printed = ""
-    page = (ROOT / "docs" / "tutorial.md").read_text()
-    for kind, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
-        if kind == "sh":
-            printed += run("bash", "-ec", code, cwd=tmp_path, **NO_CUDA)
-        elif kind == "python":
-            (tmp_path / "train.py").write_text(code)
-        elif kind == "diff":
-            for name, old, new in re.findall(r"@@ (\S+)\n-(.*)\n\+(.*)", code):
-                text = (tmp_path / name).read_text()
-                assert old in text
-                (tmp_path / name).write_text(text.replace(old, new))
-    assert "4 passed" in printed
+    scripts = tutorial.follow(
+        tmp_path, lambda code: run("bash", "-ec", code, cwd=tmp_path, **NO_CUDA)
+    )
+    printed = "".join(scripts)
+    assert printed.count("4 passed") == 2
+    assert "Return gate * sigmoid(alpha * gate) * up.\n\nArgs:\n    gate: fp16" in printed
+    assert len(tutorial.tuning_figures(printed)) == 3
     first, last = map(float, re.findall(r"loss (\S+)", printed))
     assert last < first / 2
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert [e["name"] for e in events if e["ph"] == "X"] == ["softsign", "softsign_backward"] * 100
+    assert [e["name"] for e in events if e["ph"] == "X"] == ["swiglu", "swiglu_backward"] * 100
     assert (tmp_path / "roofline.svg").stat().st_size > 0

@@ -15,7 +15,6 @@ LATENTOPS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c);
 LATENTOPS_INLINE Vec at_most(Vec value, Vec limit) { return _mm512_min_ps(limit, value); }
 LATENTOPS_INLINE Vec at_least(Vec value, Vec limit) { return _mm512_max_ps(limit, value); }
 LATENTOPS_INLINE Vec square_root(Vec v) { return _mm512_sqrt_ps(v); }
-LATENTOPS_INLINE Vec times_two_to(Vec value, Vec whole) { return _mm512_scalef_ps(value, whole); }
 
 LATENTOPS_INLINE bool any_nan(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q) != 0; }
 

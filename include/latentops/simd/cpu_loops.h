@@ -5,191 +5,155 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <utility>
 
 #include "latentops/loops.h"
+#include "latentops/simd/cpu_row.h"
 #include "latentops/simd/operands.h"
-#include "latentops/simd/runs.h"
 
 LATENTOPS_ISA_BEGIN
 
-// 0, 1, 2, ...
-LATENTOPS_INLINE Real lane_numbers() {
-  static constexpr auto kNumbers = [] {
-    std::array<float, kRealLanes> numbers{};
-    for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = static_cast<float>(i);
-    return numbers;
-  }();
-  return load_real(kNumbers.data(), 0, Whole{});
-}
+// Rows up to this width go side by side.
+inline constexpr int64_t kShortRow = 512;
+// A loop with this many values probably finds them outside the core's own caches.
+inline constexpr int64_t kLargeLoop = 1 << 20;
+inline constexpr int64_t kPrefetchedBytes = 4096;
 
-template <int kDistance, int... kLane>
-LATENTOPS_INLINE Vec swapped(Vec v, std::integer_sequence<int, kLane...> /*lanes*/) {
-  return shuffle<(kLane ^ kDistance)...>(v, v);
-}
-
-// A butterfly: each lane is combined with the one at kDistance, and then at half of that.
-template <class Reduction, int kDistance = kRealLanes / 2>
-LATENTOPS_INLINE Real across_lanes(Real values) {
-  if constexpr (kDistance == 0) {
-    return filled(values.v[0]);
-  } else {
-    Real others;
-    LATENTOPS_FOR_EACH_CHAIN {
-      others.v[i] = swapped<kDistance % kLanes>(values.v[i ^ (kDistance / kLanes)],
-                                                std::make_integer_sequence<int, kLanes>{});
-    }
-    return across_lanes<Reduction, kDistance / 2>(Reduction::of(values, others));
-  }
-}
-
-// One stretch of all a loop's tensors: a row, or as many values as have even strides.
+// Steps through one thread's share of a loop. Over values, a "row" is as many as have even strides.
 template <size_t kOutputs, size_t kInputs>
-class Row {
+class Share {
  public:
-  // `walk` has the tensors of detail::in_order(). `strides` lead from one value to the next.
-  using Walk = RowWalk<1 + kOutputs + kInputs>;
-  using Tensors = std::array<const Tensor*, 1 + kOutputs + kInputs>;
+  using Current = Row<kOutputs, kInputs>;
+  using Tensors = std::array<const Tensor*, 1 + Current::kOperands>;  // from detail::in_order()
 
-  LATENTOPS_INLINE Row(const Tensors& tensors, const Walk& walk, detail::Over over, int64_t width,
-                       bool streams)
-      : width_(width), streams_(streams && width >= kLongRun) {
-    for (size_t t = 1; t < tensors.size(); ++t) {
-      const Tensor& tensor = *tensors[t];
-      const bool is_row = over == detail::Over::rows;
-      const Run run =
-          run_of(walk.row(t), is_row ? byte_stride(tensor, -1) : walk.stride(t), tensor.dtype);
-      if (t > kOutputs) {
-        inputs_[t - 1 - kOutputs] = run;
-      } else {
-        outputs_[t - 1] = run;
-        ends_[t - 1] = !tensor ? 0 : is_row ? detail::width_of(tensor) : width;
-      }
+  Share(detail::Over over, const Tensors& tensors, int64_t begin, int64_t end, bool streams)
+      : walk_(tensors, begin, over == detail::Over::rows ? -2 : -1),
+        is_over_rows_(over == detail::Over::rows),
+        streams_(streams),
+        is_large_(tensors[0]->elements() >= kLargeLoop),
+        left_(end - begin) {
+    row_.buffers_ = &buffers_;
+    row_.has_wide_output_ = false;
+    const int64_t width = detail::width_of(*tensors[0]);
+    for (size_t t = 0; t < Current::kOperands; ++t) {
+      const Tensor& tensor = *tensors[1 + t];
+      const bool is_output = t < kOutputs && tensor;
+      const auto is_it = [&](const Tensor* input) { return input->data == tensor.data; };
+      row_.operands_[t] = {
+          .values = {nullptr, is_over_rows_ ? byte_stride(tensor, -1) : walk_.stride(1 + t), 0},
+          .type = tensor.dtype,
+          .size = size_of(tensor.dtype),
+          .ahead = is_over_rows_ ? walk_.stride(1 + t) : kPrefetchedBytes,
+          .is_narrow = is_output && detail::width_of(tensor) != width,
+          .is_in_place = is_output && std::any_of(tensors.end() - kInputs, tensors.end(), is_it)};
+      row_.has_wide_output_ |= is_output && !row_.operands_[t].is_narrow;
     }
+    set_width(is_over_rows_ ? width : std::min(walk_.run(), left_));
   }
 
-  LATENTOPS_INLINE int64_t width() const { return width_; }
+  bool streams() const { return streams_; }
 
-  template <class Function>
-  LATENTOPS_INLINE Real sum(Function function) const {
-    return reduce<Sum>(function);
-  }
-
-  template <class Function>
-  LATENTOPS_INLINE Real max(Function function) const {
-    return reduce<Maximum>(function);
-  }
-
-  template <class Function>
-  LATENTOPS_INLINE void store(Function function) const {
-    // Stores could alias the members, for all that the compiler knows, but not this copy.
-    const Row own = *this;
-    const int64_t end = *std::ranges::max_element(own.ends_);
-    // In a long run a short first step aligns the stores, so that none is split between cache
-    // lines.
-    const int64_t first_step = end >= kLongRun ? values_to_alignment(own.outputs_[0]) : 0;
-    bool streams[kOutputs];
-    for (size_t i = 0; i < kOutputs; ++i)
-      streams[i] = own.streams_ && values_to_alignment(own.outputs_[i]) == first_step;
-    int64_t step = first_step > 0 ? first_step : kRealLanes;
-    for (int64_t at = 0; at < end; at += step, step = kRealLanes) {
-      const auto results = as_outputs(own.apply(function, at, std::min(step, width_ - at), kEach));
-      static_assert(sizeof results == kOutputs * sizeof(Real),
-                    "the function must return a Real for each output, as in Outputs{a, b}");
-#pragma GCC unroll 8
-      for (size_t i = 0; i < kOutputs; ++i) {
-        const int64_t count = std::min(step, own.ends_[i] - at);
-        if (count > 0) store_to(own.outputs_[i], at, count, results.values[i], streams[i]);
-      }
+  // Moves on to the next row, or the next few side by side. Returns null at the share's end.
+  LATENTOPS_INLINE const Current* next() {
+    if (left_ == 0) return nullptr;
+    const int64_t run = std::min(walk_.run(), left_);
+    if (!is_over_rows_ && run != row_.width_) set_width(run);
+    row_.rows_ = row_.is_side_by_side() && run >= kChains ? kChains : 1;
+    row_.staged_from_ = -1;
+#pragma GCC unroll 16
+    for (size_t t = 0; t < Current::kOperands; ++t) {
+      row_.operands_[t].values.first = walk_.row(1 + t);
+      row_.operands_[t].values.row_stride = row_.rows_ == 1 ? 0 : walk_.stride(1 + t);
     }
-    if (own.streams_) fence_streams();
+    const int64_t taken = is_over_rows_ ? row_.rows_ : run;
+    walk_.advance(taken);
+    left_ -= taken;
+    return &row_;
   }
 
  private:
-  static constexpr int64_t kLongRun = 16 * kRealLanes;
-  static constexpr auto kEach = std::make_index_sequence<kInputs>{};
-
-  LATENTOPS_INLINE static int64_t values_to_alignment(const Run& run) {
-    const auto bytes = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(run.first) % kVectorBytes);
-    return run.type == DType::fp32 ? bytes / 4 : bytes / 2;
-  }
-
-  template <class Function, size_t... kInput>
-  LATENTOPS_INLINE auto apply(Function& function, int64_t at, int64_t count,
-                              std::index_sequence<kInput...> /*inputs*/) const {
-    return function(load_from(inputs_[kInput], at, count)...);
-  }
-
-  // Each lane takes every kRealLanes-th value, so the order of a sum depends on the width alone.
-  template <class Reduction, class Function>
-  LATENTOPS_INLINE Real reduce(Function& function) const {
-    Real total = Reduction::kIdentity;
-    for (int64_t at = 0; at < width_; at += kRealLanes) {
-      const int64_t count = std::min(kRealLanes, width_ - at);
-      Real terms = apply(function, at, count, kEach);
-      if (count < kRealLanes) [[unlikely]]
-        terms = where(lane_numbers() < static_cast<float>(count), terms, Reduction::kIdentity);
-      total = Reduction::of(total, terms);
+  [[gnu::noinline]] void set_width(int64_t width) {
+    row_.width_ = width;
+    row_.step_ = is_over_rows_ && width <= kShortRow ? kLanes : kRealLanes;
+    row_.has_staged_ = false;
+    for (size_t t = 0; t < Current::kOperands; ++t) {
+      const Operand& each = row_.operands_[t];
+      // A step that overlaps would read what an output in place has already overwritten.
+      const bool is_direct =
+          each.values.stride == each.size && width >= row_.step_ && !each.is_in_place;
+      row_.is_staged_[t] = each.type != DType::none && !is_direct;
+      row_.has_staged_ |= row_.is_staged_[t];
     }
-    return across_lanes<Reduction>(total);
+    row_.streams_ = kCanStream && streams_ && width > kShortRow && !row_.has_staged_;
+    row_.prefetches_ = is_large_ && width > kShortRow && !row_.has_staged_;
+    // Lanes past a short row's end come from here. Leftovers could be subnormal, and so slow.
+    if (width < row_.step_) row_.clear_first_step();
   }
 
-  Run outputs_[kOutputs];
-  Run inputs_[kInputs];
-  int64_t ends_[kOutputs];  // the values that each output takes: all, one, or none if it is absent
-  int64_t width_;
+  RowWalk<1 + Current::kOperands> walk_;
+  bool is_over_rows_;
   bool streams_;
+  bool is_large_;
+  int64_t left_;
+  Current row_;
+  typename Current::Buffers buffers_;
 };
 
-// One thread's share of values, or of rows. All that the function calls is compiled into it.
-template <detail::Over kOver, class Stretch, class Function>
-[[gnu::flatten, gnu::noinline]] void map_share(const typename Stretch::Tensors& tensors,
-                                               Function function, int64_t begin, int64_t end,
-                                               bool streams) {
-  constexpr bool kIsRows = kOver == detail::Over::rows;
-  for (typename Stretch::Walk walk(tensors, begin, kIsRows ? -2 : -1); begin < end;) {
-    const int64_t items = kIsRows ? 1 : std::min(walk.run(), end - begin);
-    const Stretch stretch(tensors, walk, kOver, kIsRows ? tensors[0]->shape[-1] : items, streams);
-    if constexpr (kIsRows) {
-      function(stretch);
-    } else {
-      stretch.store(function);
-    }
-    walk.advance(items);
-    begin += items;
-  }
+// All that the function calls is compiled into this, for this instruction set.
+template <class Rows, class Function>
+[[gnu::flatten, gnu::noinline]] void map_share(Rows& rows, const Function& given) {
+  const Function function =
+      given;  // For all the compiler knows, a store could change the original.
+  while (const auto* row = rows.next()) function(*row);
+  if (rows.streams()) fence_streams();
 }
 
-template <detail::Over kOver, size_t kOutputs, size_t kInputs, class Function>
-void map_shares(const Context& context, int64_t grain, const Tensor (&outputs)[kOutputs],
-                const Tensor (&inputs)[kInputs], const Function& function) {
-  const Tensor extent = detail::checked_extent(kOver, outputs, inputs);
-  const int64_t items = detail::items_of(kOver, extent);
+template <size_t kOutputs, size_t kInputs, class Function>
+void map_shares(const Context& context, int64_t grain, detail::Over over, const Tensor& extent,
+                const Tensor (&outputs)[kOutputs], const Tensor (&inputs)[kInputs],
+                const Function& function) {
+  const int64_t items = detail::items_of(over, extent);
   if (items == 0) return;
   int64_t bytes = 0;
   for (const Tensor& each : outputs) bytes += each.elements() * size_of(each.dtype);
   const auto tensors = detail::in_order(extent, outputs, inputs);
-  const auto workers =
-      std::min<int64_t>(items, workers_with(grain, extent.elements(), context.threads));
-  parallel_for(context, static_cast<int>(workers), items,
+  const auto threads = static_cast<int>(std::min<int64_t>(items, context.threads));
+  parallel_for(context, workers_with(grain, extent.elements(), threads), items,
                [&](int /*worker*/, int64_t begin, int64_t end) {
-                 map_share<kOver, Row<kOutputs, kInputs>>(tensors, function, begin, end,
-                                                          bytes >= context.stream_from_bytes);
+                 Share<kOutputs, kInputs> rows(over, tensors, begin, end,
+                                               bytes >= context.stream_from_bytes);
+                 map_share(rows, function);
                });
 }
+
+template <class Function>
+struct Storing {
+  template <class AnyRow>
+  LATENTOPS_INLINE void operator()(const AnyRow& row) const {
+    row.store(function);
+  }
+
+  Function function;
+};
 
 inline namespace kit {
 
 template <size_t kOutputs, size_t kInputs, class Function>
 void map_values(const Context& context, int64_t grain, const Tensor (&outputs)[kOutputs],
                 const Tensor (&inputs)[kInputs], const Function& function) {
-  map_shares<detail::Over::values>(context, grain, outputs, inputs, function);
+  const Tensor extent = detail::checked_extent(detail::Over::values, outputs, inputs);
+  // Where strides cut the values into short rows, those too are faster side by side.
+  const int64_t run = RowWalk(detail::in_order(extent, outputs, inputs), 0, -1).run();
+  const bool has_short_rows = run <= kShortRow && run == detail::width_of(extent) &&
+                              extent.rank() > 1 && extent.shape[-2] >= kChains;
+  map_shares(context, grain, has_short_rows ? detail::Over::rows : detail::Over::values, extent,
+             outputs, inputs, Storing<Function>{function});
 }
 
 template <size_t kOutputs, size_t kInputs, class Function>
 void map_rows(const Context& context, int64_t grain, const Tensor (&outputs)[kOutputs],
               const Tensor (&inputs)[kInputs], const Function& function) {
-  map_shares<detail::Over::rows>(context, grain, outputs, inputs, function);
+  const Tensor extent = detail::checked_extent(detail::Over::rows, outputs, inputs);
+  map_shares(context, grain, detail::Over::rows, extent, outputs, inputs, function);
 }
 
 }  // namespace kit

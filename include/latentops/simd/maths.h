@@ -1,5 +1,5 @@
-// exp, log, tanh, erf and sigmoid of a Real. Each is right over all of fp32, with its infinities
-// and subnormal numbers, and keeps a NaN. The polynomials are minimax fits.
+// exp, log, tanh, erf and sigmoid of a Real. Each takes all of fp32, with its infinities and
+// subnormal numbers, and keeps a NaN. The polynomials are minimax fits.
 #pragma once
 
 #include <numbers>
@@ -34,32 +34,21 @@ LATENTOPS_INLINE Real with_sign_of(Real x, Real size) {
                                                      LATENTOPS_BITS(Words, size.v[i])));
 }
 
-#if LATENTOPS_VECTOR_BYTES != 64
-// For a whole number from -252 to 254. A float's exponent has half that range, so it takes two
-// steps.
-LATENTOPS_INLINE Vec times_two_to(Vec value, Vec whole) {
-  const Words half = LATENTOPS_BITS(Words, fma(whole, splat(0.5F), splat(kRounder + 127))) << 23;
-  const Words rest = (LATENTOPS_BITS(Words, whole + (kRounder + 254)) << 23) - half;
-  return value * LATENTOPS_BITS(Vec, half) * LATENTOPS_BITS(Vec, rest);
-}
-#endif
-
-LATENTOPS_INLINE Real times_two_to(Real value, Real whole) {
-  LATENTOPS_EACH_CHAIN(Real, times_two_to(value.v[i], whole.v[i]));
-}
-
 // exp(x) = 2^whole * (1 + r * slope), where r = x - whole * ln 2 is at most ln 2 / 2 in size.
+// The second factor may be had kTimes as large, at no cost.
+template <int kTimes = 1>
 struct Exponential {
   // For |x| up to 104. The low bits of `shifted` hold whole + bias.
   LATENTOPS_INLINE Exponential(Real x, float bias)
       : shifted(fma(x, kLog2E, kRounder + bias)),
         whole(shifted - (kRounder + bias)),
         r(fma(whole, -kLn2Low, fma(whole, -kLn2High, x))),
-        slope(polynomial(r, 1.38145177e-3F, 8.36875603e-3F, 4.16683918e-2F, 0.166665203F,
-                         0.499999934F, 1.0F)) {}
+        slope(polynomial(r, kTimes * 1.38145177e-3F, kTimes * 8.36875603e-3F,
+                         kTimes * 4.16683918e-2F, kTimes * 0.166665203F, kTimes * 0.499999934F,
+                         kTimes)) {}
 
-  // exp(r), within 4e-9 before it is rounded.
-  LATENTOPS_INLINE Real of_remainder() const { return fma(slope, r, 1); }
+  // kTimes * exp(r), within 4e-9 before it is rounded.
+  LATENTOPS_INLINE Real of_remainder() const { return fma(slope, r, kTimes); }
 
   Real shifted;
   Real whole;
@@ -89,11 +78,12 @@ LATENTOPS_INLINE Binade binade_of(Real x) {
 
 inline namespace kit {
 
+// The power of two is halved, as 2^128 is no float. At the low end that power is then 0, so a
+// result below 2^-125.5 is 0 and none is subnormal. Some CPUs would take a hundred cycles over such
+// a one.
 LATENTOPS_INLINE Real exp(Real x) {
-  const Exponential e(within(x, -104, 89), 0);
-  // Some CPUs take a hundred cycles over a product that underflows. So a result that would round
-  // to zero, as a masked score's does, is zero from the start.
-  return times_two_to(where(x < -104, 0, e.of_remainder()), e.whole);
+  const Exponential<2> e(within(x, -87.3F, 89), 127 - 1);
+  return e.of_remainder() * low_bits_as_exponent(e.shifted);
 }
 
 LATENTOPS_INLINE Real log(Real x) {
@@ -112,7 +102,7 @@ LATENTOPS_INLINE Real log(Real x) {
 
 // m / (m + 2), where m = exp(2|x|) - 1 is found without subtracting nearly equal numbers.
 LATENTOPS_INLINE Real tanh(Real x) {
-  const Exponential e(at_most(abs(x), 10) * 2, 127);
+  const Exponential<> e(at_most(abs(x), 10) * 2, 127);
   const Real scale = low_bits_as_exponent(e.shifted);
   const Real m = fma(e.r * e.slope, scale, scale - 1);
   return with_sign_of(x, m / (m + 2));
@@ -125,14 +115,14 @@ LATENTOPS_INLINE Real erf(Real x) {
                                  -0.0268538129F, 0.112835854F, -0.37612626F, 0.128379166F);
   const Real log_of_tail = polynomial(a, 1.85574245e-4F, -2.93960981e-3F, 0.0218053292F,
                                       -0.103037387F, -0.638225675F, -1.12704003F, -3.53715324e-4F);
-  const Exponential tail(log_of_tail, 127);
+  const Exponential<> tail(log_of_tail, 127);
   const Real far = fma(tail.of_remainder(), -low_bits_as_exponent(tail.shifted), 1);
   return with_sign_of(x, where(a < 1, fma(a, excess, a), far));
 }
 
 // 1 / (1 + exp(-x)), with both parts times 2^-64 so that the exponential cannot overflow.
 LATENTOPS_INLINE Real sigmoid(Real x) {
-  const Exponential e(-within(x, -104, 20), 127 - 64);
+  const Exponential<> e(-within(x, -104, 20), 127 - 64);
   return 0x1p-64F / fma(e.of_remainder(), low_bits_as_exponent(e.shifted), 0x1p-64F);
 }
 

@@ -66,5 +66,6 @@ LATENTOPS_INLINE Four square_root(Four v) {
 // A function is one long chain of dependent steps. The core keeps its units busy only if the steps
 // of several vectors take turns in the code. So functions work on this many vectors at once.
 inline constexpr int kChains = 4;
+inline constexpr int64_t kRealLanes = kChains * kLanes;
 
 LATENTOPS_ISA_END

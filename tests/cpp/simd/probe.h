@@ -35,6 +35,7 @@ struct ProbeArgs {
   Tensor first{};
   Tensor second{};
   int64_t probe = 0;
+  bool in_place = false;  // `first` stands for `a` too
 };
 
 }  // namespace latentops::test

@@ -46,10 +46,11 @@ void run_probe(const test::ProbeArgs& args, const Context& context) {
     row.store([=](Real a, Real b) { return Outputs{a * b - mean, top}; });
   };
   constexpr int64_t kGrain = 64;
-  if (probe <= Probe::sqrt) return map_values(context, kGrain, {args.first}, {args.a}, one);
+  const Tensor& input = args.in_place ? args.first : args.a;
+  if (probe <= Probe::sqrt) return map_values(context, kGrain, {args.first}, {input}, one);
   if (probe == Probe::rows)
-    return map_rows(context, kGrain, {args.first, args.second}, {args.a, args.b}, each_row);
-  map_values(context, kGrain, {args.first, args.second}, {args.a, args.b}, two);
+    return map_rows(context, kGrain, {args.first, args.second}, {input, args.b}, each_row);
+  map_values(context, kGrain, {args.first, args.second}, {input, args.b}, two);
 }
 
 LATENTOPS_SIMD_END

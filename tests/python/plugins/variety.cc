@@ -86,6 +86,7 @@ void backward(const Args& args, const Args& grad, const Context& /*context*/) {
 Declaration declare() {
   Schema<Args> schema;
   const Args& args = schema.args;
+  schema.describe("Return min(x + bias, limit) twice over: \"é\" and %s stay as they are.");
   schema.input("x", args.x, {DType::fp64});
   schema.optional_input("bias", args.bias, {DType::fp64});
   schema.option("limit", args.limit);
