@@ -19,7 +19,7 @@ def _apply(diff: str, folder: Path) -> None:
 
 
 def tuning_figures(printed: str) -> list[tuple[float, float]]:
-    """Return the microseconds and the share of the ceiling, at each of the three steps of tuning."""
+    """Return the microseconds and the share of the ceiling, at each step of tuning."""
     lines = re.findall(r"^swiglu +200 +\S+ +(\S+) .* (\d+)% of ", printed, re.M)
     return [(float(us), float(share)) for us, share in lines]
 

@@ -76,7 +76,7 @@ class Share {
     row_.step_ = is_over_rows_ && width <= kShortRow ? kLanes : kRealLanes;
     row_.has_staged_ = false;
     for (size_t t = 0; t < Current::kOperands; ++t) {
-      const Operand& each = row_.operands_[t];
+      const LoopTensor& each = row_.operands_[t];
       // A step that overlaps would read what an output in place has already overwritten.
       const bool is_direct =
           each.values.stride == each.size && width >= row_.step_ && !each.is_in_place;

@@ -40,7 +40,7 @@ LATENTOPS_INLINE Real across_chains(Real values) {
 }
 
 // One of a loop's tensors, at the present row.
-struct Operand {
+struct LoopTensor {
   Strided values;
   DType type;
   int64_t size;      // of a value, in bytes
@@ -160,7 +160,7 @@ class Row {
 
   [[gnu::noinline]] void write_back(int64_t begin, int64_t count) const {
     for (size_t t = 0; t < kOutputs; ++t) {
-      const Operand& output = operands_[t];
+      const LoopTensor& output = operands_[t];
       if (output.is_in_place) staged_from_ = -1;
       if (!is_staged_[t] || (output.is_narrow && begin > 0)) continue;
       copy_values(values_from(t, begin), buffer_of(t), output.size, rows_,
@@ -172,7 +172,7 @@ class Row {
   LATENTOPS_INLINE void prefetch_inputs(const Cursors& cursors, int64_t at) const {
 #pragma GCC unroll 8
     for (size_t t = kOutputs; t < kOperands; ++t) {
-      const Operand& input = operands_[t];
+      const LoopTensor& input = operands_[t];
       const std::byte* const ahead = bytes_after(cursors[t].first, at * input.size + input.ahead);
       for (int64_t line = 0; line < kRealLanes * 4; line += kLineBytes)
         __builtin_prefetch(bytes_after(ahead, line * input.size / 4), /*rw=*/0, /*locality=*/2);
@@ -219,7 +219,7 @@ class Row {
     return lanes >= static_cast<float>(first) && lanes < static_cast<float>(end);
   }
 
-  Operand operands_[kOperands];
+  LoopTensor operands_[kOperands];
   bool is_staged_[kOperands];
   bool has_staged_;
   bool has_wide_output_;
