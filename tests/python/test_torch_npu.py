@@ -85,10 +85,10 @@ def test_npu_tensors_are_forwarded(vendor, write, mode):
 
 
 def test_other_names_are_the_vendors(vendor, monkeypatch):
-    assert torch_npu.npu_rms_norm is vendor.npu_rms_norm
+    assert torch_npu.npu_swiglu is vendor.npu_swiglu
     monkeypatch.setitem(sys.modules, "torch_npu", torch_npu)
-    with pytest.raises(AttributeError, match="npu_rms_norm needs the vendor's torch_npu"):
-        torch_npu.npu_rms_norm()
+    with pytest.raises(AttributeError, match="npu_swiglu needs the vendor's torch_npu"):
+        torch_npu.npu_swiglu()
 
 
 def test_interleave_rope_is_forwarded(vendor):

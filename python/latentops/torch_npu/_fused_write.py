@@ -1,7 +1,4 @@
-"""torch_npu's MLA operators, on CPU tensors too: `import latentops.torch_npu as torch_npu`.
-
-Tensors on an NPU go to the vendor's own operator. That has never been run on an NPU.
-"""
+"""The fused cache write, with the calls that a chip would get wrong refused."""
 
 from typing import Any
 
@@ -9,32 +6,14 @@ from torch import Tensor
 
 import latentops as lo
 from latentops import _ascend
-
-__all__ = ["npu_interleave_rope", "npu_kv_rmsnorm_rope_cache", "npu_kv_rmsnorm_rope_cache_v2"]
+from latentops.torch_npu._operator import on_npu, vendor
 
 _POSITIONAL = ("kv", "gamma", "cos", "sin", "index", "k_cache", "ckv_cache")
 _KEYWORDS = (*_ascend.SCALES, "v", "epsilon", "cache_mode", "is_output_kv")
 
 
-def __getattr__(name: str) -> Any:
-    return _ascend.vendors_own("torch_npu", name, __all__)
-
-
-def _on_npu(op: str, arguments: dict[str, Any]) -> bool:
-    devices = {name: getattr(value, "device", None) for name, value in arguments.items()}
-    on_npu = [name for name, device in devices.items() if getattr(device, "type", "") == "npu"]
-    if not on_npu:
-        return False
-    for name, device in devices.items():
-        if device is not None and device != devices[on_npu[0]]:
-            expected = f"device {devices[on_npu[0]]}, as {on_npu[0]}"
-            raise TypeError(f"[{op}] {name}: expected {expected}, got {device}")
-    return True
-
-
 def _forward(op: str, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
-    import torch_npu
-
+    torch_npu = vendor()
     # Older versions of the vendor's function lack some of the keywords.
     keywords = {name: value for name, value in options.items() if value is not None}
     kv, mode = tensors["kv"], _ascend.mode_name(op, options["cache_mode"])
@@ -48,7 +27,7 @@ def _write(op: str, positional: tuple[Any, ...], keywords: tuple[Any, ...]) -> A
     """Return the vendor's results on an NPU, and (k_rope, c_kv) elsewhere."""
     tensors = dict(zip(_POSITIONAL, positional, strict=True))
     options = dict(zip(_KEYWORDS, keywords, strict=True))
-    if _on_npu(op, {**tensors, **options}):
+    if on_npu(op, {**tensors, **options}):
         return _forward(op, tensors, options)
     try:
         return lo.kv_rmsnorm_rope_cache(*tensors.values(), **{**options, "is_output_kv": True})
@@ -119,13 +98,3 @@ def npu_kv_rmsnorm_rope_cache_v2(
     options = (*scales, v, epsilon, cache_mode, is_output_kv)
     k_rope, c_kv = _write(op, tensors, options)
     return k_rope, c_kv
-
-
-def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Return `latentops.rope(x, cos, sin, rope="pairs_to_halves")`."""
-    if not _on_npu("npu_interleave_rope", {"x": x, "cos": cos, "sin": sin}):
-        return lo.rope(x, cos, sin, rope="pairs_to_halves")
-    import torch_npu
-
-    rotated: Tensor = torch_npu.npu_interleave_rope(x, cos, sin)
-    return rotated
