@@ -83,18 +83,16 @@ class Cuda:
         return lo.rope(x, cos, sin)
 
 
-class Npu:
-    """The vendor's kernels, through latentops.torch_npu."""
+class TorchNpu:
+    """latentops.torch_npu on CPU tensors."""
 
     def __init__(self) -> None:
-        self.torch, vendor = _need("torch", "an NPU"), _need("torch_npu", "an NPU")
-        if not vendor.npu.is_available():
-            raise UnavailableError("torch_npu finds no NPU")
+        self.torch = _need("torch", "latentops.torch_npu")
         self.ops = importlib.import_module("latentops.torch_npu")
-        self.name = f"npu, {vendor.npu.get_device_name()}"
+        self.name = "cpu, through latentops.torch_npu"
 
     def put(self, array: Array, dtype: str) -> Any:
-        return self.torch.tensor(array).to(getattr(self.torch, dtype)).npu()
+        return self.torch.tensor(array).to(getattr(self.torch, dtype))
 
     def get(self, tensor: Any) -> Array:
         return np.asarray(tensor.cpu().double())
@@ -104,3 +102,18 @@ class Npu:
 
     def rope(self, x: Any, cos: Any, sin: Any) -> Any:
         return self.ops.npu_interleave_rope(x, cos, sin)
+
+
+class Npu(TorchNpu):
+    """The vendor's kernels, through latentops.torch_npu."""
+
+    def __init__(self) -> None:
+        _need("torch", "an NPU")
+        vendor = _need("torch_npu", "an NPU")
+        if not vendor.npu.is_available():
+            raise UnavailableError("torch_npu finds no NPU")
+        super().__init__()
+        self.name = f"npu, {vendor.npu.get_device_name()}"
+
+    def put(self, array: Array, dtype: str) -> Any:
+        return super().put(array, dtype).npu()

@@ -46,7 +46,7 @@ def test_the_demo_fails_on_a_wrong_result(capsys, monkeypatch, name, fault):
 
 def test_the_selftest_passes_every_case(capsys):
     assert main(["selftest", "--device", "cpu"]) == 0
-    assert f"{len(selftest.CASES)} ok, 0 skipped, 0 failed" in capsys.readouterr().out
+    assert f"{len(selftest.cases_of('cpu'))} ok, 0 skipped, 0 failed" in capsys.readouterr().out
 
 
 def test_the_selftest_calls_every_operator_that_has_a_cuda_kernel():
@@ -91,7 +91,7 @@ def test_the_selftest_finds_a_fault(capsys, monkeypatch, fault):
             latents[latents == selftest.SENTINEL] = np.nan if fault == "NaN" else 99.0625
 
     monkeypatch.setattr(lo, "kv_rmsnorm_rope_cache", wrong)
-    monkeypatch.setattr(selftest, "CASES", selftest.CASES[:1])
+    monkeypatch.setattr(selftest, "cases_of", lambda device: selftest.CASES[:1])
     assert main(["selftest"]) == 1
     assert "0 ok, 0 skipped, 1 failed" in capsys.readouterr().out
 

@@ -1,14 +1,19 @@
 """torch_npu's spellings: real values on the CPU, and forwarding to a stand-in for the vendor."""
 
+import copy
+import inspect
 import sys
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from latentops import torch_npu
-from latentops.cli import main
+from latentops._devices import Cpu
+from latentops.cli import main, selftest, selftest_torch_npu
 from support import assert_rounded, exact_norm, exact_rope
 from torch_support import assert_tensors_written, to_numpy, torch_call
 
@@ -86,15 +91,48 @@ def test_npu_tensors_are_forwarded(vendor, write, mode):
 
 def test_other_names_are_the_vendors(vendor, monkeypatch):
     assert torch_npu.npu_swiglu is vendor.npu_swiglu
+    assert torch_npu._npu_reshape_and_cache is vendor._npu_reshape_and_cache
     monkeypatch.setitem(sys.modules, "torch_npu", torch_npu)
     with pytest.raises(AttributeError, match="npu_swiglu needs the vendor's torch_npu"):
         torch_npu.npu_swiglu()
+    assert not hasattr(torch_npu, "_npu_reshape_and_cache")
 
 
-def test_interleave_rope_is_forwarded(vendor):
-    tensors = [on_npu() for _ in range(3)]
-    assert torch_npu.npu_interleave_rope(*tensors) is vendor.npu_interleave_rope.return_value
-    vendor.npu_interleave_rope.assert_called_once_with(*tensors)
+@pytest.mark.parametrize("name", sorted(set(torch_npu.__all__) - {V1.__name__, V2.__name__}))
+def test_a_call_is_forwarded_as_it_was_written(vendor, name):
+    """Even with the options that the CPU refuses, and with no default added."""
+    ours, theirs = getattr(torch_npu, name), getattr(vendor, name)
+    parameters = inspect.signature(ours).parameters.values()
+    required = [on_npu() for each in parameters if each.default is each.empty]
+    every = {each.name: on_npu() for each in parameters}
+    for args, kwargs in ((required, {}), ([], every)):
+        assert ours(*args, **kwargs) is theirs.return_value
+        assert theirs.call_args == (tuple(args), kwargs)
+
+
+def test_lists_and_numbers_beside_npu_tensors(vendor):
+    torch_npu.npu_attention_update([on_npu()], (on_npu(),), 0)
+    with pytest.raises(TypeError, match=r"local_out: expected device .* as lse, got cpu"):
+        torch_npu.npu_attention_update([on_npu()], [on_npu(), torch.zeros(1, 1)], 0)
+    assert vendor.npu_attention_update.call_count == 1
+    tensors, options = [on_npu()] * 3, {"scale": np.float64(1), "actual_seq_lengths": torch.ones(1)}
+    torch_npu.npu_fused_infer_attention_score(*tensors, **options)
+    vendor.npu_fused_infer_attention_score.assert_called_once_with(*tensors, **options)
+
+
+def test_the_out_overload_is_forwarded(vendor):
+    tensors, options = [on_npu()] * 3, {"workspace": on_npu(), "out": [on_npu(), on_npu()]}
+    torch_npu.npu_fused_infer_attention_score_v2.out(*tensors, **options)
+    vendor.npu_fused_infer_attention_score_v2.out.assert_called_once_with(*tensors, **options)
+
+
+def test_under_the_vendors_name_an_npu_call_does_not_recur(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", torch_npu)
+    from torch_npu import npu_rms_norm
+
+    assert npu_rms_norm(torch.ones(1, 4), torch.ones(4), 3.0)[0].tolist() == [[0.5] * 4]
+    with pytest.raises(ImportError, match="NPU tensors need the vendor's torch_npu"):
+        npu_rms_norm(on_npu(), on_npu())
 
 
 A2, A3, A950 = "Ascend910B4", "Ascend910_9391", "Ascend950PR_9589"
@@ -157,12 +195,39 @@ def test_the_npu_selftest_runs_against_a_stand_in(vendor, monkeypatch, capsys):
 
     def on_cpu(function):
         def unwrap(value):
+            if isinstance(value, list):
+                return [unwrap(each) for each in value]
             return value.cpu() if isinstance(value, OnNpu) else value
 
         return lambda *a, **k: function(*map(unwrap, a), **{n: unwrap(v) for n, v in k.items()})
 
     monkeypatch.setattr(torch.Tensor, "npu", lambda tensor: OnNpu(tensor), raising=False)
-    vendor.npu_kv_rmsnorm_rope_cache.side_effect = on_cpu(V1)
-    vendor.npu_interleave_rope.side_effect = on_cpu(torch_npu.npu_interleave_rope)
+    for name in torch_npu.__all__:
+        getattr(vendor, name).side_effect = on_cpu(getattr(torch_npu, name))
+    monkeypatch.setattr(selftest_torch_npu, "HIDDEN", 64)
     assert main(["selftest", "--device", "npu"]) == 0
-    assert "21 ok, 1 skipped, 0 failed" in capsys.readouterr().out
+    passed = 21 + len(selftest_torch_npu.CASES)
+    assert f"{passed} ok, 1 skipped, 0 failed" in capsys.readouterr().out
+    unused = [name for name in torch_npu.__all__ if not getattr(vendor, name).called]
+    assert unused == ["npu_kv_rmsnorm_rope_cache_v2"]
+
+
+@pytest.mark.parametrize("case", selftest_torch_npu.CASES, ids=str)
+def test_the_selftest_finds_an_operator_that_does_nothing(monkeypatch, case):
+    """Its results have the right shapes, and it writes to copies of its arguments."""
+    right = getattr(torch_npu, case.op)
+
+    def idle(*args, **kwargs):
+        results = right(*copy.deepcopy(args), **kwargs)
+        return tree_map_only(torch.Tensor, torch.zeros_like, results)
+
+    monkeypatch.setattr(torch_npu, case.op, idle)
+    monkeypatch.setattr(selftest_torch_npu, "HIDDEN", 64)
+    assert case.error(Cpu()) > 1
+
+
+def test_without_torch_the_selftest_skips_these_rows(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setattr(selftest, "CASES", [])
+    assert main(["selftest"]) == 0
+    assert f"0 ok, {len(selftest_torch_npu.CASES)} skipped" in capsys.readouterr().out

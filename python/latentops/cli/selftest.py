@@ -13,7 +13,7 @@ from rich.text import Text
 from latentops import _ascend, _reference
 from latentops._devices import Case, Cpu, Cuda, Device, Npu, UnavailableError
 from latentops._reference import Array
-from latentops.cli import selftest_cache, selftest_rows
+from latentops.cli import selftest_cache, selftest_rows, selftest_torch_npu
 from latentops.cli.samples import PRECISION, sample, step
 
 BATCH, LENGTH, PAGES, PAGE_SIZE, ROTARY = 2, 131, 6, 128, 64
@@ -114,6 +114,12 @@ CASES: list[Case] = [*VENDOR_CASES, *selftest_cache.CASES, *selftest_rows.CASES]
 DEVICES: dict[str, Callable[[], Device]] = {"cpu": Cpu, "cuda": Cuda, "npu": Npu}
 
 
+def cases_of(device_name: str) -> list[Case]:
+    if device_name == "cuda":
+        return CASES
+    return [*(VENDOR_CASES if device_name == "npu" else CASES), *selftest_torch_npu.CASES]
+
+
 def _outcome(case: Case, device: Device) -> tuple[str, str]:
     try:
         error = case.error(device)
@@ -134,7 +140,7 @@ def run_selftest(console: Console, device_name: str) -> int:
     console.print(Text(f"Device: {device.name}\nAn error of 1 is the most that a case allows."))
     table = Table("case", "result", "worst error", box=box.SIMPLE_HEAD)
     counts = {"ok": 0, "skipped": 0, "FAILED": 0}
-    for case in VENDOR_CASES if device_name == "npu" else CASES:
+    for case in cases_of(device_name):
         result, detail = _outcome(case, device)
         counts[result] += 1
         colour = {"ok": "green", "skipped": "yellow", "FAILED": "red"}[result]

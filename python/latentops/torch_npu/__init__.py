@@ -4,9 +4,11 @@ Tensors on an NPU go to the vendor's own operator. That has never been run on an
 docs/from-ascend.md lists the layouts and modes.
 """
 
+import contextlib
 from typing import Any
 
 from latentops import _ascend
+from latentops.torch_npu import _operator
 from latentops.torch_npu._copies import (
     npu_gather_pa_kv_cache,
     npu_scatter_nd_update_,
@@ -63,4 +65,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name.startswith("_npu_"):  # Operators that serving engines call, though they look private.
+        with contextlib.suppress(ImportError):
+            return getattr(_operator.vendor(), name)
     return _ascend.vendors_own("torch_npu", name, __all__)

@@ -151,7 +151,7 @@ def attend(
     mask = mask_of(atten_mask, sparse_mode, pre_tokens, next_tokens, batch, is_packed)
 
     x = _Operands(q.flatten(0, 1), q_rope, keys, ropes, values)
-    if int8:
+    if int8 and q_rope is not None:
         # The prologue has divided query_rope by these scales, so they multiply the whole score.
         factor = _query_scales(int8.query, q, layout) * scales("dequant_scale_key", int8.key, 1)
         of_values = scales("dequant_scale_value", int8.value, 1)

@@ -1,6 +1,5 @@
 """What `sparse_mode` and `atten_mask` mean to the fused attention operators."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -20,11 +19,6 @@ class Mask(NamedTuple):
     hidden: Tensor | None = None  # [B, queries or more, keys or more], not 0 where a key is hidden
 
 
-@functools.cache
-def _later_keys(device: torch.device) -> Tensor:
-    return torch.ones(_TRIANGLE, _TRIANGLE, dtype=torch.bool, device=device).triu(1)
-
-
 def _check_triangle(atten_mask: Tensor | None, mode: int) -> None:
     expected = f"the mask of sparse_mode {mode}: ones({_TRIANGLE}, {_TRIANGLE}).triu(1)"
     if atten_mask is None:
@@ -32,7 +26,9 @@ def _check_triangle(atten_mask: Tensor | None, mode: int) -> None:
     mask = tensor("atten_mask", atten_mask, dtypes=_TYPES)
     if mask.shape[-2:] != (_TRIANGLE, _TRIANGLE) or mask.numel() != _TRIANGLE**2:
         refuse("atten_mask", expected, mask)
-    if not torch.equal(mask.reshape(_TRIANGLE, _TRIANGLE).bool(), _later_keys(mask.device)):
+    # The first row and column tell the whole, if every diagonal is constant. This copies nothing.
+    mask = mask.reshape(_TRIANGLE, _TRIANGLE)
+    if mask[:, 0].any() or not mask[0, 1:].all() or not torch.equal(mask[1:, 1:], mask[:-1, :-1]):
         refuse("atten_mask", expected, "other values")
 
 

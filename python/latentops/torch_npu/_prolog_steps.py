@@ -122,12 +122,12 @@ def run(call: PrologCall) -> Results:
     query_rope = lo.rope(q[..., width:], cos[:, None], sin[:, None])
 
     query_scales = cos.new_empty(0)
-    if call.query_quant_mode:
+    if call.query_quant_mode and (latent_scale := _latent_scale(call)) is not None:
         # Attention adds the rotary score to the int8 one before it applies either's scale. A head
         # of zeros gets a scale of 1, so that its rotary part survives.
         query, query_scales = quantised(query)
         query_scales = query_scales.masked_fill(query_scales == 0, 1).contiguous()
-        query_rope = query_rope.to(dtype).float() * _latent_scale(call) / query_scales
+        query_rope = query_rope.to(dtype).float() * latent_scale / query_scales
 
     kv = product(x, call.weight_dkv_kr, call.dequant_scale_x, call.dequant_scale_w_dkv_kr)
     _write(call, kv, cos, sin)
