@@ -27,7 +27,7 @@ x, angles = random(batch, hidden), torch.zeros(batch, 64, dtype=dtype, device=de
 pages = torch.arange(batch, device=device)
 
 weights = w_dq, w_uq_qr, w_uk, w_dkv_kr, gamma_q, gamma_kv
-q, q_rope, *_ = torch_npu.npu_mla_prolog_v3(
+q, q_rope, _, _, _ = torch_npu.npu_mla_prolog_v3(
     x, *weights, angles.sin(), angles.cos(), kv_cache, kr_cache, cache_index=pages * page_size
 )
 latents = kv_cache.view(batch, 1, page_size, 512)

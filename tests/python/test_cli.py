@@ -124,7 +124,9 @@ def test_the_selftest_finds_wrong_attention(capsys, monkeypatch, name):
         return (out * 1.02).astype(out.dtype), lse
 
     monkeypatch.setattr(lo, name, wrong)
-    monkeypatch.setattr(selftest, "CASES", [selftest_cache.AttentionCase("bf16", "bfloat16", 16)])
+    monkeypatch.setattr(
+        selftest, "cases_of", lambda device: [selftest_cache.AttentionCase("bf16", "bfloat16", 16)]
+    )
     assert main(["selftest"]) == 1
     assert "0 ok, 0 skipped, 1 failed" in capsys.readouterr().out
 

@@ -204,6 +204,7 @@ def test_the_npu_selftest_runs_against_a_stand_in(vendor, monkeypatch, capsys):
     monkeypatch.setattr(torch.Tensor, "npu", lambda tensor: OnNpu(tensor), raising=False)
     for name in torch_npu.__all__:
         getattr(vendor, name).side_effect = on_cpu(getattr(torch_npu, name))
+    vendor.npu_format_cast.side_effect = lambda tensor, format: tensor  # It stays on the NPU.
     monkeypatch.setattr(selftest_torch_npu, "HIDDEN", 64)
     assert main(["selftest", "--device", "npu"]) == 0
     passed = 21 + len(selftest_torch_npu.CASES)

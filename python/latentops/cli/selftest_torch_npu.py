@@ -218,7 +218,7 @@ class OperatorCase:
     def error(self, device: Device) -> float:
         on = device if isinstance(device, TorchNpu) else TorchNpu()
         errors = [
-            np.linalg.norm(on.get(got) - exact) / np.linalg.norm(exact)
+            float(np.linalg.norm(on.get(got) - exact) / np.linalg.norm(exact))
             if tuple(got.shape) == exact.shape
             else np.inf
             for got, exact in self.trial(Trial(on, self.op))
