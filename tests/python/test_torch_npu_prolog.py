@@ -209,6 +209,14 @@ def test_tiled_rows_are_latents_then_the_rotary_part_then_scales(weights):
     assert_close(scales.view(torch.float32), stored(limits.flatten(1) / 127), BOUND)
 
 
+def test_under_torch_compile_the_caches_are_written():
+    call = make_call(dtype=torch.float32)
+    query, _, _, latents, _ = exact(call)
+    doubled = torch.compile(lambda: 2 * V3(**call)[0], backend="aot_eager")
+    assert_close(doubled(), 2 * query)
+    assert_close(call["kv_cache"], stored(latents))
+
+
 def test_the_functional_form_writes_copies():
     call = make_call()
     results = FUNCTIONAL(*list(call.values())[:11], **dict(list(call.items())[11:]))

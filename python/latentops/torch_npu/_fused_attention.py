@@ -226,7 +226,7 @@ _add_out_overload(npu_fused_infer_attention_score)
 _add_out_overload(npu_fused_infer_attention_score_v2)
 
 
-@operator()
+@operator(is_traced=True)
 def npu_attention_update(
     lse: Sequence[Tensor], local_out: Sequence[Tensor], update_type: int
 ) -> tuple[Tensor, Tensor | None]:

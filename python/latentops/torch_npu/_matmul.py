@@ -33,7 +33,14 @@ def product(x: Tensor, weight: Tensor, of_rows: Tensor | None, of_columns: Tenso
     return sums * of_rows.reshape(-1, 1) * of_columns.flatten()
 
 
-@operator(unsupported=("bias", "scale"))
+def _permutation(name: str, given: Sequence[int] | None, *allowed: list[int]) -> list[int]:
+    """The first that is allowed is the default."""
+    order = allowed[0] if given is None else list(given)
+    one_of(name, order, allowed)
+    return order
+
+
+@operator(unsupported=("bias", "scale"), is_traced=True)
 def npu_transpose_batchmatmul(
     input: Tensor,
     weight: Tensor,
@@ -49,16 +56,10 @@ def npu_transpose_batchmatmul(
 
     With a `batch_split_factor` f above 1, the result is [f, M, B * N / f].
     """
-
-    def permutation(name: str, given: Sequence[int] | None, *allowed: list[int]) -> list[int]:
-        order = allowed[0] if given is None else list(given)
-        one_of(name, order, allowed)
-        return order
-
-    permutation("perm_y", perm_y, [1, 0, 2])
+    _permutation("perm_y", perm_y, [1, 0, 2])
     x = tensor("input", input, "BMK", FLOATS)
-    x = x.permute(permutation("perm_x1", perm_x1, [0, 1, 2], [1, 0, 2]))
-    order = permutation("perm_x2", perm_x2, [0, 1, 2], [0, 2, 1])
+    x = x.permute(_permutation("perm_x1", perm_x1, [0, 1, 2], [1, 0, 2]))
+    order = _permutation("perm_x2", perm_x2, [0, 1, 2], [0, 2, 1])
     shape: list[int | str] = [x.shape[0], x.shape[2], "N"]
     weight = tensor("weight", weight, [shape[axis] for axis in order], [x.dtype]).permute(order)
     parts = 1 if batch_split_factor is None else batch_split_factor
@@ -70,7 +71,7 @@ def npu_transpose_batchmatmul(
     return y.contiguous()
 
 
-@operator(unsupported=("group_index", "quant_mode", "dst_type_max"))
+@operator(unsupported=("group_index", "quant_mode", "dst_type_max"), is_traced=True)
 def npu_dynamic_quant(
     input: Tensor,
     *,
@@ -90,7 +91,7 @@ def npu_dynamic_quant(
     return values.contiguous(), scales.squeeze(-1).contiguous()
 
 
-@operator(unsupported=("customize_dtype", "input_dtype"))
+@operator(unsupported=("customize_dtype", "input_dtype"), is_traced=True)
 def npu_format_cast(
     self: Tensor, acl_format: Any, *, customize_dtype: Any = None, input_dtype: Any = None
 ) -> Tensor:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ParamSpec, TypeVar
 
+import torch
+
 from latentops.torch_npu._checks import refuse
 
 P = ParamSpec("P")
@@ -48,23 +50,31 @@ def _respelled(op: str, message: str, names: Mapping[str, str]) -> str:
 
 
 def operator(
-    *, names: Mapping[str, str] | None = None, unsupported: Collection[str] = ()
+    *,
+    names: Mapping[str, str] | None = None,
+    unsupported: Collection[str] = (),
+    is_traced: bool = False,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Make a function the CPU's side of the vendor's operator of the same name.
 
     Args:
         names: For an argument of the code below the function, what the caller knows it as.
         unsupported: Keywords that are refused off an NPU, unless they have their defaults.
+        is_traced: Whether torch.compile may look inside. A function that reads lengths or indices
+            in Python would be cut into many graphs, and compiled again for each length.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         op, parameters = function.__name__, inspect.signature(function).parameters
         in_order = tuple(parameters)
         defaults = {name: parameters[name].default for name in unsupported}
+        run: Callable[P, R] = function if is_traced else torch.compiler.disable(function)
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            if on_npu(op, {**dict(zip(in_order, args, strict=False)), **kwargs}):
+            # Not zip, which torch 2.8 cannot trace where the lengths differ.
+            named = {name: args[i] for i, name in enumerate(in_order[: len(args)])}
+            if on_npu(op, {**named, **kwargs}):
                 # Only what the caller gave: older versions of the vendor's lack some keywords.
                 result: R = getattr(vendor(), op)(*args, **kwargs)
                 return result
@@ -73,7 +83,7 @@ def operator(
                     value = kwargs.get(name, default)
                     if hasattr(value, "shape") or value != default:
                         refuse(name, f"{default} (nothing else is implemented)", value)
-                return function(*args, **kwargs)
+                return run(*args, **kwargs)
             except (TypeError, ValueError, IndexError) as error:
                 raise type(error)(_respelled(op, str(error), names or {})) from None
 

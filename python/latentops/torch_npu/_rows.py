@@ -22,7 +22,7 @@ def _rstd(rows: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
     return (mean_square + epsilon).rsqrt().view((*rows.shape[:-1], *[1] * gamma.ndim))
 
 
-@operator(names={"x": "self"})
+@operator(names={"x": "self"}, is_traced=True)
 def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
     """Return (y, rstd): RMSNorm over the axes of `gamma`, and the factor that normalised them."""
     rows = _rows("self", self, gamma)
@@ -30,7 +30,7 @@ def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Te
     return y.view(self.shape), _rstd(rows, gamma, epsilon)
 
 
-@operator(names={"x": "x1", "residual": "x2"})
+@operator(names={"x": "x1", "residual": "x2"}, is_traced=True)
 def npu_add_rms_norm(
     x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -41,7 +41,7 @@ def npu_add_rms_norm(
     return y.view(x1.shape), _rstd(x, gamma, epsilon), x.view(x1.shape)
 
 
-@operator(names={"x": "self", "cos": "r1", "sin": "r2"})
+@operator(names={"x": "self", "cos": "r1", "sin": "r2"}, is_traced=True)
 def npu_rotary_mul(
     self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
 ) -> Tensor:
@@ -61,7 +61,7 @@ def npu_rotary_mul(
     return torch.addcmul(x * r1, turned, r2).to(self.dtype)
 
 
-@operator()
+@operator(is_traced=True)
 def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Return `latentops.rope(x, cos, sin, rope="pairs_to_halves")`."""
     return lo.rope(x, cos, sin, rope="pairs_to_halves")
