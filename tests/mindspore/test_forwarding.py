@@ -7,6 +7,7 @@ import mindspore as ms
 import pytest
 
 import latentops.mindspore as ms_custom_ops
+from latentops.mindspore import _context
 
 TENSORS = [ms.Tensor([float(number)]) for number in range(11)]
 
@@ -24,8 +25,8 @@ def chip(monkeypatch):
     """Only our module is told of an Ascend: MindSpore itself must go on using the CPU."""
     named = SimpleNamespace(name="ascend910b")
     context = SimpleNamespace(get_ascend_soc_version=lambda: named.name)
-    monkeypatch.setattr(ms_custom_ops, "MSContext", SimpleNamespace(get_instance=lambda: context))
-    monkeypatch.setattr(ms_custom_ops, "ms", SimpleNamespace(get_context=lambda _: "Ascend"))
+    monkeypatch.setattr(_context, "MSContext", SimpleNamespace(get_instance=lambda: context))
+    monkeypatch.setattr(_context, "ms", SimpleNamespace(get_context=lambda _: "Ascend"))
     monkeypatch.setitem(sys.modules, "ms_custom_ops", sys.modules[__name__])
     return named
 

@@ -1,150 +1,26 @@
 """ms_custom_ops' operators, on the CPU too: `import latentops.mindspore as ms_custom_ops`."""
 
-import importlib
-import itertools
 from typing import Any
 
-import mindspore as ms
-from mindspore import Tensor, ops
-from mindspore._c_expression import MSContext
-
 from latentops import _ascend
-from latentops.mindspore import _eager, _graph
+from latentops.mindspore._copies import paged_cache_load, reshape_and_cache
+from latentops.mindspore._fused_write import kv_rmsnorm_rope_cache, norm_rope_reshape
+from latentops.mindspore._mla import mla
+from latentops.mindspore._ring import fa_update, ring_mla
+from latentops.mindspore._sparse import lightning_indexer, sparse_flash_attention
 
-__all__ = ["kv_rmsnorm_rope_cache", "norm_rope_reshape"]
-
-_WRITE = "kv_rmsnorm_rope_cache"
+__all__ = [
+    "fa_update",
+    "kv_rmsnorm_rope_cache",
+    "lightning_indexer",
+    "mla",
+    "norm_rope_reshape",
+    "paged_cache_load",
+    "reshape_and_cache",
+    "ring_mla",
+    "sparse_flash_attention",
+]
 
 
 def __getattr__(name: str) -> Any:
     return _ascend.vendors_own("ms_custom_ops", name, __all__)
-
-
-class _IsCompiling(ops.PrimitiveWithInfer):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__("LatentopsIsCompiling")
-        self.set_const_prim(True)
-
-    def __call__(self) -> bool:
-        return False
-
-    def __infer__(self) -> dict[str, Any]:
-        return {"shape": None, "dtype": None, "value": True}
-
-
-_is_compiling = _IsCompiling()
-
-
-@ops.constexpr(reuse_result=False)  # type: ignore[untyped-decorator]
-def _device(op: str, allowed: tuple[str, ...]) -> str:
-    """MindSpore runs an operator on the process's device, wherever its tensors were made."""
-    device: str = ms.get_context("device_target")
-    if device not in allowed:
-        raise TypeError(f"[{op}] device: expected {' or '.join(allowed)}, got {device}")
-    return device
-
-
-@ms.jit_class
-class _Vendor:
-    """Compiled code cannot import a module, but it can read one from here."""
-
-    module: Any = None
-
-
-_vendor = _Vendor()
-
-
-@ops.constexpr(reuse_result=False, check=False)  # type: ignore[untyped-decorator]
-def _prepare_vendor(
-    mode: int, is_output_kv: bool, present: list[bool], is_compiling: bool, *shapes: Any
-) -> Any:
-    chip = MSContext.get_instance().get_ascend_soc_version()
-    given = list(itertools.compress(_ascend.SCALES, present))
-    named = dict(zip(("kv", "cos", "sin"), shapes, strict=True))
-    mode_name = _ascend.mode_name(_WRITE, mode)
-    _ascend.check_write(_WRITE, chip, mode_name, is_output_kv, given, named, is_compiling)
-    try:
-        _vendor.module = importlib.import_module("ms_custom_ops")
-    except ImportError as error:
-        raise ImportError(f"[{_WRITE}] on Ascend needs the vendor's ms_custom_ops") from error
-    return _vendor
-
-
-@ops.constexpr(reuse_result=False)  # type: ignore[untyped-decorator]
-def _check_one_cache(has_first_name: bool, has_second_name: bool) -> None:
-    if has_first_name == has_second_name:
-        got = "both" if has_first_name else "neither"
-        raise TypeError(f"[{_WRITE}] c_kv_cache or ckv_cache: expected one of them, got {got}")
-
-
-def kv_rmsnorm_rope_cache(
-    kv: Tensor,
-    gamma: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    index: Tensor,
-    k_cache: Tensor,
-    c_kv_cache: Tensor | None = None,
-    k_rope_scale: Tensor | None = None,
-    c_kv_scale: Tensor | None = None,
-    k_rope_offset: Tensor | None = None,
-    c_kv_offset: Tensor | None = None,
-    epsilon: float = 1e-5,
-    cache_mode: int = 0,
-    is_output_kv: bool = False,
-    *,
-    ckv_cache: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Write both caches as `latentops.kv_rmsnorm_rope_cache` does, and return (k_rope, c_kv).
-
-    On the CPU the results are always filled; on Ascend, only with `is_output_kv`. The vendor calls
-    the second cache both `c_kv_cache` and `ckv_cache`: give one of them.
-    """
-    _check_one_cache(c_kv_cache is not None, ckv_cache is not None)
-    if c_kv_cache is None:
-        c_kv_cache = ckv_cache
-    inputs = (kv, gamma, cos, sin, index)
-    scales = (k_rope_scale, c_kv_scale, k_rope_offset, c_kv_offset)
-    if _device(_WRITE, ("CPU", "Ascend")) == "Ascend":
-        present = [scale is not None for scale in scales]
-        shapes = (kv.shape, cos.shape, sin.shape)
-        vendor = _prepare_vendor(cache_mode, is_output_kv, present, _is_compiling(), *shapes)
-        write = vendor.module.kv_rmsnorm_rope_cache
-        k_rope, c_kv = write(
-            *inputs, k_cache, c_kv_cache, *scales, epsilon, cache_mode, is_output_kv
-        )
-        return k_rope, c_kv
-    options = (epsilon, cache_mode, True, None, "pairs_to_halves")
-    values = (*inputs, k_cache, c_kv_cache, *scales, *options)
-    if _is_compiling():
-        node, recipe = _graph.node_for(_WRITE, values)
-        others = [tensor for tensor in inputs + scales if tensor is not None]
-        k_rope, c_kv, _ = node(recipe, k_cache, c_kv_cache, k_cache, c_kv_cache, *others)
-    else:
-        k_rope, c_kv = _eager.run(_WRITE, values)
-    return k_rope, c_kv
-
-
-def norm_rope_reshape(
-    x: Tensor,
-    gamma: Tensor,
-    key_rope: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    slot_mapping: Tensor,
-    key_cache: Tensor,
-    *,
-    epsilon: float = 1e-5,
-    rotary_coeff: int = 2,
-    precision_mode: int = 0,
-) -> Tensor:
-    """Write `key_cache` as `latentops.norm_rope_reshape` does, and return it. CPU only."""
-    _device("norm_rope_reshape", ("CPU",))
-    inputs = (x, gamma, key_rope, cos, sin, slot_mapping)
-    values = (*inputs, key_cache, epsilon, rotary_coeff, precision_mode)
-    if _is_compiling():
-        node, recipe = _graph.node_for("norm_rope_reshape", values)
-        node(recipe, key_cache, key_cache, *inputs)
-    else:
-        _eager.run("norm_rope_reshape", values)
-    return key_cache

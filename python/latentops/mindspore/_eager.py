@@ -32,15 +32,25 @@ class _Exported:
         return self.tensor.to_dlpack()
 
 
-def run(name: str, values: Sequence[Any]) -> Any:
-    """Run an operator on its schema's inputs, and return every output."""
-    schema = _schema(name)
+def check_not_recording(name: str) -> None:
+    """Neither autograd nor the tracer would see a call that goes straight to a kernel."""
     if _pynative_executor.requires_grad():
         raise RuntimeError(
             f"[{name}] has no backward pass; call it outside the gradient's function"
         )
     if jit_context() is not None:
         raise RuntimeError(f'[{name}] capture_mode="trace" would not record it; use "ast"')
+
+
+def wait() -> None:
+    """Queued operators may still have to fill the inputs, or to read the caches."""
+    _pynative_executor.sync()
+
+
+def run(name: str, values: Sequence[Any]) -> Any:
+    """Run an operator on its schema's inputs, and return every output."""
+    schema = _schema(name)
+    check_not_recording(name)
     described = list(values)
     for position, (argument, value) in enumerate(zip(schema.inputs, values, strict=True)):
         if argument.is_tensor and value is not None:
@@ -50,6 +60,6 @@ def run(name: str, values: Sequence[Any]) -> Any:
     schema.check(described)
     shapes = [getattr(value, "shape", None) for value in values]
     results = [ms.ops.zeros(o.shape(shapes), values[o.like].dtype) for o in schema.outputs]
-    _pynative_executor.sync()  # Queued operators may still have to read the caches.
+    wait()
     _kernel(name)(*(_Exported(v) if isinstance(v, ms.Tensor) else v for v in (*values, *results)))
     return pack(results)

@@ -19,7 +19,7 @@ from latentops import _native
 from latentops._schema import Schema
 from latentops.mindspore._eager import type_name
 
-_LIBRARY = Path(_native.__file__).parent / "lib" / "liblatentops_mindspore.so"
+LIBRARY = Path(_native.__file__).parent / "lib" / "liblatentops_mindspore.so"
 _TENSOR, _PARAMETER = "<tensor>", "<parameter>"
 
 Abstract = dict[str, Any]  # what the compiler knows of a value: its shape, dtype and constant value
@@ -34,23 +34,76 @@ def _is_compiling_a_branch() -> bool:
     frame = sys._getframe()
     while frame.f_back is not None:
         frame = frame.f_back
-    return frame.f_code.co_filename == __file__
+    return frame.f_code.co_name == "__infer__"
 
 
-class _Node(ops.Custom):  # type: ignore[misc]
-    """bindings/mindspore/aot.cc describes its arguments and results."""
+class Node(ops.Custom):  # type: ignore[misc]
+    """A call of a function of `LIBRARY`, whose recipe is text that says what to do."""
 
-    def __init__(self, schema: Schema, outline: list[Any], order: list[int], recipe: str) -> None:
-        super().__init__(f"{_LIBRARY}:latentops_{schema.name}", (1,), ms.int8, "aot")
-        self.schema, self.outline, self.order = schema, outline, order
+    def __init__(self, op: str, function: str, recipe: str) -> None:
+        super().__init__(f"{LIBRARY}:latentops_{function}", (1,), ms.int8, "aot")
+        self.op = op
         self.add_prim_attr("side_effect_mem", True)
         self.add_prim_attr("recipe", recipe)  # Nodes with equal attributes count as one.
         self.add_prim_attr("multi_output", True)
         self.add_prim_attr("cpp_infer_shape", True)  # Dynamic shapes need this and the next.
         self.add_prim_attr("reg_op_name", "Custom")
 
+    @classmethod
+    def writing(cls, is_written: Sequence[bool]) -> Any:
+        """Return this class with a signature that says which of its arguments are written."""
+        read, write = signature.sig_rw.RW_READ, signature.sig_rw.RW_WRITE
+        declared = tuple(
+            signature.make_sig(f"input{i}", write if each else read)
+            for i, each in enumerate(is_written)
+        )
+        return type("Custom", (cls,), {"__mindspore_signature__": declared})
+
     def get_bprop(self) -> NoReturn:
-        raise RuntimeError(f"[{self.schema.name}] has no backward pass")
+        raise RuntimeError(f"[{self.op}] has no backward pass")
+
+    def check_write(self, name: str, outline: str, cache: Abstract, recipe: Abstract) -> None:
+        """Refuse a write that MindSpore would lose, as it loses those of its own operators.
+
+        A late pass makes a reference of each written tensor that it can trace to the caller. The
+        recipe is declared as written only so that we can tell when that has happened.
+        """
+        # A constant may be a copy of the caller's tensor, and reads of it are folded away.
+        if cache["value"] is not None or (_is_reference(recipe) and not _is_reference(cache)):
+            expected = (
+                "a Parameter, or a Tensor that is an argument of the compiled function (alone, or"
+                " in ms.mutable of a tuple)"
+            )
+            got = "one that is captured, in another container, or made inside the function"
+        elif outline != _PARAMETER and _is_compiling_a_branch():
+            expected = "a Parameter in a branch or loop that depends on a tensor"
+            got = "a plain Tensor (or call it unconditionally, with an index of -1 to skip)"
+        else:
+            return
+        raise ValueError(f"[{self.op}] {name}: expected {expected}, got {got}")
+
+
+def as_tensor(recipe: str) -> Any:
+    return ms.Tensor(np.frombuffer(recipe.encode(), np.int8))
+
+
+def outline_of(value: Any) -> Any:
+    """Return what a constexpr can be told of a value: a constant, or the kind of a tensor."""
+    if isinstance(value, ms.Parameter):
+        return _PARAMETER
+    return _TENSOR if isinstance(value, ms.Tensor) else value
+
+
+def is_tensor(outline: Any) -> bool:
+    return isinstance(outline, str) and outline in (_TENSOR, _PARAMETER)
+
+
+class _SchemaNode(Node):
+    """One of our operators. bindings/mindspore/aot.cc describes its arguments and results."""
+
+    def __init__(self, schema: Schema, outline: list[Any], order: list[int], recipe: str) -> None:
+        super().__init__(schema.name, schema.name, recipe)
+        self.schema, self.outline, self.order = schema, outline, order
 
     def __infer__(self, recipe: Abstract, *tensors: Abstract) -> Abstract:
         given = dict(zip(self.order, tensors, strict=False))  # A cache's later entry wins.
@@ -61,34 +114,14 @@ class _Node(ops.Custom):  # type: ignore[misc]
         if all(size >= 0 for tensor in given.values() for size in tensor["shape"]):
             self.schema.check(values)
         for position, tensor in given.items():
-            if self.schema.inputs[position].role == "updated":
-                self._check_write(position, tensor, writes_traced=_is_reference(recipe))
+            if (argument := self.schema.inputs[position]).role == "updated":
+                self.check_write(argument.name, self.outline[position], tensor, recipe)
         outputs = self.schema.outputs
         return {
             "shape": (*(output.shape(shapes) for output in outputs), (1,)),
             "dtype": (*(given[output.like]["dtype"] for output in outputs), recipe["dtype"]),
             "value": None,
         }
-
-    def _check_write(self, position: int, cache: Abstract, writes_traced: bool) -> None:
-        """Refuse a write that MindSpore would lose, as it loses those of its own operators.
-
-        A late pass makes a reference of each written tensor that it can trace to the caller. The
-        recipe is declared as written only so that we can tell when that has happened.
-        """
-        name = self.schema.inputs[position].name
-        # A constant may be a copy of the caller's tensor, and reads of it are folded away.
-        if cache["value"] is not None or (writes_traced and not _is_reference(cache)):
-            expected = (
-                "a Parameter, or a Tensor that is an argument of the compiled function (alone, or"
-                " in ms.mutable of a tuple)"
-            )
-            got = "one that is captured, in another container, or made inside the function"
-            raise ValueError(self.schema.error(name, expected, got))
-        if self.outline[position] != _PARAMETER and _is_compiling_a_branch():
-            expected = "a Parameter in a branch or loop that depends on a tensor"
-            got = "a plain Tensor (or call it unconditionally, with an index of -1 to skip)"
-            raise ValueError(self.schema.error(name, expected, got))
 
 
 @ops.constexpr(reuse_result=False, check=False)  # type: ignore[untyped-decorator]
@@ -98,13 +131,12 @@ def _make_node(name: str, given: Sequence[Any]) -> tuple[Any, Any]:
     caches: list[int] = []
     others: list[int] = []
     for position, (argument, value) in enumerate(zip(schema.inputs, given, strict=True)):
-        is_tensor = isinstance(value, str) and value in (_TENSOR, _PARAMETER)
         if not argument.is_tensor:
-            if is_tensor or value is None:
+            if is_tensor(value) or value is None:
                 raise TypeError(schema.error(argument.name, "a constant", "a variable or None"))
             value = outline[position] = schema.option(argument.name, value)
             options.append(f"{argument.name}={int(value) if argument.role == 'flag' else value}")
-        elif is_tensor:
+        elif is_tensor(value):
             (caches if argument.role == "updated" else others).append(position)
         elif value is not None or not argument.optional:
             raise TypeError(schema.error(argument.name, "a Tensor", type(value).__name__))
@@ -112,21 +144,11 @@ def _make_node(name: str, given: Sequence[Any]) -> tuple[Any, Any]:
     order = caches + caches + others
     names = [schema.inputs[position].name for position in order]
     recipe = " ".join([*options, *names, *(output.name for output in schema.outputs)])
-    read, write = signature.sig_rw.RW_READ, signature.sig_rw.RW_WRITE
-    access = [write] + [read] * len(caches) + [write] * len(caches) + [read] * len(others)
-    declared = tuple(signature.make_sig(f"input{i}", rights) for i, rights in enumerate(access))
-    node = type("Custom", (_Node,), {"__mindspore_signature__": declared})
-    text = ms.Tensor(np.frombuffer(recipe.encode(), np.int8))
-    return node(schema, outline, order, recipe), text
-
-
-def _outline(value: Any) -> Any:
-    if isinstance(value, ms.Parameter):
-        return _PARAMETER
-    return _TENSOR if isinstance(value, ms.Tensor) else value
+    is_written = [True] + [False] * len(caches) + [True] * len(caches) + [False] * len(others)
+    return _SchemaNode.writing(is_written)(schema, outline, order, recipe), as_tensor(recipe)
 
 
 def node_for(name: str, values: Sequence[Any]) -> tuple[Any, Any]:
     """Return a node that fills every output, and its recipe. MindSpore compiles this function."""
-    made: tuple[Any, Any] = _make_node(name, [_outline(value) for value in values])
+    made: tuple[Any, Any] = _make_node(name, [outline_of(value) for value in values])
     return made
