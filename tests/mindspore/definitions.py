@@ -20,6 +20,11 @@ def tensor(value):
     return ms.Tensor(value.copy()) if isinstance(value, np.ndarray) else value
 
 
+def array(result):
+    """MindSpore has a NumPy type of its own for bf16."""
+    return result.asnumpy().view(BF16) if result.dtype == ms.bfloat16 else result.asnumpy()
+
+
 def step_of(name):
     operator = getattr(ms_custom_ops, name)
 
@@ -32,7 +37,7 @@ def step_of(name):
 def call(wrap, name, arguments):
     """Call an operator by keywords, with arrays for tensors, and return arrays."""
     results = wrap(step_of(name))(**{key: tensor(value) for key, value in arguments.items()})
-    return [each.asnumpy() for each in results] if isinstance(results, tuple) else results.asnumpy()
+    return [array(each) for each in results] if isinstance(results, tuple) else array(results)
 
 
 def joined(*parts):

@@ -63,9 +63,11 @@ def mask_of_tokens(dtype=np.float16, hidden=-10000):
 
 def in_form(given, form):
     number, convert = FORMS[form]
-    return given | {name: convert(given[name]) for name in ("ctkv", "k_rope")} | {
-        "input_format": number
-    }
+    return (
+        given
+        | {name: convert(given[name]) for name in ("ctkv", "k_rope")}
+        | {"input_format": number}
+    )
 
 
 @pytest.mark.parametrize(
@@ -205,7 +207,9 @@ def test_lightning_indexer(wrap, is_packed, sparse_mode):
     exact = np.full((6, 1, 16), -1, np.int32)
     for t, (b, count) in enumerate(visible_counts(sparse_mode)):
         keys = wide(tokens_of(given["key"], TABLE[b], count))[:, 0]
-        scores = (wide(given["weights"][t]) * np.maximum(wide(given["query"][t]) @ keys.T, 0)).sum(0)
+        scores = (wide(given["weights"][t]) * np.maximum(wide(given["query"][t]) @ keys.T, 0)).sum(
+            0
+        )
         exact[t, 0, :count] = np.argsort(-scores, kind="stable")[:16]
     if not is_packed:
         given, exact = as_bsnd(given, "query", "weights"), padded(exact, -1)
@@ -215,7 +219,14 @@ def test_lightning_indexer(wrap, is_packed, sparse_mode):
 def sparse_call():
     dense = mla_call()
     # Among them: a repeat, tokens after the query's own and past the end, and entries after a -1.
-    indices = [[38, 2, 2, 9], [39, 0, 12, 38], [39, 7, -1, 3], [1, 4, 5, 30], [16, 5, 1, 0], [-1] * 4]
+    indices = [
+        [38, 2, 2, 9],
+        [39, 0, 12, 38],
+        [39, 7, -1, 3],
+        [1, 4, 5, 30],
+        [16, 5, 1, 0],
+        [-1] * 4,
+    ]
     return {
         "query": dense["q_nope"],
         "key": dense["ctkv"],

@@ -43,6 +43,16 @@ def test_reshape_and_cache(wrap, form, key_type, value_type):
         assert np.array_equal(bits(cache.asnumpy()), bits(convert(written(old, rows))))
 
 
+def test_a_write_survives_nested_functions_with_no_result():
+    def outer(key, value, slots, key_cache, value_cache):
+        write(key, value, key_cache, value_cache, slots)
+
+    given = write_call()
+    tensors = [tensor(each) for each in given.values()]
+    ms.jit(outer)(*tensors)
+    assert np.array_equal(tensors[-1].asnumpy(), written(given["value_cache"], given["value"]))
+
+
 def test_a_key_alone_is_written_in_order_with_reads(wrap):
     def step(key, cache, slots):
         before = cache * 1
@@ -124,7 +134,10 @@ def load_call(key_type=np.float16, value_type=np.float16):
 
 
 def loaded(cache, starts):
-    first, last = tokens_of(cache, TABLE[0], starts[0] + 13), tokens_of(cache, TABLE[2], starts[2] + 8)
+    first, last = (
+        tokens_of(cache, TABLE[0], starts[0] + 13),
+        tokens_of(cache, TABLE[2], starts[2] + 8),
+    )
     return np.concatenate([first[starts[0] :], last[starts[2] :]])
 
 
@@ -137,7 +150,9 @@ def test_paged_cache_load(wrap, form, key_type, value_type):
     for result, cache in zip(results, caches.values(), strict=True):
         rows = loaded(cache, [0, 0, 0])
         assert result.dtype == cache.dtype
-        assert np.array_equal(bits(result), bits(rows if form in ("nd", "nz heads") else rows.reshape(21, -1)))
+        assert np.array_equal(
+            bits(result), bits(rows if form in ("nd", "nz heads") else rows.reshape(21, -1))
+        )
 
 
 def test_loading_by_running_totals_from_later_pages(wrap):

@@ -161,6 +161,18 @@ def test_a_function_with_no_result_writes_on_every_call(wrap, kind):
             assert_caches(call | {"index": half}, tensors)
 
 
+def test_a_write_survives_nested_functions_with_no_result(kind):
+    def inner(*tensors):
+        write(*tensors)
+
+    def outer(*tensors):
+        inner(*tensors)
+
+    tensors = tensors_of(call := paged_call(), kind)
+    ms.jit(outer)(*tensors)
+    assert_caches(call, tensors)
+
+
 def test_strided_and_fp32_inputs_do_not_swallow_the_write(wrap):
     call = paged_call()
     call["gamma"] = call["gamma"].astype(np.float32)

@@ -81,3 +81,40 @@ def test_the_vendors_package_is_named_when_missing(chip, monkeypatch):
 def test_norm_rope_reshape_is_not_forwarded(chip):
     with pytest.raises(TypeError, match="device: expected CPU, got Ascend"):
         ms_custom_ops.norm_rope_reshape(*TENSORS[:7])
+
+
+# Each operator's tensors and options, as the vendor's manual orders them.
+SIGNATURES = {
+    "mla": (10, [32, 0.0, 1, 0, 0, 0]),
+    "ring_mla": (17, [0, 1.0, 0, 0, 0]),
+    "fa_update": (2, [0, 1]),
+    "reshape_and_cache": (5, [0, 0]),
+    "paged_cache_load": (5, [0, False, False]),
+    "lightning_indexer": (6, [0, 0, 2048, 3]),
+    "sparse_flash_attention": (9, [1.0, 1, 0, 0, 3]),
+}
+
+
+def echo(*arguments):
+    return arguments[:1], arguments[1:]
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_other_operators_are_forwarded_in_order(wrap, chip, monkeypatch, name):
+    monkeypatch.setattr(sys.modules[__name__], name, echo, raising=False)
+    operator, (count, defaults) = getattr(ms_custom_ops, name), SIGNATURES[name]
+
+    def forward(*arguments):
+        return operator(*arguments)
+
+    tensors = [ms.Tensor([float(number)]) for number in range(count)]
+    numbers = list(range(count + len(defaults)))  # The CPU would refuse such options.
+    first, rest = wrap(forward)(*tensors, *numbers[count:])
+    assert [float(value) for value in (*first, *rest)] == numbers
+    assert list(operator(*tensors)[1][count - 1 :]) == defaults
+
+
+def test_we_do_not_forward_to_ourselves(chip, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ms_custom_ops", ms_custom_ops)
+    with pytest.raises(ImportError, match=r"\[fa_update\] on Ascend needs the vendor's"):
+        ms_custom_ops.fa_update(*TENSORS[:2])

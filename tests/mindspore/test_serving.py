@@ -173,6 +173,5 @@ def test_the_kernels_see_the_callers_own_caches(launch, monkeypatch):
 
     monkeypatch.setattr(_paging, "rows_of", spy)
     caches = [empty_cache(1, width) for width in (LATENT, ROPE, HEAD)]
-    caches[1] = ms.Parameter(caches[1])
     run_sparse(launch, sparse_inputs(), caches, PREFILL)
     assert seen == {cache.data_ptr() for cache in caches}

@@ -30,7 +30,10 @@ class Call:
     def __getitem__(self, name: str) -> Any:
         return self._arguments[name]
 
-    __getattr__ = __getitem__
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._arguments:
+            raise AttributeError(name)
+        return self._arguments[name]
 
     def refuse(
         self, name: str, expected: str, got: object, kind: type[Exception] = ValueError

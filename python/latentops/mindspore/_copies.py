@@ -8,7 +8,7 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from latentops._cache import cache_copy
-from latentops.mindspore import _host, _paging
+from latentops.mindspore import _graph, _host, _paging
 from latentops.mindspore._call import FLOATS, INDICES, UNKNOWN, Array, Call, spans
 from latentops.mindspore._context import is_compiling, is_on_ascend, vendor
 
@@ -38,6 +38,7 @@ def reshape_and_cache(
         return ops.zeros((1,), ms.int8)
     # MindSpore follows a written tensor only through plain arguments, and not through a tuple.
     node, recipe = _host.node_for(_RESHAPE_AND_CACHE, values, (), _CACHES)
+    _graph.declare_write(recipe)
     others = [tensor for tensor in (key, value, slot_mapping) if tensor is not None]
     if value_cache is None:
         return node(recipe, key_cache, key_cache, *others)[0]
@@ -62,7 +63,9 @@ def _check_reshape_and_cache(call: Call) -> None:
             expected = f"{tokens} tokens, as slot_mapping has, of {width} values, as the cache has"
             call.refuse(name, expected, f"shape {list(shape)}")
         if call.head_num < 0 or (call.head_num and width % call.head_num):
-            call.refuse("head_num", f"0 or a divisor of the {width} values of {name}", call.head_num)
+            call.refuse(
+                "head_num", f"0 or a divisor of the {width} values of {name}", call.head_num
+            )
 
 
 def _run_reshape_and_cache(call: Call) -> None:

@@ -83,6 +83,12 @@ class Node(ops.Custom):  # type: ignore[misc]
         raise ValueError(f"[{self.op}] {name}: expected {expected}, got {got}")
 
 
+# MindSpore drops a call of a function that returns None, unless it has seen a side effect there. It
+# sees one only in a primitive that the source names, and a node is the result of a constexpr. So
+# whoever calls a node that writes also calls this, on the recipe.
+declare_write = ops.Identity().add_prim_attr("side_effect_mem", True)
+
+
 def as_tensor(recipe: str) -> Any:
     return ms.Tensor(np.frombuffer(recipe.encode(), np.int8))
 

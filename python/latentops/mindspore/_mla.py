@@ -62,7 +62,9 @@ def _check_mla(call: Call) -> None:
     else:
         call.expect_none("q_nope is not int8", "deq_scale_qk", "deq_scale_pv")
     if call.mask_type not in _NO_MASK:
-        call.expect("attn_mask", "T keys" if call.mask_type in _MASK_OF_TOKENS else "rows 128", FLOATS)
+        call.expect(
+            "attn_mask", "T keys" if call.mask_type in _MASK_OF_TOKENS else "rows 128", FLOATS
+        )
     if call.scale_value <= 0:
         call.refuse("scale_value", "a positive number", call.scale_value)
 

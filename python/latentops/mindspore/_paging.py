@@ -31,7 +31,10 @@ def expect_cache(
 ) -> None:
     """Check a cache whose rows are `width` wide. This sets the sizes "pages" and "P"."""
     call.expect_type(name, types)
-    shape, itemsize = call[name].shape, _native.TYPES[_results.short_name(call[name].dtype)]["bytes"]
+    shape, itemsize = (
+        call[name].shape,
+        _native.TYPES[_results.short_name(call[name].dtype)]["bytes"],
+    )
     if is_nz and UNKNOWN in shape[2:]:
         return  # It may be either form.
     if len(shape) != 3 and not is_in_columns(shape, itemsize, is_nz):

@@ -29,7 +29,9 @@ def _query_rows(call: Call) -> tuple[Array, Array]:
     """Return each sequence's count of queries, and the rows of those that are not padding."""
     name = "actual_seq_lengths_query"
     if call.layout_query == _TND:
-        return call.lengths(name, are_totals=True, total=len(call.query)), np.arange(len(call.query))
+        return call.lengths(name, are_totals=True, total=len(call.query)), np.arange(
+            len(call.query)
+        )
     batch, most = call.query.shape[:2]
     lengths = np.full(batch, most) if call[name] is None else call.lengths(name)
     if (lengths > most).any():
@@ -128,8 +130,8 @@ def sparse_flash_attention(
     """Return `latentops.sparse_mla_attention`'s out, in `query`'s shape.
 
     `sparse_indices` counts blocks of `sparse_block_size` tokens within a sequence, and ends at its
-    first -1. `layout_kv` is 0 for [B, S, 1, D] and 1 for pages. `value` must equal `key`, as in MLA.
-    The rest is as in `lightning_indexer`.
+    first -1. `layout_kv` is 0 for [B, S, 1, D] and 1 for pages. `value` must equal `key`, as in
+    MLA. The rest is as in `lightning_indexer`.
     """
     lengths = (actual_seq_lengths_query, actual_seq_lengths_kv)
     tensors = (query, key, value, sparse_indices, block_table, *lengths, query_rope, key_rope)
