@@ -25,6 +25,15 @@ def array(result):
     return result.asnumpy().view(BF16) if result.dtype == ms.bfloat16 else result.asnumpy()
 
 
+def eager(function):
+    return function
+
+
+def ways(*cases, compiled=1):
+    """Cases that start with `wrap`. Compiling is slow, so only the first few are compiled too."""
+    return [(eager, *case) for case in cases] + [(ms.jit, *case) for case in cases[:compiled]]
+
+
 def step_of(name):
     operator = getattr(ms_custom_ops, name)
 

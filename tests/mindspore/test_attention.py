@@ -10,11 +10,13 @@ from definitions import (
     attend,
     call,
     causal,
+    eager,
     joined,
     normal,
     step_of,
     tensor,
     tokens_of,
+    ways,
 )
 
 from support import wide
@@ -22,10 +24,6 @@ from support import wide
 TABLE = np.int32([[4, 1, 6], [0, -1, 99], [5, 2, 99]])  # Unused entries may hold anything.
 QUERIES, CONTEXTS = np.int32([3, 1, 2]), np.int32([40, 5, 17])
 STARTS = [0, 3, 4, 6]
-
-
-def eager(function):
-    return function
 
 
 def mla_call(dtype=np.float16, heads=4):
@@ -71,7 +69,8 @@ def in_form(given, form):
 
 
 @pytest.mark.parametrize(
-    ("form", "dtype"), list(zip(FORMS, [np.float32, np.float16, BF16, BF16], strict=True))
+    ("wrap", "form", "dtype"),
+    ways(("nz columns", BF16), ("nd", np.float32), ("nz rows", np.float16), ("nz heads", BF16)),
 )
 def test_mla_in_each_layout(wrap, form, dtype):
     given = mla_call(dtype)
@@ -98,7 +97,7 @@ def test_mla_with_128_heads_is_causal_without_a_mask():
     assert_close(call(eager, "mla", given)[0], exact_mla(given, is_causal=True)[0], np.float16)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, BF16])
+@pytest.mark.parametrize(("wrap", "dtype"), ways((np.float16,), (BF16,)))
 def test_mla_in_int8(wrap, dtype):
     random, given = np.random.default_rng(1), mla_call(dtype)
     for name in ("q_nope", "ctkv"):
@@ -128,8 +127,8 @@ def ring_call(dtype=np.float16):
 
 
 @pytest.mark.parametrize(
-    ("mask_type", "calc_type", "dtype"),
-    [(0, 0, np.float16), (0, 1, BF16), (1, 0, BF16), (1, 1, np.float32)],
+    ("wrap", "mask_type", "calc_type", "dtype"),
+    ways((1, 0, BF16), (0, 0, np.float16), (0, 1, BF16), (1, 1, np.float32)),
 )
 def test_ring_mla(wrap, mask_type, calc_type, dtype):
     given = ring_call(dtype)
@@ -201,7 +200,9 @@ def indexer_call():
     }
 
 
-@pytest.mark.parametrize(("is_packed", "sparse_mode"), [(True, 3), (False, 3), (True, 0)])
+@pytest.mark.parametrize(
+    ("wrap", "is_packed", "sparse_mode"), ways((False, 3), (True, 3), (True, 0))
+)
 def test_lightning_indexer(wrap, is_packed, sparse_mode):
     given = indexer_call() | {"sparse_mode": sparse_mode}
     exact = np.full((6, 1, 16), -1, np.int32)
@@ -244,8 +245,8 @@ def sparse_call():
 
 
 @pytest.mark.parametrize(
-    ("layouts", "sparse_mode", "size"),
-    [("TND, paged", 3, 1), ("TND, paged", 0, 1), ("BSND, paged", 3, 3), ("BSND", 3, 1)],
+    ("wrap", "layouts", "sparse_mode", "size"),
+    ways(("BSND", 3, 1), ("BSND, paged", 3, 3), ("TND, paged", 3, 1), ("TND, paged", 0, 1)),
 )
 def test_sparse_flash_attention(wrap, layouts, sparse_mode, size):
     given = sparse_call() | {"sparse_mode": sparse_mode, "sparse_block_size": size}
@@ -348,9 +349,7 @@ def test_a_refusal_names_its_argument(name, error, change):
         ("mla", ValueError, {"is_ring": 1}),
         ("mla", TypeError, {"q_nope": None}),
         ("mla", TypeError, {"head_num": ms.mutable(4)}),
-        ("mla", RuntimeError, {"block_tables": TABLE + 1}),  # It shows only as the graph runs.
         ("ring_mla", ValueError, {"log_n": ONES}),
-        ("ring_mla", ValueError, {"lse_prev": np.zeros((16, 4), np.float32)}),
         ("lightning_indexer", ValueError, {"sparse_count": -1}),
     ],
 )

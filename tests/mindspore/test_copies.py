@@ -3,7 +3,7 @@
 import mindspore as ms
 import numpy as np
 import pytest
-from definitions import BF16, FORMS, call, step_of, tensor, tokens_of
+from definitions import BF16, FORMS, call, eager, step_of, tensor, tokens_of, ways
 
 import latentops.mindspore as ms_custom_ops
 from support import bits, is_untouched, sentinels
@@ -32,7 +32,7 @@ def written(cache, rows):
     return cache
 
 
-@pytest.mark.parametrize(("form", "key_type", "value_type"), LAYOUTS)
+@pytest.mark.parametrize(("wrap", "form", "key_type", "value_type"), ways(*LAYOUTS, compiled=2))
 def test_reshape_and_cache(wrap, form, key_type, value_type):
     mode, convert = FORMS[form]
     tokens = any_bits(0, (2, 3, 128), key_type), any_bits(1, (6, 2, 48), value_type)
@@ -97,8 +97,8 @@ def test_a_write_that_the_compiler_would_lose_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("error", "change"),
-    [
+    ("wrap", "error", "change"),
+    ways(
         (IndexError, {"slot_mapping": SLOTS + 1}),
         (TypeError, {"key_cache": None}),
         (TypeError, {"value": None}),
@@ -108,7 +108,8 @@ def test_a_write_that_the_compiler_would_lose_is_refused():
         (ValueError, {"cache_mode": 2}),
         (ValueError, {"key_cache": sentinels((4, 8, 24), np.float16), "cache_mode": 1}),
         (ValueError, {"head_num": 3}),
-    ],
+        compiled=3,
+    ),
 )
 def test_a_refused_write_changes_nothing(wrap, error, change):
     def step(key, value, slot_mapping, key_cache, value_cache, cache_mode=0, head_num=0):
@@ -141,7 +142,7 @@ def loaded(cache, starts):
     return np.concatenate([first[starts[0] :], last[starts[2] :]])
 
 
-@pytest.mark.parametrize(("form", "key_type", "value_type"), LAYOUTS)
+@pytest.mark.parametrize(("wrap", "form", "key_type", "value_type"), ways(*LAYOUTS, compiled=2))
 def test_paged_cache_load(wrap, form, key_type, value_type):
     given, (mode, convert) = load_call(key_type, value_type), FORMS[form]
     caches = {name: given[name] for name in ("key_cache", "value_cache")}
@@ -186,4 +187,4 @@ def test_one_graph_loads_any_number_of_tokens():
 )
 def test_a_refused_load_names_its_argument(error, change):
     with pytest.raises(error, match=rf"^\[paged_cache_load\] {next(iter(change))}: expected"):
-        call(lambda function: function, "paged_cache_load", load_call() | change)
+        call(eager, "paged_cache_load", load_call() | change)

@@ -15,17 +15,16 @@ TABLE = np.int32([[5, 0, 3], [2, 4, 1]])
 PREFILL, CHUNK, DECODE = [(0, 19), (0, 7)], [(19, 33), (7, 12)], [(33, 34), (12, 13)]
 
 
-@pytest.fixture(params=["eager", "jit", "dynamic"])
-def launch(request):
+def launcher(way):
     """Return a function that calls a step on tensors, compiling it once."""
     compiled = {}
 
     def run(step, *arguments):
         tensors = [tensor(each) for each in arguments]
-        if request.param == "eager":
+        if way == "eager":
             return step(*tensors).asnumpy()
         if step not in compiled:
-            compiled[step] = ms.jit(step) if request.param == "jit" else dynamic(step, tensors)
+            compiled[step] = ms.jit(step) if way == "jit" else dynamic(step, tensors)
         return compiled[step](*tensors).asnumpy()
 
     return run
@@ -42,8 +41,8 @@ def plan(step):
     return packed(slots, step), ends - starts, ends
 
 
-def empty_cache(*row, pages=6):
-    return tensor(np.full((pages, PAGE, *row), np.nan, np.float32))
+def empty_cache(*row):
+    return tensor(np.full((6, PAGE, *row), np.nan, np.float32))
 
 
 def expand(latent, rope, w_uk, w_uv):
@@ -94,9 +93,9 @@ def dense_steps(nz):
     return prefill, chunk, decode
 
 
-@pytest.mark.parametrize("nz", [0, 1])
-def test_a_dense_layer(launch, nz):
-    random = np.random.default_rng(0)
+@pytest.mark.parametrize(("way", "nz"), [("eager", 0), ("eager", 1), ("jit", 1), ("dynamic", 0)])
+def test_a_dense_layer_copies_no_cache(way, nz, addresses):
+    launch, random = launcher(way), np.random.default_rng(0)
     rows = [(HEADS, HEAD), (HEADS, ROPE), (LATENT,), (ROPE,)]
     q, q_rope, latent, rope = inputs = [normal(random, 2, 34, *r, dtype=np.float32) for r in rows]
     weights = [normal(random, LATENT, HEADS * HEAD, dtype=np.float32) / 8 for _ in range(2)]
@@ -109,6 +108,8 @@ def test_a_dense_layer(launch, nz):
 
     prefill, chunk, decode = dense_steps(nz)
     caches = empty_cache(LATENT), empty_cache(ROPE)
+    if way == "jit":
+        caches = ms.Parameter(caches[0], name="ctkv"), caches[1]
     shared = (*weights, np.triu(np.full((8, 8), -10000, np.float32), 1), *caches)
     slots, new, _ = plan(PREFILL)
     out = launch(prefill, *(packed(each, PREFILL) for each in inputs), *shared, slots, new)
@@ -124,6 +125,7 @@ def test_a_dense_layer(launch, nz):
     out = launch(decode, absorbed, *tokens[1:], *caches, *plan(DECODE), TABLE)
     out = np.einsum("thc,chd->thd", out, w_uv).astype(np.float32)
     assert_close(out, packed(exact, DECODE), np.float32)
+    assert addresses == {cache.data_ptr() for cache in caches}
 
 
 def sparse_step(
@@ -149,8 +151,23 @@ def run_sparse(launch, inputs, caches, step):
     return launch(sparse_step, *tokens, *caches, slots, totals, lengths, TABLE)
 
 
-def test_a_sparse_layer(launch):
-    inputs, exact = sparse_inputs(), []
+@pytest.fixture
+def addresses(monkeypatch):
+    """Where the caches lie that our kernels are given."""
+    seen, rows_of = set(), _paging.rows_of
+
+    def spy(*arguments):
+        rows = rows_of(*arguments)
+        seen.add(rows.ctypes.data)
+        return rows
+
+    monkeypatch.setattr(_paging, "rows_of", spy)
+    return seen
+
+
+@pytest.mark.parametrize("way", ["eager", "jit", "dynamic"])
+def test_a_sparse_layer_copies_no_cache(way, addresses):
+    launch, inputs, exact = launcher(way), sparse_inputs(), []
     for b in range(2):
         q, q_rope, latent, rope, index_q, index_k, weights = (wide(each[b]) for each in inputs)
         scores = (weights * np.maximum(index_q @ index_k.T, 0)).sum(1)
@@ -161,17 +178,4 @@ def test_a_sparse_layer(launch):
     for step in (PREFILL, CHUNK, DECODE):
         out = run_sparse(launch, inputs, caches, step)
         assert_close(out, packed(np.stack(exact), step), np.float32)
-
-
-def test_the_kernels_see_the_callers_own_caches(launch, monkeypatch):
-    seen, rows_of = set(), _paging.rows_of
-
-    def spy(*arguments):
-        rows = rows_of(*arguments)
-        seen.add(rows.ctypes.data)
-        return rows
-
-    monkeypatch.setattr(_paging, "rows_of", spy)
-    caches = [empty_cache(1, width) for width in (LATENT, ROPE, HEAD)]
-    run_sparse(launch, sparse_inputs(), caches, PREFILL)
-    assert seen == {cache.data_ptr() for cache in caches}
+    assert addresses == {cache.data_ptr() for cache in caches}

@@ -37,7 +37,7 @@ def reshape_and_cache(
         _host.call(_RESHAPE_AND_CACHE, values)
         return ops.zeros((1,), ms.int8)
     # MindSpore follows a written tensor only through plain arguments, and not through a tuple.
-    node, recipe = _host.node_for(_RESHAPE_AND_CACHE, values, (), _CACHES)
+    node, recipe = _host.writing_node(_RESHAPE_AND_CACHE, values, _CACHES)
     _graph.declare_write(recipe)
     others = [tensor for tensor in (key, value, slot_mapping) if tensor is not None]
     if value_cache is None:
@@ -107,17 +107,17 @@ def paged_cache_load(
     options = (kv_cache_cfg, is_seq_lens_cumsum_type, has_seq_starts)
     values = (key_cache, value_cache, block_tables, seq_lens, seq_starts, *options)
     if is_on_ascend("paged_cache_load"):
-        keys, rest = vendor("paged_cache_load").module.paged_cache_load(*values)
+        key_out, value_out = vendor("paged_cache_load").module.paged_cache_load(*values)
     else:
         # The results' length depends on values, so a first call checks and counts those.
         tokens = int(_host.call(_COUNT_TOKENS, values, ("int64", (1,)))[0])
-        keys, rest = _host.call(
+        key_out, value_out = _host.call(
             _PAGED_CACHE_LOAD,
             values,
             ("key_cache", (tokens, *_row_shape(key_cache, kv_cache_cfg))),
             ("value_cache", (tokens, *_row_shape(value_cache, kv_cache_cfg))),
         )
-    return keys, rest
+    return key_out, value_out
 
 
 def _row_shape(cache: Tensor, is_nz: int) -> Any:

@@ -104,6 +104,23 @@ def is_tensor(outline: Any) -> bool:
     return isinstance(outline, str) and outline in (_TENSOR, _PARAMETER)
 
 
+class _Outliner(ops.PrimitiveWithInfer):  # type: ignore[misc]
+    """Compiles far faster than `outline_of` for each value, but does not tell Parameters apart."""
+
+    def __init__(self) -> None:
+        super().__init__("LatentopsOutline")
+        self.set_const_prim(True)
+        self.add_prim_attr("forbid_reuse_result", True)
+
+    def __infer__(self, *values: Abstract) -> Abstract:
+        outline = [_TENSOR if isinstance(v["dtype"], ms.TensorType) else v["value"] for v in values]
+        places = [place for place, each in enumerate(outline) if is_tensor(each)]
+        return {"shape": None, "dtype": None, "value": (tuple(outline), tuple(places))}
+
+
+outline_and_tensor_places = _Outliner()
+
+
 class _SchemaNode(Node):
     """One of our operators. bindings/mindspore/aot.cc describes its arguments and results."""
 

@@ -28,6 +28,8 @@ from latentops.mindspore._graph import Abstract
 # A result's type, or the name of the argument whose type it has; and its shape.
 Result = tuple[str, tuple[int, ...]]
 
+_ANY_RANK = [-2]  # the shape of a tensor whose rank the compiler does not know
+
 
 @dataclass(frozen=True)
 class _Operator:
@@ -75,7 +77,7 @@ def register(
     run: Callable[..., None],
     **choices: Collection[int],
 ) -> str:
-    """Declare how `public` runs on the CPU, and return the key for `call` and `node_for`.
+    """Declare how `public` runs on the CPU, and return the key for `call` and `writing_node`.
 
     `check(call)` sees types and shapes, at compile time too. `run(call, *results)` then fills the
     results, which hold anything. `choices` are the values that we implement of each option.
@@ -102,7 +104,8 @@ def _view(address: int, spec: Spec, strides: Sequence[int] | None = None) -> Arr
         "typestr": f"u{dtype.itemsize}",
         "version": 3,
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
+    array: Array = np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
+    return array
 
 
 def _spec(tensor: Any) -> Spec:
@@ -119,7 +122,7 @@ def _type_of(result: str, dtypes: Mapping[str, Any]) -> Any:
     return dtypes[result] if result in dtypes else getattr(ms, result)
 
 
-def call_eagerly(key: str, values: Sequence[Any], results: Sequence[Result]) -> tuple[Any, ...]:
+def _call_eagerly(key: str, values: Sequence[Any], results: Sequence[Result]) -> tuple[Any, ...]:
     op = _operators[key]
     _eager.check_not_recording(op.name)
     options, names = op.sort([_graph.outline_of(value) for value in values])
@@ -137,7 +140,8 @@ def _run_node(buffers: list[tuple[int, Spec]]) -> None:
     """The arguments of a `_HostNode`, followed by its results."""
     count = next(i for i, (_, spec) in enumerate(buffers) if spec.shape[0] > 0)
     key, options, names = json.loads(_view(*buffers[count]).tobytes())
-    op, tensors = _operators[key], {}
+    op = _operators[key]
+    tensors: dict[str, tuple[int, Spec]] = {}
     for name, buffer in zip(names, buffers[count + 1 :], strict=False):
         # MindSpore copies a view that is read, and would write to the start of the view's base.
         if tensors.setdefault(name, buffer) != buffer:
@@ -147,7 +151,7 @@ def _run_node(buffers: list[tuple[int, Spec]]) -> None:
     op.run(Call(op.name, options | arrays), *(_view(*each) for each in buffers[-1 - count : -1]))
 
 
-@ctypes.CFUNCTYPE(
+_Host = ctypes.CFUNCTYPE(
     ctypes.c_int,
     ctypes.c_int,
     ctypes.POINTER(ctypes.c_void_p),
@@ -157,6 +161,8 @@ def _run_node(buffers: list[tuple[int, Spec]]) -> None:
     ctypes.c_void_p,
     ctypes.c_size_t,
 )
+
+
 def _host(count: int, data: Any, ranks: Any, shapes: Any, types: Any, error: int, size: int) -> int:
     """What bindings/mindspore/host.cc calls, on one of MindSpore's threads."""
     try:
@@ -198,9 +204,6 @@ class _HostNode(_graph.Node):
         }
 
 
-_ANY_RANK = [-2]
-
-
 @ops.constexpr(reuse_result=False, check=False)  # type: ignore[untyped-decorator]
 def _make_node(
     key: str, outline: Sequence[Any], results: Sequence[str], written: Sequence[str]
@@ -215,23 +218,22 @@ def _make_node(
     return node, _graph.as_tensor(recipe)
 
 
-def node_for(
-    key: str, values: Sequence[Any], results: Sequence[str], written: Sequence[str] = ()
-) -> tuple[Any, Any]:
-    """Return a `_HostNode` and its recipe. MindSpore compiles this function."""
+def writing_node(key: str, values: Sequence[Any], written: Sequence[str]) -> tuple[Any, Any]:
+    """Return a `_HostNode` with no results, and its recipe. MindSpore compiles this function."""
     outline = [_graph.outline_of(value) for value in values]
-    made: tuple[Any, Any] = _make_node(key, outline, results, written)
+    made: tuple[Any, Any] = _make_node(key, outline, (), written)
     return made
 
 
 def call(key: str, values: Sequence[Any], *results: Result) -> Any:
-    """Run an operator that writes none of its arguments, and return a tuple of its results."""
+    """Run an operator, and return a tuple of its results. In a graph it may write no argument."""
     if not is_compiling():
-        return call_eagerly(key, values, results)
-    node, recipe = node_for(key, values, [result[0] for result in results])
+        return _call_eagerly(key, values, results)
+    outline, places = _graph.outline_and_tensor_places(*values)
+    node, recipe = _make_node(key, outline, [result[0] for result in results], ())
     shapes = [ops.zeros((0, *result[1]), ms.int8) for result in results]
-    tensors = [value for value in values if isinstance(value, ms.Tensor)]
-    return node(*shapes, recipe, *tensors)[:-1]
+    return node(*shapes, recipe, *[values[place] for place in places])[:-1]
 
 
-ctypes.CDLL(str(_graph.LIBRARY)).latentops_set_host(_host)
+_callback = _Host(_host)  # It must outlive every graph.
+ctypes.CDLL(str(_graph.LIBRARY)).latentops_set_host(_callback)

@@ -74,7 +74,7 @@ def _check_causal(call: Call, query_lens: Array, seq_lens: Array) -> None:
     if call.mask_type in _FIXED_MASK:
         # It has 125 + 2 q rows for q queries, and its diagonal starts at row q - 1.
         queries = (len(mask) - 125) // 2
-        call.check_mask("attn_mask", mask, np.tri(*mask.shape, 1 - queries, dtype=bool))
+        call.check_mask("attn_mask", mask, np.tri(len(mask), 128, 1 - queries, dtype=bool))
         return
     if mask.shape[1] < (longest := seq_lens.max(initial=0)):
         call.refuse("attn_mask", f"a column for each of {longest} keys", mask.shape[1])
