@@ -1,6 +1,4 @@
 // A node of a MindSpore graph that runs a Python function on its tensors, where they lie.
-// MindSpore's own func_type="pyfunc" copies every tensor, and so can neither write nor afford a
-// cache.
 //
 // The node's first arguments stand for its results: an empty tensor [0, ...] for a result [...].
 // Then comes the recipe, which is never empty. python/latentops/mindspore/_host.py reads it.
@@ -43,6 +41,7 @@ extern "C" LATENTOPS_API int latentops_host(int count, void** data, int* ranks, 
 #endif
 
 // For dynamic shapes. MindSpore shows this function no values, and not even how many arguments.
+// NOLINTNEXTLINE(readability-identifier-naming): MindSpore chooses the name.
 extern "C" LATENTOPS_API std::vector<std::vector<int64_t>> latentops_hostInferShape(
     int* ranks, int64_t** shapes, void*) {
   std::vector<std::vector<int64_t>> results;

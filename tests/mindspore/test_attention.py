@@ -10,6 +10,7 @@ from definitions import (
     attend,
     call,
     causal,
+    dynamic,
     eager,
     joined,
     normal,
@@ -19,6 +20,7 @@ from definitions import (
     ways,
 )
 
+import latentops.mindspore as ms_custom_ops
 from support import wide
 
 TABLE = np.int32([[4, 1, 6], [0, -1, 99], [5, 2, 99]])  # Unused entries may hold anything.
@@ -162,6 +164,17 @@ def test_fa_update(wrap):
     weights = np.exp(wide(given["lse"]))[..., None]
     exact = (weights * given["local_out"]).sum(0) / weights.sum(0)
     assert_close(call(wrap, "fa_update", given), exact, np.float32)
+
+
+def test_fa_update_with_dynamic_shapes():
+    def step(lse, local_out):
+        return ms_custom_ops.fa_update(lse, local_out, 0, 3)
+
+    given = update_call()
+    compiled = dynamic(step, [tensor(given["lse"]), tensor(given["local_out"])])
+    for rows in (10, 4):
+        parts = tensor(given["lse"][:, :rows]), tensor(given["local_out"][:, :rows])
+        assert np.array_equal(compiled(*parts).asnumpy(), call(eager, "fa_update", given)[:rows])
 
 
 def padded(packed, fill):

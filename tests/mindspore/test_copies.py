@@ -65,6 +65,20 @@ def test_a_key_alone_is_written_in_order_with_reads(wrap):
     assert np.array_equal(after.asnumpy(), written(zeros, key))
 
 
+def test_loads_are_ordered_around_writes():
+    def step(key, key_cache, value_cache, slots, table, lengths):
+        before, _ = ms_custom_ops.paged_cache_load(key_cache, value_cache, table, lengths)
+        write(key, key, key_cache, value_cache, slots)
+        between, _ = ms_custom_ops.paged_cache_load(key_cache, value_cache, table, lengths)
+        write(key * 2, key, key_cache, value_cache, slots)
+        return between, before
+
+    key, zeros = np.ones((1, 16), np.float32), np.zeros((1, 8, 16), np.float32)
+    arrays = (key, zeros, zeros, np.int32([0]), np.int32([[0]]), np.int32([1]))
+    results = ms.jit(step)(*map(tensor, arrays))
+    assert [each.asnumpy().tolist() for each in results] == [[[1] * 16], [[0] * 16]]
+
+
 def test_views_are_written_eagerly_and_refused_in_a_graph():
     rows, before = any_bits(0, (6, 48), np.float16), sentinels((4, 8, 1, 48), np.float16)
     kv, pool = tensor(rows), tensor(before)

@@ -54,7 +54,7 @@ def _check_reshape_and_cache(call: Call) -> None:
     for name in _written(call):
         call.expect_type(name, _TYPES)
         shape, types = call[name].shape, [call[name].dtype]
-        _paging.expect_cache(call, f"{name}_cache", name, types, call.cache_mode, heads="N")
+        _paging.expect_cache(call, f"{name}_cache", name, types, call.cache_mode, any_heads=True)
         tokens, width = call.sizes.get("T"), call.sizes.get(name)
         if UNKNOWN in shape or tokens is None or width is None:
             continue
@@ -128,8 +128,8 @@ def _row_shape(cache: Tensor, is_nz: int) -> Any:
 
 
 def _check_paged_cache_load(call: Call) -> None:
-    _paging.expect_cache(call, "key_cache", "key", _TYPES, call.kv_cache_cfg, heads="N")
-    _paging.expect_cache(call, "value_cache", "value", _TYPES, call.kv_cache_cfg, heads="N")
+    _paging.expect_cache(call, "key_cache", "key", _TYPES, call.kv_cache_cfg, any_heads=True)
+    _paging.expect_cache(call, "value_cache", "value", _TYPES, call.kv_cache_cfg, any_heads=True)
     call.expect("block_tables", "B entries", INDICES)
     if "B" in call.sizes:
         call.sizes["B+1"] = call.sizes["B"] + 1

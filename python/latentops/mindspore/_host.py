@@ -12,18 +12,17 @@ import math
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import ops
 
-from latentops import _results
 from latentops.mindspore import _eager, _graph
-from latentops.mindspore._call import Array, Call, Spec
+from latentops.mindspore._call import Call, Spec
 from latentops.mindspore._context import is_compiling
 from latentops.mindspore._graph import Abstract
+from latentops.mindspore._views import array_at, array_of, spec_of
 
 # A result's type, or the name of the argument whose type it has; and its shape.
 Result = tuple[str, tuple[int, ...]]
@@ -93,31 +92,6 @@ def shape_of(value: Any) -> tuple[int, ...]:
     return value.shape if isinstance(value, ms.Tensor) else ()
 
 
-def _view(address: int, spec: Spec, strides: Sequence[int] | None = None) -> Array:
-    dtype = np.dtype(_results.numpy_type(_results.short_name(spec.dtype)))
-    if 0 in spec.shape:
-        return np.empty(spec.shape, dtype)
-    interface = {
-        "data": (address, False),
-        "shape": tuple(spec.shape),
-        "strides": strides and tuple(each * dtype.itemsize for each in strides),
-        "typestr": f"u{dtype.itemsize}",
-        "version": 3,
-    }
-    array: Array = np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
-    return array
-
-
-def _spec(tensor: Any) -> Spec:
-    return Spec(tensor.shape, _eager.type_name(tensor.dtype))
-
-
-def _array(tensor: Any) -> Array:
-    if tensor.has_init:
-        tensor.init_data()
-    return _view(tensor.data_ptr(), _spec(tensor), tensor.stride())
-
-
 def _type_of(result: str, dtypes: Mapping[str, Any]) -> Any:
     return dtypes[result] if result in dtypes else getattr(ms, result)
 
@@ -127,19 +101,19 @@ def _call_eagerly(key: str, values: Sequence[Any], results: Sequence[Result]) ->
     _eager.check_not_recording(op.name)
     options, names = op.sort([_graph.outline_of(value) for value in values])
     tensors = {name: v for name, v in zip(op.defaults, values, strict=True) if name in names}
-    op.check(Call(op.name, options | {name: _spec(each) for name, each in tensors.items()}))
+    op.check(Call(op.name, options | {name: spec_of(each) for name, each in tensors.items()}))
     dtypes = {name: each.dtype for name, each in tensors.items()}
     made = [ops.zeros(shape, _type_of(dtype, dtypes)) for dtype, shape in results]
     _eager.wait()
-    arrays = {name: _array(each) for name, each in tensors.items()}
-    op.run(Call(op.name, options | arrays), *map(_array, made))
+    arrays = {name: array_of(each) for name, each in tensors.items()}
+    op.run(Call(op.name, options | arrays), *map(array_of, made))
     return tuple(made)
 
 
 def _run_node(buffers: list[tuple[int, Spec]]) -> None:
     """The arguments of a `_HostNode`, followed by its results."""
     count = next(i for i, (_, spec) in enumerate(buffers) if spec.shape[0] > 0)
-    key, options, names = json.loads(_view(*buffers[count]).tobytes())
+    key, options, names = json.loads(array_at(*buffers[count]).tobytes())
     op = _operators[key]
     tensors: dict[str, tuple[int, Spec]] = {}
     for name, buffer in zip(names, buffers[count + 1 :], strict=False):
@@ -147,8 +121,8 @@ def _run_node(buffers: list[tuple[int, Spec]]) -> None:
         if tensors.setdefault(name, buffer) != buffer:
             Call(op.name, {}).refuse(name, "a whole tensor in compiled code", "a view")
     op.check(Call(op.name, options | {name: spec for name, (_, spec) in tensors.items()}))
-    arrays = {name: _view(*buffer) for name, buffer in tensors.items()}
-    op.run(Call(op.name, options | arrays), *(_view(*each) for each in buffers[-1 - count : -1]))
+    arrays = {name: array_at(*buffer) for name, buffer in tensors.items()}
+    op.run(Call(op.name, options | arrays), *(array_at(*each) for each in buffers[-1 - count : -1]))
 
 
 _Host = ctypes.CFUNCTYPE(

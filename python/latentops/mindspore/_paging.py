@@ -27,7 +27,13 @@ def _geometry(shape: Sequence[int], itemsize: int, is_nz: int) -> tuple[int, int
 
 
 def expect_cache(
-    call: Call, name: str, width: str, types: Collection[str], is_nz: int = 0, *, heads: str = "1"
+    call: Call,
+    name: str,
+    width: str,
+    types: Collection[str],
+    is_nz: int = 0,
+    *,
+    any_heads: bool = False,
 ) -> None:
     """Check a cache whose rows are `width` wide. This sets the sizes "pages" and "P"."""
     call.expect_type(name, types)
@@ -38,7 +44,8 @@ def expect_cache(
     if is_nz and UNKNOWN in shape[2:]:
         return  # It may be either form.
     if len(shape) != 3 and not is_in_columns(shape, itemsize, is_nz):
-        call.expect_shape(name, f"pages P {heads} {width}/{heads}".replace("/1", ""), shape)
+        row = f"N {width}/N" if any_heads else f"1 {width}"
+        call.expect_shape(name, f"pages P {row}", shape)
     geometry = _geometry(shape, itemsize, is_nz)
     call.expect_shape(name, f"pages P {width}", geometry)
     if 0 in geometry[1:]:
