@@ -34,20 +34,21 @@ LATENTOPS_INLINE Real with_sign_of(Real x, Real size) {
                                                      LATENTOPS_BITS(Words, size.v[i])));
 }
 
-// exp(x) = 2^whole * (1 + r * slope), where r = x - whole * ln 2 is at most ln 2 / 2 in size.
-// The second factor may be had kTimes as large, at no cost.
-template <int kTimes = 1>
+// kTimes * exp(kSign * x) = 2^whole * (kTimes + r * slope), where r is what is left of x after a
+// multiple of ln 2, and is at most ln 2 / 2 in size. The sign and the factor go into the constants.
+template <int kSign = 1, int kTimes = 1>
 struct Exponential {
+  static constexpr float kOdd = kSign * kTimes;  // for the odd powers of r
+
   // For |x| up to 104. The low bits of `shifted` hold whole + bias.
   LATENTOPS_INLINE Exponential(Real x, float bias)
-      : shifted(fma(x, kLog2E, kRounder + bias)),
+      : shifted(fma(x, kSign * kLog2E, kRounder + bias)),
         whole(shifted - (kRounder + bias)),
-        r(fma(whole, -kLn2Low, fma(whole, -kLn2High, x))),
-        slope(polynomial(r, kTimes * 1.38145177e-3F, kTimes * 8.36875603e-3F,
-                         kTimes * 4.16683918e-2F, kTimes * 0.166665203F, kTimes * 0.499999934F,
-                         kTimes)) {}
+        r(fma(whole, -kSign * kLn2Low, fma(whole, -kSign * kLn2High, x))),
+        slope(polynomial(r, kTimes * 1.38145177e-3F, kOdd * 8.36875603e-3F, kTimes * 4.16683918e-2F,
+                         kOdd * 0.166665203F, kTimes * 0.499999934F, kOdd)) {}
 
-  // kTimes * exp(r), within 4e-9 before it is rounded.
+  // The second factor. Its polynomial is within 4e-9.
   LATENTOPS_INLINE Real of_remainder() const { return fma(slope, r, kTimes); }
 
   Real shifted;
@@ -82,7 +83,7 @@ inline namespace kit {
 // result below 2^-125.5 is 0 and none is subnormal. Some CPUs would take a hundred cycles over such
 // a one.
 LATENTOPS_INLINE Real exp(Real x) {
-  const Exponential<2> e(within(x, -87.3F, 89), 127 - 1);
+  const Exponential<1, 2> e(within(x, -87.3F, 89), 127 - 1);
   return e.of_remainder() * low_bits_as_exponent(e.shifted);
 }
 
@@ -122,7 +123,7 @@ LATENTOPS_INLINE Real erf(Real x) {
 
 // 1 / (1 + exp(-x)), with both parts times 2^-64 so that the exponential cannot overflow.
 LATENTOPS_INLINE Real sigmoid(Real x) {
-  const Exponential<> e(-within(x, -104, 20), 127 - 64);
+  const Exponential<-1> e(within(x, -104, 20), 127 - 64);
   return 0x1p-64F / fma(e.of_remainder(), low_bits_as_exponent(e.shifted), 0x1p-64F);
 }
 
