@@ -40,6 +40,8 @@ struct Cursor {
   }
 
  private:
+  using Half = long long __attribute__((vector_size(kVectorBytes / 2)));
+
   LATENTOPS_INLINE static bool is_aligned(const std::byte* address) {
     return reinterpret_cast<uintptr_t>(address) % kVectorBytes == 0;
   }
@@ -67,8 +69,7 @@ struct Cursor {
   }
 
   template <int kWhich>
-  LATENTOPS_INLINE static auto half_of(Packed both) {
-    using Half = long long __attribute__((vector_size(kVectorBytes / 2)));
+  LATENTOPS_INLINE static Half half_of(Packed both) {
     return load_as<Half>(reinterpret_cast<const std::byte*>(&both) + kWhich * sizeof(Half));
   }
 };
