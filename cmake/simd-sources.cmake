@@ -39,7 +39,7 @@ function(latentops_add_simd_sources target isas)
         string(APPEND file .cc)
         # A build with no type would not optimise at all. GCC 12 and 13 warn about the undefined
         # values inside their own AVX-512 intrinsics.
-        set(options -ffp-contract=off -fno-math-errno $<$<CONFIG:>:-O2>
+        set(options -fno-fast-math -ffp-contract=off -fno-math-errno $<$<CONFIG:>:-O2>
           "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
       endif()
       file(CONFIGURE OUTPUT ${file} @ONLY CONTENT

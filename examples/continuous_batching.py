@@ -90,7 +90,9 @@ def serve(layer: Layer, requests: list[Request]) -> tuple[list[Request], Counter
     while waiting or running:
         if waiting and len(running) < MAX_RUNNING:
             running.append(waiting.popleft())
-            counts["tokens found in the cache"] += pages.add(running[-1], running[-1].tokens)
+            counts["tokens found in the cache, on a first or later start"] += pages.add(
+                running[-1], running[-1].tokens
+            )
         while True:
             chunks = {each: each.tokens[pages.length(each) :][:CHUNK] for each in running}
             try:

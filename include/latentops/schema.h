@@ -117,6 +117,10 @@ class Schema {
   }
   Axis all_axes(const Tensor& input) const { return axis(input, Axis::kAll); }
   Axis all_but_last_axis(const Tensor& input) const { return axis(input, Axis::kAllButLast); }
+  // A size that is always the same, such as 1 for the last axis of a value for each row.
+  static Axis fixed(int64_t size) {
+    return computed_from_widths([size](const Args& /*args*/) { return size; });
+  }
   static Axis computed(const detail::ArgsFunction<Args, int64_t>& size) {
     return {.compute = size.untyped};
   }

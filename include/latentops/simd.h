@@ -12,9 +12,15 @@
 // map_rows has the same arguments, and calls function(row) for each row along the last axis. That
 // has sum, max and store, each of which takes a function of the inputs, and width.
 //
-// The public names are the macros here, and what latentops/simd/ has in its namespaces `kit`.
-// All else in that folder may change.
+// Only the names in that manual are public. All else here and in latentops/simd/ may change.
 #pragma once
+
+#if !defined(LATENTOPS_ISA_PORTABLE) && !defined(LATENTOPS_ISA_AVX2) &&      \
+    !defined(LATENTOPS_ISA_AVX512) && !defined(LATENTOPS_ISA_AVX512_BF16) && \
+    !defined(LATENTOPS_ISA_NEON) && !defined(LATENTOPS_ISA_NEON_BF16) &&     \
+    !defined(LATENTOPS_ISA_CUDA)
+#error "list this source after SIMD in latentops_add_plugin, which compiles it for each target"
+#endif
 
 #include "latentops/simd/maths.h"
 #include "latentops/simd_kernels.h"

@@ -22,8 +22,7 @@ template <Isa kIsa>
 struct OnCpu {};
 struct OnCuda {};
 
-// LATENTOPS_SIMD_KERNELS defines it. If the linker misses it, that macro is missing, or its source
-// is not listed after SIMD in latentops_add_plugin.
+// LATENTOPS_SIMD_KERNELS defines it. If the linker misses it, that macro is missing.
 template <class Args, class Target>
 SimdKernels<Args> compiled_kernels();
 

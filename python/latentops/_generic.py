@@ -17,6 +17,8 @@ def _help(schema: Schema) -> str:
         if argument.role == "output":
             like = schema.arguments[argument.like]
             what = argument.dtype or f"the type {'of' if like.is_tensor else 'in'} {like.name}"
+            if argument.only_if >= 0:
+                what += f"; None unless {schema.arguments[argument.only_if].name}"
         elif argument.is_tensor:
             what = " or ".join(argument.types) + "; written in place" * (argument.role == "updated")
             what += "; optional" * argument.optional

@@ -141,7 +141,8 @@ class Rotary:
         parameters = _rotary_config.parameters_of(settings, layer_type)
         width = _rotary_config.width_of(settings, parameters.pop("partial_rotary_factor", None))
         rotary = cls(width, **parameters)
-        if "qk_nope_head_dim" not in settings:  # Only MLA puts YaRN into its softmax scale.
+        # Only MLA puts YaRN into its softmax scale. V4 has a qk_rope_head_dim too, and does not.
+        if "qk_rope_head_dim" not in settings or layer_type is not None:
             rotary.softmax_factor = 1.0
         return rotary
 
@@ -165,7 +166,9 @@ class Rotary:
         _check_choice("rope", rope, get_args(RopeStyle))
         _check_choice("dtype", dtype, get_args(TableType))
         if like is not None and not hasattr(like, "__dlpack__"):
-            raise TypeError(f"[Rotary] like: expected a tensor, got {type(like).__name__}")
+            raise TypeError(
+                f"[Rotary] like: expected a torch, CuPy or NumPy array, got {type(like)}"
+            )
         if isinstance(positions, numbers.Number):
             positions = np.arange(integer("Rotary", "positions", positions))
         angles = integers("Rotary", "positions", positions)[..., None] * self.frequencies

@@ -40,11 +40,18 @@ def _for_layer(settings: Settings, parameters: Settings, layer_type: str | None)
 
 def parameters_of(settings: Settings, layer_type: str | None) -> Settings:
     """Return `rope_parameters`, with all that older configs keep outside it."""
+    if "rope_factor" in settings:
+        raise ValueError(
+            "[Rotary] rope_factor: expected a config in transformers' spelling, with rope_scaling"
+            " or rope_parameters, got that of DeepSeek's own inference code"
+        )
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     if not isinstance(given := settings.get(key, {}), Mapping):
         raise TypeError(f"[Rotary] {key}: expected a dict, got {type(given).__name__}")
     outside = {name: settings.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     parameters = outside | _for_layer(settings, _without_nones(given), layer_type)
+    if parameters.get("rope_type") == "deepseek_yarn":  # as vLLM renames it in a loaded config
+        parameters["rope_type"] = "yarn"
     if parameters.get("rope_type", parameters.get("type")) == "yarn":
         key, longest = "original_max_position_embeddings", settings.get("max_position_embeddings")
         original = settings.get(key, parameters.get(key))

@@ -14,8 +14,8 @@ LATENTOPS_INLINE Real two_to_the_fraction(Real f, float scale = 1) {
                     2.4022242e-1F * scale, 6.9314698e-1F * scale, scale);
 }
 
-// sigmoid(x) within 2e-6, in fewer steps: for a gate, which multiplies a value that has errors of
-// its own.
+// sigmoid(x) with a relative error of 2e-6, in fewer steps. silu and GELU's tanh form use it, since
+// their gate multiplies a value that has errors of its own.
 LATENTOPS_INLINE Real gate_of(Real x) {
   x = within(x, -104, 20);
   const Real rounder = kRounder + 127 - 64;

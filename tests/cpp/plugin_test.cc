@@ -70,6 +70,13 @@ TEST(Plugin, GivesShapesByItsRule) {
             "[fill] x: expected a rank of at least 1, got shape []");
 }
 
+TEST(Plugin, MayHaveAnAxisOfAFixedSize) {
+  load("fixed", 1, false,
+       editing([](auto& op) { op.arguments[2].rule.axes[1] = Schema<Args>::fixed(1); }));
+  const Args args{Array(DType::fp32, {4, 5})};
+  EXPECT_EQ(find_operator("fixed").output_specs(&args)[0].shape, (Dims{4, 1}));
+}
+
 TEST(Plugin, PassesOnAnExceptionFromAnyThread) {
   load("failing", NAN);
   for (const int threads : {1, 3})

@@ -223,6 +223,25 @@ TEST_P(Simd, ARowsBitsDependOnNeitherItsNeighboursNorItsStrides) {
   });
 }
 
+TEST_P(Simd, AValueForEachRowMayBeUpdatedInPlace) {
+  for (const int64_t width : {1, 40, 300, 2200}) {
+    const Array a = Array(DType::fp32, {5, width}).fill(1.0);
+    const Array first(DType::fp32, a.shape);
+    const Array sums = Array(DType::fp32, {5, 1}).fill(2.0);
+    run_probe(Probe::running_sum, {.a = a, .first = first, .second = sums});
+    for (int64_t row = 0; row < 5; ++row) {
+      EXPECT_EQ(first.row(row), std::vector<double>(width, 3));
+      EXPECT_EQ(sums.get(row), 2 + width);
+    }
+  }
+}
+
+TEST_P(Simd, ALoopWithNoOutputDoesNothing) {
+  const Array a = Array(DType::fp32, {3, 4}).fill(1.0);
+  for (const Probe probe : {Probe::arithmetic, Probe::rows})
+    EXPECT_NO_THROW(run_probe(probe, {a, a}));
+}
+
 TEST_P(Simd, ARowsMaximumKeepsANanAndIsMinusInfinityOfNoValues) {
   const Array one = Array(DType::fp32, Dims{}).fill(1.0);
   const Array tops(DType::fp32, {3, 1});
@@ -257,7 +276,10 @@ TEST_P(Simd, LoopsRefuseTensorsThatDisagreeBeforeTheyWrite) {
     EXPECT_TRUE(refused(ErrorKind::type, a, wide).ends_with("fp16, bf16 or fp32, got fp64"));
     EXPECT_TRUE(refused(ErrorKind::type, {}, {}).ends_with("got no tensor"));
   }
+  const Array column(DType::fp32, {3, 1});
+  refusal(ErrorKind::value, [&] { run_probe(Probe::rows, {a.slice(1, 0, 1), a, column}); });
   EXPECT_TRUE(out.only_wrote({}));
+  EXPECT_TRUE(column.only_wrote({}));
 }
 
 }  // namespace

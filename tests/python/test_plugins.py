@@ -62,6 +62,7 @@ def test_help_has_the_description_and_each_argument(variety):
         "bias: fp64; optional",
         "with_sums: bool; by default False",
         "twice: the type of x",
+        "sums: the type of x; None unless with_sums",
     } <= {line.strip() for line in lines}
     assert "fault: 'none' or 'tail'" in lo.ops.stack.__doc__
 
@@ -88,6 +89,10 @@ def test_a_bad_call_names_its_argument(variety, call, error, text):
 @pytest.mark.parametrize("options", [{}, {"arguments": with_bias, "options": {"with_sums": True}}])
 def test_the_checker_passes_a_right_operator(variety, options):
     assert check_op("stack", stacked, backends=["portable"], **options) == 45
+
+
+def test_the_checker_finds_no_slope_in_an_output_that_stays_infinite(variety):
+    assert check_op("stack", stacked, backends=["portable"], options={"limit": -np.inf}) == 45
 
 
 @pytest.mark.parametrize(

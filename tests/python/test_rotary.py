@@ -136,12 +136,24 @@ def test_a_ramp_that_is_not_truncated_is_straight_in_the_log_of_a_pairs_turns():
         ({"rope_theta": None}, "rope_theta: "),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor: "),
         ({"qk_rope_head_dim": 63}, "rope_dim: expected an even number"),
+        ({"rope_factor": 40}, "rope_factor: expected a config in transformers"),
         ({"qk_rope_head_dim": None}, "config: expected qk_rope_head_dim"),
     ],
 )
 def test_what_would_give_other_angles_is_refused_by_name(change, message):
     with pytest.raises(ValueError, match=rf"\[Rotary\] {message}"):
         lo.Rotary.from_config(SIZES | {"rope_theta": 10_000} | change)
+
+
+@pytest.mark.parametrize("name", ["yarn", "deepseek_yarn"])
+def test_the_rotary_width_alone_marks_a_model_as_mla(name):
+    scaling = {"factor": 40, "original_max_position_embeddings": 4096, "mscale_all_dim": 1}
+    config = {
+        "qk_rope_head_dim": 64,
+        "rope_theta": 1e4,
+        "rope_scaling": scaling | {"rope_type": name},
+    }
+    assert lo.Rotary.from_config(config).softmax_factor == pytest.approx((1 + np.log(40) / 10) ** 2)
 
 
 @pytest.mark.parametrize(

@@ -73,22 +73,34 @@ class Row {
 
   template <class Function>
   LATENTOPS_INLINE void store(Function function) const {
+    Outputs<kOutputs> first{};
     // A row of no width still has a value for an output that takes one for each row.
     for (int64_t at = lane_; at < width() || at == 0; at += kWarpLanes) {
-      const auto results = as_outputs(apply(function, at, std::make_index_sequence<kInputs>{}));
-      static_assert(sizeof results == kOutputs * sizeof(Real),
-                    "the function must return a Real for each output, as in Outputs{a, b}");
-#pragma unroll
-      for (size_t i = 0; i < kOutputs; ++i) {
-        const size_t t = All::kFirstOutput + i;
-        if (at < all_.widths[t]) store_value(all_.types[t], address(t, at), results.values[i]);
-      }
+      const Outputs<kOutputs> results =
+          as_outputs(apply(function, at, std::make_index_sequence<kInputs>{}));
+      if (at == 0) first = results;
+      write(results, at, /*narrow=*/false);
     }
+    if (width() == 1) return;
+    // Such an output may be an input too, which the other lanes read.
+    __syncwarp();
+    if (lane_ == 0) write(first, 0, /*narrow=*/true);
+    __syncwarp();
   }
 
  private:
   LATENTOPS_INLINE std::byte* address(size_t t, int64_t at) const {
     return starts_[t] + at * all_.strides[t];
+  }
+
+  // To the outputs that have one value for each row, or to the others.
+  LATENTOPS_INLINE void write(const Outputs<kOutputs>& results, int64_t at, bool narrow) const {
+#pragma unroll
+    for (size_t i = 0; i < kOutputs; ++i) {
+      const size_t t = All::kFirstOutput + i;
+      if (at < all_.widths[t] && (all_.widths[t] != width()) == narrow)
+        store_value(all_.types[t], address(t, at), results.values[i]);
+    }
   }
 
   LATENTOPS_INLINE Real input(size_t t, int64_t at) const {
@@ -196,7 +208,7 @@ Operands<kOutputs, kInputs> operands_of(detail::Over over, const Tensor& extent,
   return all;
 }
 
-inline namespace kit {
+namespace kit {
 
 template <size_t kOutputs, size_t kInputs, class Function>
 void map_values(const Context& context, int64_t /*grain*/, const Tensor (&outputs)[kOutputs],

@@ -13,7 +13,6 @@
 LATENTOPS_ISA_BEGIN
 
 using Vec = float;
-using Ints = int32_t;
 using Words = uint32_t;
 
 inline constexpr int kChains = 1;

@@ -77,11 +77,10 @@ LATENTOPS_INLINE Binade binade_of(Real x) {
   return parts;
 }
 
-inline namespace kit {
+namespace kit {
 
-// The power of two is halved, as 2^128 is no float. At the low end that power is then 0, so a
-// result below 2^-125.5 is 0 and none is subnormal. Some CPUs would take a hundred cycles over such
-// a one.
+// Computed as (2 exp(r)) * 2^(n - 1), since 2^128 would overflow. That makes results below 2^-125.5
+// zero, and none subnormal, over which some CPUs take a hundred cycles.
 LATENTOPS_INLINE Real exp(Real x) {
   const Exponential<1, 2> e(within(x, -87.3F, 89), 127 - 1);
   return e.of_remainder() * low_bits_as_exponent(e.shifted);

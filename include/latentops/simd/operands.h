@@ -31,7 +31,7 @@ inline void check_operand_type(std::string_view role, size_t number, DType type)
 inline int64_t width_of(const Tensor& tensor) { return tensor.rank() == 0 ? 1 : tensor.shape[-1]; }
 
 // The shape that a loop runs over, as a view of no memory: that of the first output. If that has
-// one value for each row, the rows are as wide as the first tensor that has another width.
+// one value for each row, the rows are as wide as the first input's.
 inline Tensor extent_of(Over over, std::span<const Tensor> outputs,
                         std::span<const Tensor> inputs) {
   const auto first = std::ranges::find_if(outputs, [](const Tensor& each) { return bool{each}; });
@@ -43,10 +43,7 @@ inline Tensor extent_of(Over over, std::span<const Tensor> outputs,
     refuse_operand(ErrorKind::value, "output", first - outputs.begin(), "a rank of at least 1",
                    "shape []");
   }
-  for (const std::span<const Tensor> tensors : {inputs, outputs}) {
-    for (const Tensor& each : tensors)
-      if (each && extent.shape[-1] == 1) extent.shape[-1] = width_of(each);
-  }
+  if (extent.shape[-1] == 1) extent.shape[-1] = width_of(inputs.front());
   return extent;
 }
 
@@ -57,18 +54,17 @@ inline Tensor checked_extent(Over over, std::span<const Tensor> outputs,
   const Tensor extent = extent_of(over, outputs, inputs);
   Dims one_for_each_row = extent.shape;
   if (over == Over::rows) one_for_each_row[-1] = 1;
-  bool has_output = false;
+  if (std::ranges::none_of(outputs, [](const Tensor& each) { return bool{each}; })) return extent;
+  for (size_t i = 0; i < inputs.size(); ++i) check_operand_type("input", i, inputs[i].dtype);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!outputs[i]) continue;
-    has_output = true;
     check_operand_type("output", i, outputs[i].dtype);
     if (outputs[i].shape == extent.shape || outputs[i].shape == one_for_each_row) continue;
     const std::string other = over == Over::rows ? text(" or ", one_for_each_row) : "";
     refuse_operand(ErrorKind::value, "output", i, text("shape ", extent.shape, other),
                    text(outputs[i].shape));
   }
-  for (size_t i = 0; has_output && i < inputs.size(); ++i) {
-    check_operand_type("input", i, inputs[i].dtype);
+  for (size_t i = 0; i < inputs.size(); ++i) {
     if (broadcasts_to(inputs[i].shape, extent.shape)) continue;
     refuse_operand(ErrorKind::value, "input", i, text("a shape that broadcasts to ", extent.shape),
                    text(inputs[i].shape));

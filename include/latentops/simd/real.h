@@ -1,6 +1,7 @@
 // Real: as many fp32 values as the target likes to work on at once, with a number's arithmetic.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 
 #include "latentops/numbers.h"
@@ -11,7 +12,7 @@
 #include "latentops/simd/vectors.h"
 #endif
 
-#if defined(__FAST_MATH__)
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || __FINITE_MATH_ONLY__
 #error "-ffast-math would optimise away the roundings that exp and its kin are made of"
 #endif
 
@@ -29,9 +30,9 @@
 
 LATENTOPS_ISA_BEGIN
 
-// Only the names in `kit` are public. No other can then clash with a plug-in's own function of a
-// Real.
-inline namespace kit {
+// Only the names in `kit` are public. A call with a Real finds this namespace alone, so no helper
+// of ours can be chosen in place of a plug-in's own function.
+namespace kit {
 
 struct Real {
   Real() = default;
@@ -84,6 +85,7 @@ LATENTOPS_INLINE Real where(Mask mask, Real yes, Real no) {
 }
 
 }  // namespace kit
+using namespace kit;
 
 // A macro, since a function from outside the instruction set's code could not return a vector.
 #define LATENTOPS_BITS(Type, value) __builtin_bit_cast(Type, value)
@@ -102,12 +104,13 @@ LATENTOPS_INLINE Real within(Real x, float least, float most) {
 // Inside `kit`, the name fma means only the one for Reals.
 LATENTOPS_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return fma(a, b, c); }
 
-inline namespace kit {
+namespace kit {
 
 // a * b + c. It is rounded once, except by the portable kernels.
 LATENTOPS_INLINE Real fma(Real a, Real b, Real c) {
   LATENTOPS_EACH_CHAIN(Real, multiply_add(a.v[i], b.v[i], c.v[i]));
 }
+using std::abs;  // Or abs(0.5F) would be C's, which takes an int.
 LATENTOPS_INLINE Real abs(Real x) {
   LATENTOPS_EACH_CHAIN(Real, LATENTOPS_BITS(Vec, LATENTOPS_BITS(Words, x.v[i]) & 0x7fffffff));
 }

@@ -73,7 +73,6 @@ def run_new_op(name: str, folder: Path, kind: str) -> int:
     except OSError as error:
         raise UsageError(f"DIR: nothing was written: {error}") from error
     print(*files, sep="\n")
-    print(
-        f"\nNext: cd {shlex.quote(str(folder))} && cmake -B build && cmake --build build && pytest"
-    )
+    there = shlex.quote(str(folder.absolute()))  # which cd cannot take for an option
+    print(f"\nNext: cd {there} && cmake -B build && cmake --build build && pytest")
     return 0

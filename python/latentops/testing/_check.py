@@ -92,10 +92,13 @@ class _Check:
             moved = _widened(inputs)
             moved[position] = np.asarray(moved[position] + step * direction)
             ends.append(self.expected(moved))
-        terms = zip(_widened(grads), *ends, strict=True)
-        return sum(float(np.sum(g * (up - down))) for g, up, down in terms if g is not None) / (
-            2 * _STEP
+        # An output that stays infinite, as the logsumexp of no values does, has not changed.
+        changes = (
+            g * np.subtract(up, down, out=np.zeros_like(g), where=up != down)
+            for g, up, down in zip(_widened(grads), *ends, strict=True)
+            if g is not None
         )
+        return sum(float(np.sum(each)) for each in changes) / (2 * _STEP)
 
 
 class _GradientCheck:

@@ -25,6 +25,8 @@ enum class Probe : int64_t {
   arithmetic,
   // Along rows: first = a * b - the mean of (a + 1), second = the maximum of a * b - 5
   rows,
+  // Along rows, where second is read too: first = a + second, second = second + the sum of a
+  running_sum,
 };
 
 struct ProbeArgs {

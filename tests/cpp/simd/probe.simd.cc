@@ -22,6 +22,11 @@ LATENTOPS_FUNCTION Real bit(Mask mask, int place) {
   return where(mask, static_cast<float>(1 << place), 0);
 }
 
+// The library has a private function of this name, which would match better, and give a + b.
+LATENTOPS_FUNCTION Real polynomial(Real x, Real constant, Real slope) {
+  return fma(slope, x, constant);
+}
+
 LATENTOPS_FUNCTION Outputs<2> results_of(Probe probe, Real a, Real b) {
   if (probe == Probe::extremes) return {min(a, b), max(a, b)};
   if (probe == Probe::comparisons) {
@@ -31,8 +36,8 @@ LATENTOPS_FUNCTION Outputs<2> results_of(Probe probe, Real a, Real b) {
   }
   Real half = -b;
   half += a;
-  half /= 2;
-  return {fma(a, b, 1), abs(half)};
+  half *= abs(-0.5F);
+  return {polynomial(a, 1.0F, b), abs(half)};
 }
 
 void run_probe(const test::ProbeArgs& args, const Context& context) {
@@ -45,9 +50,15 @@ void run_probe(const test::ProbeArgs& args, const Context& context) {
     const Real top = row.max([](Real a, Real b) { return a * b - 5; });
     row.store([=](Real a, Real b) { return Outputs{a * b - mean, top}; });
   };
+  const auto running_sum = LATENTOPS_LAMBDA(const auto& row) {
+    const Real sum = row.sum([](Real a, Real /*before*/) { return a; });
+    row.store([=](Real a, Real before) { return Outputs{a + before, before + sum}; });
+  };
   constexpr int64_t kGrain = 64;
   const Tensor& input = args.in_place ? args.first : args.a;
   if (probe <= Probe::sqrt) return map_values(context, kGrain, {args.first}, {input}, one);
+  if (probe == Probe::running_sum)
+    return map_rows(context, kGrain, {args.first, args.second}, {input, args.second}, running_sum);
   if (probe == Probe::rows)
     return map_rows(context, kGrain, {args.first, args.second}, {input, args.b}, each_row);
   map_values(context, kGrain, {args.first, args.second}, {input, args.b}, two);

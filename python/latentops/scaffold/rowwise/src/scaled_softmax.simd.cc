@@ -9,10 +9,10 @@ LATENTOPS_SIMD_BEGIN
 void forward(const scaled_softmax_op::Args& args, const Context& context) {
   const auto alpha = static_cast<float>(args.alpha);
   const auto each_row = LATENTOPS_LAMBDA(const auto& row) {
-    const Real top = row.max([=](Real x) { return alpha * x; });
-    const auto weight = [=](Real x) { return exp(alpha * x - top); };
-    const Real share = 1 / row.sum(weight);
-    row.store([=](Real x) { return weight(x) * share; });
+    const Real row_max = row.max([=](Real x) { return alpha * x; });
+    const auto weight = [=](Real x) { return exp(alpha * x - row_max); };
+    const Real inv_sum = 1 / row.sum(weight);
+    row.store([=](Real x) { return weight(x) * inv_sum; });
   };
   map_rows(context, context.tiles[0], {args.y}, {args.x}, each_row);
 }
