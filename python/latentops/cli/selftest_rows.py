@@ -163,7 +163,7 @@ class RowCase:
 
         tensors = (device.put(each, self.dtype) for each in inputs)
         values = [
-            next(tensors) if each.is_tensor else self.options.get(each.name, each.default)
+            next(tensors, None) if each.is_tensor else self.options.get(each.name, each.default)
             for each in schema.inputs
         ]
         results = unpack(_dispatch.operator(self.op)(*values, *[None] * len(outputs)))

@@ -75,7 +75,8 @@ void backward(const Args& args, const Args& grad, const Context& /*context*/) {
   for (int64_t j = 0; j < args.x.shape[1]; ++j) {
     double column = 0;
     for (int64_t i = 0; i < rows; ++i) {
-      const double both = at(grad.twice, i, j) + at(grad.twice, rows + i, j);
+      const bool is_limited = at(args.x, i, j) + (args.bias ? at(args.bias, j) : 0) > args.limit;
+      const double both = is_limited ? 0 : at(grad.twice, i, j) + at(grad.twice, rows + i, j);
       if (grad.x) at(grad.x, i, j) = both + (grad.sums ? at(grad.sums, i) : 0);
       column += both;
     }
