@@ -13,7 +13,9 @@
 
 namespace {
 
-// It returns 1 if it succeeded, and may otherwise leave a message in `error`.
+// It returns 1 if it succeeded, and may otherwise leave a message in `error`. The test is for
+// exactly 1, because ctypes does not set the result of a callback that an exception escapes from,
+// such as KeyboardInterrupt: it may then be any number.
 using Host = int (*)(int count, void** data, int* ranks, int64_t** shapes, const char** types,
                      char* error, size_t error_size);
 
@@ -41,6 +43,10 @@ extern "C" LATENTOPS_API int latentops_host(int count, void** data, int* ranks, 
 #endif
 
 // For dynamic shapes. MindSpore shows this function no values, and not even how many arguments.
+// So the loop reads shapes until it meets the recipe, the first argument whose first size is
+// positive. Each argument before that is a result's placeholder: its first size is 0, or negative
+// if MindSpore does not know it, and its other sizes are the result's. The {1} at the end is the
+// node's last result, which nothing uses.
 // NOLINTNEXTLINE(readability-identifier-naming): MindSpore chooses the name.
 extern "C" LATENTOPS_API std::vector<std::vector<int64_t>> latentops_hostInferShape(
     int* ranks, int64_t** shapes, void*) {

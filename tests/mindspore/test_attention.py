@@ -118,7 +118,6 @@ def ring_call(dtype=np.float16):
     shapes = {"query": (16, 4, 32), "query_rope": (16, 4, 16), "o_prev": (16, 4, 24)}
     shapes |= {"key": (18, 2, 32), "key_rope": (18, 2, 16), "value": (18, 2, 24)}
     return {name: normal(random, *shape, dtype=dtype) for name, shape in shapes.items()} | {
-        "mask": np.triu(np.full((4, 4), 1 if dtype == BF16 else -np.inf), 1).astype(dtype),
         "lse_prev": normal(random, 4, 16, dtype=np.float32),
         "q_seq_lens": RING_QUERIES,
         "context_lens": RING_CONTEXTS,
@@ -134,6 +133,8 @@ def ring_call(dtype=np.float16):
 )
 def test_ring_mla(wrap, mask_type, calc_type, dtype):
     given = ring_call(dtype)
+    if mask_type:
+        given["mask"] = np.triu(np.full((4, 4), 1 if dtype == BF16 else -np.inf), 1).astype(dtype)
     out, lse = call(wrap, "ring_mla", given | {"mask_type": mask_type, "calc_type": calc_type})
     (of_query, query_place), (of_key, key_place) = (
         np.array([(b, i) for b, length in enumerate(lengths) for i in range(length)]).T
@@ -282,8 +283,20 @@ def test_sparse_flash_attention(wrap, layouts, sparse_mode, size):
 
 def test_sparse_flash_attention_in_several_pieces(monkeypatch):
     whole = call(eager, "sparse_flash_attention", sparse_call())
-    monkeypatch.setattr("latentops.mindspore._sparse._SLOTS_AT_ONCE", 8)
+    monkeypatch.setattr("latentops._sequences._SLOTS_AT_ONCE", 8)
     assert np.array_equal(call(eager, "sparse_flash_attention", sparse_call()), whole)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "filler"),
+    [("lightning_indexer", indexer_call, -1), ("sparse_flash_attention", sparse_call, 0)],
+)
+def test_tokens_after_the_last_sequence_are_padding(name, make, filler):
+    last = STARTS[-2]
+    totals = {"actual_seq_lengths_query": np.int32([*STARTS[1:-1], last])}
+    whole, out = call(eager, name, make()), call(eager, name, make() | totals)
+    assert np.array_equal(out[:last], whole[:last])
+    assert (out[last:] == filler).all()
 
 
 CALLS = {
@@ -310,6 +323,7 @@ REFUSALS = [
     ("mla", TypeError, {"q_nope": None}),
     ("mla", TypeError, {"context_lens": None}),
     ("mla", TypeError, {"context_lens": [40, 5, 17]}),
+    ("mla", ValueError, {"attn_mask": mask_of_tokens()}),
     ("mla", TypeError, {"attn_mask": None, "mask_type": 3}),
     ("mla", TypeError, {"ctkv": np.zeros((7, 16, 1, 64), BF16)}),
     ("mla", ValueError, {"ctkv": np.zeros((7, 16, 2, 32), np.float16)}),
@@ -329,6 +343,7 @@ REFUSALS = [
     ("ring_mla", ValueError, {"head_num": 0}),
     ("ring_mla", ValueError, {"kv_head_num": 0}),
     ("ring_mla", ValueError, {"mask": np.zeros((4, 4), np.float16), "mask_type": 1}),
+    ("ring_mla", ValueError, {"mask": np.zeros((4, 4), np.float16)}),
     ("ring_mla", TypeError, {"o_prev": None}),
     ("ring_mla", ValueError, {"lse_prev": np.zeros((16, 4), np.float32)}),
     ("ring_mla", ValueError, {"context_lens": RING_CONTEXTS + 1}),
@@ -343,6 +358,7 @@ REFUSALS = [
     ("sparse_flash_attention", ValueError, {"layout_kv": 2}),
     ("sparse_flash_attention", ValueError, {"sparse_mode": 4}),
     ("sparse_flash_attention", ValueError, {"sparse_block_size": 0}),
+    ("sparse_flash_attention", ValueError, {"sparse_block_size": 129}),
     ("sparse_flash_attention", ValueError, {"block_table": TABLE, "layout_kv": 0}),
     ("sparse_flash_attention", ValueError, {"value": -sparse_call()["key"]}),
     ("sparse_flash_attention", TypeError, {"key_rope": None}),

@@ -139,6 +139,17 @@ def test_a_refused_write_changes_nothing(wrap, error, change):
     assert all(is_untouched(cache.asnumpy()) for cache in caches if cache is not None)
 
 
+@pytest.mark.parametrize("name", ["key_cache", "value_cache"])
+@pytest.mark.parametrize("view", ["strided", "broadcast"])
+def test_a_view_that_cannot_be_written_is_refused_first(name, view):
+    given = {key: tensor(value) for key, value in write_call().items()}
+    pool = tensor(sentinels((4, 8, 1, 32) if view == "strided" else (1, 8, 1, 16), np.float16))
+    cache = pool[..., ::2] if view == "strided" else pool.broadcast_to((4, 8, 1, 16))
+    with pytest.raises(ValueError, match=rf"^\[reshape_and_cache\] {name}: expected"):
+        ms_custom_ops.reshape_and_cache(**given | {name: cache})
+    assert all(is_untouched(x.asnumpy()) for x in (pool, given["key_cache"], given["value_cache"]))
+
+
 def load_call(key_type=np.float16, value_type=np.float16):
     return {
         "key_cache": any_bits(0, (4, 8, 2, 64), key_type),
@@ -195,6 +206,7 @@ def test_one_graph_loads_any_number_of_tokens():
         (ValueError, {"seq_lens": np.int32([0, 13, 0, 8]), "is_seq_lens_cumsum_type": True}),
         (IndexError, {"seq_lens": np.int32([2**31 - 1, 0, 8])}),
         (IndexError, {"block_tables": TABLE - 1}),
+        (ValueError, {"seq_starts": np.int32([8, 0, 8])}),
         (TypeError, {"seq_starts": None, "has_seq_starts": True}),
         (ValueError, {"seq_starts": np.int32([3, 0, 0]), "has_seq_starts": True}),
     ],

@@ -23,6 +23,15 @@ def assert_close(got, exact, bound=None):
     assert (got.double() - exact).norm() <= (bound or BOUNDS[got.dtype]) * exact.double().norm()
 
 
+# Ways to make a tensor of zeros one that cannot be written, and the error that each must give.
+UNWRITABLE = [
+    pytest.param(torch.nn.Parameter, ValueError, id="parameter"),
+    pytest.param(torch.inference_mode()(torch.clone), ValueError, id="inference"),
+    pytest.param(lambda x: x[:1].expand_as(x), ValueError, id="expanded"),
+    pytest.param(lambda x: x.to("meta"), TypeError, id="meta"),
+]
+
+
 def refused(op, name, kind=ValueError):
     return pytest.raises(kind, match=rf"^\[{op.__name__}\] {name}: expected .+, got ")
 

@@ -10,6 +10,7 @@ import latentops as lo
 from latentops import torch_npu
 from npu_definitions import (
     CAUSAL_MASK,
+    UNWRITABLE,
     assert_close,
     attention,
     causal,
@@ -140,15 +141,11 @@ def test_a_latent_cache_is_read_where_it_lies(monkeypatch, cache):
     ]
 
 
-@pytest.mark.parametrize("key_heads", [1, 2])
-@pytest.mark.parametrize("totals", [[3, 4], []])
-def test_tokens_after_the_last_sequence_are_padding(key_heads, totals):
-    call = Case("TND", "NPD", key_heads).call
-    whole, (out, lse) = run(V1, call)[0], run(V1, call | {"actual_seq_lengths": totals})
-    real = max(totals, default=0)
-    assert torch.equal(out[:real], whole[:real])
-    assert not out[real:].any()
-    assert lse[real:].isneginf().all()
+@pytest.mark.parametrize("options", [{}, MASKED])
+def test_only_a_band_reads_the_reach_of_a_query(options):
+    case = Case("TND", "NPD")
+    results = run(V1, case.call | options | {"pre_tokens": 1, "next_tokens": 0})
+    case.check(results, *[is_causal] * bool(options))
 
 
 @pytest.mark.parametrize("key_heads", [1, 2])
@@ -223,9 +220,20 @@ def test_the_out_overload():
     V1.out(**case.call, workspace=torch.empty(0), out=out)
     case.check(out)
     untouched = torch.zeros_like(out[0])
-    with refused(V1, "out"):
+    with refused(V1, r"out\[1\]"):
         V1.out(**case.call, out=[untouched, torch.zeros(6)])
     assert not untouched.any()
+
+
+@pytest.mark.parametrize("op", [V1, V2])
+@pytest.mark.parametrize(("spoil", "kind"), UNWRITABLE)
+def test_the_out_overload_checks_both_tensors_first(op, spoil, kind):
+    call = {V2_NAMES.get(k, k) if op is V2 else k: v for k, v in Case().call.items()}
+    out = torch.zeros(6, HEADS, WIDTH)
+    for lse, error in ((spoil(torch.zeros(6, HEADS, 1)), kind), (out[..., :1], ValueError)):
+        with refused(op, r"out\[1\]", error):
+            op.out(**call, out=[out, lse])
+    assert not out.any()
 
 
 IMPLEMENTED = {
@@ -272,6 +280,8 @@ WHOLE = {"atten_mask": torch.zeros(3, 11, dtype=torch.bool)}
         ("TND", "inner_precise", {"inner_precise": 4}, ValueError),
         ("TND", "actual_seq_lengths", {"actual_seq_lengths": [3, 1, 2]}, ValueError),
         ("TND", "actual_seq_lengths", {"actual_seq_lengths": [3, 4, 7]}, ValueError),
+        ("TND", "actual_seq_lengths", {"actual_seq_lengths": [3, 4, 5]}, ValueError),
+        ("NTD", "actual_seq_lengths", {"actual_seq_lengths": []}, ValueError),
         ("TND", "actual_seq_lengths", {"actual_seq_lengths": None}, TypeError),
         ("BSND", "actual_seq_lengths", {"actual_seq_lengths": [3, 4, 6]}, IndexError),
         ("TND", "actual_seq_lengths_kv", {"actual_seq_lengths_kv": [13, 0, 6]}, IndexError),

@@ -7,6 +7,7 @@ import torch
 
 from latentops import torch_npu
 from npu_definitions import (
+    UNWRITABLE,
     assert_close,
     attention,
     interleaved,
@@ -305,4 +306,23 @@ def test_a_bad_call_writes_nothing(op, modes, name, value, kind):
     call = make_call(*modes) | {name: value}
     with refused(op, name, kind):
         run(op, call)
+    assert not call["kv_cache"].any()
+
+
+@pytest.mark.parametrize(("spoil", "kind"), UNWRITABLE)
+def test_a_cache_that_cannot_be_written_is_refused_first(spoil, kind):
+    call = make_call()
+    with refused(V3, "kr_cache", kind):
+        V3(**call | {"kr_cache": spoil(call["kr_cache"])})
+    assert not call["kv_cache"].any()
+    if spoil is not torch.nn.Parameter:  # int8 cannot require grad.
+        tiled = make_call(1, 3)
+        with refused(V3, "kv_cache", kind):
+            V3(**tiled | {"kv_cache": spoil(tiled["kv_cache"])})
+
+
+def test_caches_that_overlap_are_refused():
+    call = make_call()
+    with refused(V3, "kr_cache"):
+        V3(**call | {"kr_cache": call["kv_cache"][..., :ROTARY]})
     assert not call["kv_cache"].any()

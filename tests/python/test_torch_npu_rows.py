@@ -5,6 +5,7 @@ import torch
 
 from latentops import torch_npu
 from npu_definitions import (
+    UNWRITABLE,
     assert_close,
     in_pages,
     ints,
@@ -191,3 +192,50 @@ def test_a_bad_call_writes_nothing(op, name, change, kind):
         op(**call | change)
     for key, before in valid_call(op).items():
         assert not isinstance(before, torch.Tensor) or torch.equal(call[key], before)
+
+
+@pytest.mark.parametrize(("spoil", "kind"), UNWRITABLE)
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [(SCATTER, "key_cache"), (SCATTER, "value_cache"), (GATHER, "value"), (UPDATE, "self")],
+)
+def test_a_tensor_that_cannot_be_written_is_refused_first(op, name, spoil, kind):
+    call = valid_call(op)
+    with refused(op, name, kind):
+        op(**call | {name: spoil(call[name])})
+    for key, before in valid_call(op).items():
+        assert not isinstance(before, torch.Tensor) or torch.equal(call[key], before)
+
+
+@pytest.mark.parametrize(
+    ("op", "first", "second"), [(SCATTER, "key_cache", "value_cache"), (GATHER, "key", "value")]
+)
+def test_written_tensors_may_interleave_but_not_overlap(op, first, second):
+    call = valid_call(op)
+    pool = torch.full((*call[first].shape[:-1], 24), 7.0)
+    with refused(op, second):
+        op(**call | {first: pool[..., :8], second: pool[..., 7:23]})
+    assert (pool == 7).all()
+    op(**call | {first: pool[..., :8], second: pool[..., 8:]})
+    assert (pool.view(-1, 24)[:3] == (op is SCATTER)).all()
+
+
+@pytest.mark.parametrize(
+    ("mode", "make"), [(torch.no_grad, torch.nn.Parameter), (torch.inference_mode, torch.clone)]
+)
+def test_such_caches_are_written_in_the_mode_that_allows_it(mode, make):
+    call = valid_call(SCATTER)
+    with mode():
+        cache = make(call["value_cache"])
+        SCATTER(**call | {"value_cache": cache})
+    assert torch.equal(cache[0, :3], call["value"])
+
+
+def test_a_copy_reads_everything_before_it_writes():
+    keys, values = torch.zeros(2, 1, 2, 1, 8)
+    SCATTER(torch.ones(2, 1, 8), keys[0], keys, values, ints([0, 1]), cache_mode="Norm")
+    assert keys.all()
+    assert not values.any()
+    value = torch.ones(2, 1, 8)
+    GATHER(keys, values, ints([[0]]), ints([2]), values[0], value)
+    assert not value.any()

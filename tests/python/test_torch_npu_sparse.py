@@ -109,6 +109,28 @@ def test_sparse_attention(of_query, of_key, mode, block, dtype):
         torch.testing.assert_close(got, exact, atol=1e-4, rtol=1e-2)
 
 
+def test_sparse_attention_in_several_pieces(monkeypatch):
+    call, _ = attention_case("BSND")
+    whole = ATTEND(**call, return_softmax_lse=True)
+    monkeypatch.setattr("latentops._sequences._SLOTS_AT_ONCE", 14)
+    torch.testing.assert_close(ATTEND(**call, return_softmax_lse=True), whole)
+
+
+@pytest.mark.parametrize(("op", "filler"), [(INDEXER, -1), (ATTEND, 0)])
+def test_tokens_after_the_last_sequence_are_padding(op, filler):
+    call, _ = indexer_case() if op is INDEXER else attention_case()
+    whole, out = op(**call)[0], op(**call | {"actual_seq_lengths_query": ints([3, 4])})[0]
+    assert torch.equal(out[:4], whole[:4])
+    assert (out[4:] == filler).all()
+
+
+def test_value_may_differ_from_key_in_rows_that_are_not_selected():
+    call, _ = attention_case()
+    value = call["key"].clone()
+    value[3] = 5  # No sequence has this page.
+    assert torch.equal(ATTEND(**call | {"value": value})[0], ATTEND(**call)[0])
+
+
 def test_sinks_join_the_softmax():
     (call, _), sinks = attention_case(), torch.randn(HEADS)
     plain, largest, total = (x.double() for x in ATTEND(**call, return_softmax_lse=True))
@@ -143,6 +165,7 @@ def test_sinks_join_the_softmax():
         (ATTEND, "query_rope", None, TypeError),
         (ATTEND, "sparse_indices", torch.zeros(6, 7, dtype=torch.int32), ValueError),
         (ATTEND, "sparse_block_size", 0, ValueError),
+        (ATTEND, "sparse_block_size", 129, ValueError),
         (ATTEND, "sinks", torch.zeros(HEADS + 1), ValueError),
     ],
 )

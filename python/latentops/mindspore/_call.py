@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from latentops._sequences import checked_lengths
+
 Array = np.ndarray[Any, Any]
 
 FLOATS = ("float16", "bfloat16", "float32")
@@ -71,18 +73,8 @@ class Call:
         if self.sizes.get(letter, self[name]) != self[name]:
             self.refuse(name, f"{self.sizes[letter]}, {what}", self[name])
 
-    def lengths(self, name: str, *, are_totals: bool = False, total: int | None = None) -> Array:
-        """Return each sequence's length, from lengths or from their running totals."""
-        lengths: Array = self[name].astype(np.int64)
-        if are_totals:
-            lengths = np.diff(lengths, prepend=0)
-        if (lengths < 0).any():
-            expected = "running totals, which never fall" if are_totals else "no negative length"
-            self.refuse(name, expected, self[name])
-        if total is not None and lengths.sum() != total:
-            expected = "running totals that end at" if are_totals else "lengths that add up to"
-            self.refuse(name, f"{expected} {total}", self[name])
-        return lengths
+    def lengths(self, name: str, **rules: Any) -> Array:
+        return checked_lengths(self.refuse, name, self[name], **rules)
 
     def check_mask(self, name: str, mask: Array, is_visible: Array) -> None:
         """Our kernels make their own causal mask, so the caller's has to be that very one."""
@@ -93,9 +85,3 @@ class Call:
         if not np.where(is_visible, values == 0, is_hidden).all():
             expected = "a causal mask: 0 for a visible key, else -10000 or less (or 1 in bfloat16)"
             self.refuse(name, expected, "other values")
-
-
-def spans(lengths: Array) -> list[slice]:
-    """Return the rows of each sequence in a packed tensor."""
-    ends = np.cumsum(lengths).tolist()
-    return [slice(end - length, end) for end, length in zip(ends, lengths.tolist(), strict=True)]

@@ -1,6 +1,7 @@
 """`reshape_and_cache` and `paged_cache_load`: rows into and out of pages, bit for bit."""
 
 import math
+import re
 from typing import Any
 
 import mindspore as ms
@@ -8,8 +9,9 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from latentops._cache import cache_copy
+from latentops._sequences import Names, gathered_slots
 from latentops.mindspore import _graph, _host, _paging
-from latentops.mindspore._call import FLOATS, INDICES, UNKNOWN, Array, Call, spans
+from latentops.mindspore._call import FLOATS, INDICES, UNKNOWN, Array, Call
 from latentops.mindspore._context import is_compiling, is_on_ascend, vendor
 
 _TYPES = (*FLOATS, "int8")
@@ -36,13 +38,8 @@ def reshape_and_cache(
     if not is_compiling() or key_cache is None:  # The latter is only refused.
         _host.call(_RESHAPE_AND_CACHE, values)
         return ops.zeros((1,), ms.int8)
-    # MindSpore follows a written tensor only through plain arguments, and not through a tuple.
     node, recipe = _host.writing_node(_RESHAPE_AND_CACHE, values, _CACHES)
-    _graph.declare_write(recipe)
-    others = [tensor for tensor in (key, value, slot_mapping) if tensor is not None]
-    if value_cache is None:
-        return node(recipe, key_cache, key_cache, *others)[0]
-    return node(recipe, key_cache, value_cache, key_cache, value_cache, *others)[0]
+    return _graph.write(node, recipe, key_cache, value_cache, (key, value, slot_mapping))[0]
 
 
 def _written(call: Call) -> list[str]:
@@ -80,6 +77,13 @@ def _run_reshape_and_cache(call: Call) -> None:
         _paging.as_cache(call[name].copy().reshape(len(slots), 1, cache.latent_dim))
         for name, cache in zip(names, caches, strict=True)
     ]
+    # A copy of no rows makes every check of its target, such as that of its strides.
+    for name, source, cache in zip(names, sources, caches, strict=True):
+        try:
+            cache_copy(source, slots[:0], cache, slots[:0])
+        except ValueError as error:
+            message = re.sub(r"^\[\w+\] \w+", f"[{call.op}] {name}_cache", str(error))
+            raise ValueError(message) from None
     for source, cache in zip(sources, caches, strict=True):
         cache_copy(source, np.arange(len(slots)), cache, slots)
 
@@ -136,35 +140,29 @@ def _check_paged_cache_load(call: Call) -> None:
     call.expect("seq_lens", "B+1" if call.is_seq_lens_cumsum_type else "B", INDICES)
     if call.has_seq_starts:
         call.expect("seq_starts", "B", INDICES)
+    else:
+        call.expect_none("has_seq_starts is False", "seq_starts")
 
 
-def _tokens_to_load(call: Call) -> tuple[Array, Array]:
-    """Return each sequence's first token and how many follow, checked against its pages."""
-    lengths = call.lengths("seq_lens", are_totals=call.is_seq_lens_cumsum_type)
-    if call.is_seq_lens_cumsum_type:
-        if lengths[0]:
-            call.refuse("seq_lens", "running totals that start at 0", call.seq_lens)
-        lengths = lengths[1:]
-    rows = _paging.rows_of(call, "key_cache", call.kv_cache_cfg).shape
-    starts = np.where(lengths > 0, call.seq_starts if call.has_seq_starts else 0, np.int64(0))
-    # The vendor would round down to the start of the page.
-    if ((starts < 0) | (starts % rows[1] > 0)).any():
-        call.refuse("seq_starts", f"multiples of the page size, {rows[1]}", call.seq_starts)
-    _paging.check_pages(call, "block_tables", "seq_lens", rows, starts + lengths, starts)
-    return starts, lengths
+def _slots_to_load(call: Call) -> Array:
+    return gathered_slots(
+        call.refuse,
+        Names("block_tables", "seq_lens", "seq_starts"),
+        call.block_tables,
+        _paging.rows_of(call, "key_cache", call.kv_cache_cfg).shape,
+        call.seq_lens,
+        call.seq_starts,
+        call.is_seq_lens_cumsum_type,
+    )
 
 
 def _count_tokens(call: Call, count: Array) -> None:
-    count[0] = _tokens_to_load(call)[1].sum()
+    count[0] = len(_slots_to_load(call))
 
 
 def _run_paged_cache_load(call: Call, *results: Array) -> None:
-    starts, lengths = _tokens_to_load(call)
+    slots = _slots_to_load(call)
     caches = [_paging.cache_of(call, name, is_nz=call.kv_cache_cfg) for name in _CACHES]
-    slots = np.empty(lengths.sum(), np.int64)
-    for pages, rows, start in zip(call.block_tables, spans(lengths), starts, strict=True):
-        positions = start + np.arange(rows.stop - rows.start)
-        slots[rows] = _paging.slots_at(pages, caches[0].page_size, positions)
     for cache, result in zip(caches, results, strict=True):
         target = _paging.as_cache(result.reshape(len(slots), 1, cache.latent_dim))
         cache_copy(cache, slots, target, np.arange(len(slots)))

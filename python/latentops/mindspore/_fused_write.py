@@ -71,9 +71,7 @@ def kv_rmsnorm_rope_cache(
     values = (*inputs, k_cache, c_kv_cache, *scales, *options)
     if is_compiling():
         node, recipe = _graph.node_for(_WRITE, values)
-        _graph.declare_write(recipe)
-        others = [tensor for tensor in inputs + scales if tensor is not None]
-        k_rope, c_kv, _ = node(recipe, k_cache, c_kv_cache, k_cache, c_kv_cache, *others)
+        k_rope, c_kv, _ = _graph.write(node, recipe, k_cache, c_kv_cache, inputs + scales)
     else:
         k_rope, c_kv = _eager.run(_WRITE, values)
     return k_rope, c_kv
@@ -98,8 +96,7 @@ def norm_rope_reshape(
     values = (*inputs, key_cache, epsilon, rotary_coeff, precision_mode)
     if is_compiling():
         node, recipe = _graph.node_for("norm_rope_reshape", values)
-        _graph.declare_write(recipe)
-        node(recipe, key_cache, key_cache, *inputs)
+        _graph.write(node, recipe, key_cache, None, inputs)
     else:
         _eager.run("norm_rope_reshape", values)
     return key_cache

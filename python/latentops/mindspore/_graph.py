@@ -2,13 +2,13 @@
 
 `side_effect_mem` keeps the node alive. The RW_WRITE signature makes MindSpore treat a plain Tensor
 as it does a Parameter, and order the reads around the write. It follows a cache only through plain
-arguments, so callers hand the caches to the node themselves.
+arguments, and not through a tuple, so `write` takes each cache as an argument of its own.
 """
 
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import mindspore as ms
 import numpy as np
@@ -22,6 +22,7 @@ from latentops.mindspore._eager import type_name
 LIBRARY = Path(_native.__file__).parent / "lib" / "liblatentops_mindspore.so"
 _TENSOR, _PARAMETER = "<tensor>", "<parameter>"
 
+T = TypeVar("T")
 Abstract = dict[str, Any]  # what the compiler knows of a value: its shape, dtype and constant value
 
 
@@ -85,8 +86,26 @@ class Node(ops.Custom):  # type: ignore[misc]
 
 # MindSpore drops a call of a function that returns None, unless it has seen a side effect there. It
 # sees one only in a primitive that the source names, and a node is the result of a constexpr. So
-# whoever calls a node that writes also calls this, on the recipe.
-declare_write = ops.Identity().add_prim_attr("side_effect_mem", True)
+# `write` also calls this, on the recipe.
+_declare_write = ops.Identity().add_prim_attr("side_effect_mem", True)
+
+
+def argument_order(caches: list[T], others: list[T]) -> tuple[list[T], list[bool]]:
+    """Return the tensors that follow a node's recipe, and which of them are declared as written.
+
+    Each cache comes twice: first declared as read, and then as written.
+    """
+    is_written = [False] * len(caches) + [True] * len(caches) + [False] * len(others)
+    return caches + caches + others, is_written
+
+
+def write(node: Any, recipe: Any, cache: Any, second_cache: Any, others: Sequence[Any]) -> Any:
+    """Call a node in `argument_order`, leaving out each None. MindSpore compiles this function."""
+    _declare_write(recipe)
+    given = [tensor for tensor in others if tensor is not None]
+    if second_cache is None:
+        return node(recipe, cache, cache, *given)
+    return node(recipe, cache, second_cache, cache, second_cache, *given)
 
 
 def as_tensor(recipe: str) -> Any:
@@ -164,11 +183,11 @@ def _make_node(name: str, given: Sequence[Any]) -> tuple[Any, Any]:
         elif value is not None or not argument.optional:
             raise TypeError(schema.error(argument.name, "a Tensor", type(value).__name__))
     others.sort(key=lambda position: schema.inputs[position].optional)
-    order = caches + caches + others
+    order, is_written = argument_order(caches, others)
     names = [schema.inputs[position].name for position in order]
     recipe = " ".join([*options, *names, *(output.name for output in schema.outputs)])
-    is_written = [True] + [False] * len(caches) + [True] * len(caches) + [False] * len(others)
-    return _SchemaNode.writing(is_written)(schema, outline, order, recipe), as_tensor(recipe)
+    node = _SchemaNode.writing([True, *is_written])(schema, outline, order, recipe)
+    return node, as_tensor(recipe)
 
 
 def node_for(name: str, values: Sequence[Any]) -> tuple[Any, Any]:

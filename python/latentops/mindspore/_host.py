@@ -150,8 +150,8 @@ def _host(count: int, data: Any, ranks: Any, shapes: Any, types: Any, error: int
 
 
 class _HostNode(_graph.Node):
-    """It takes: an empty tensor [0, ...] for each result; the recipe; the caches, declared as read;
-    the caches again, declared as written; and the other tensors. Its last result is unused."""
+    """It takes: an empty tensor [0, ...] for each result; the recipe; and the tensors, in
+    `_graph.argument_order`. Its last result is unused."""
 
     def __init__(
         self, key: str, outline: Sequence[Any], results: Sequence[str], names: list[str], text: str
@@ -184,9 +184,9 @@ def _make_node(
 ) -> tuple[Any, Any]:
     options, tensors = _operators[key].sort(outline)
     caches = [name for name in tensors if name in written]
-    names = caches + caches + [name for name in tensors if name not in written]
-    is_written = [False] * len(results) + [bool(caches)]
-    is_written += [len(caches) <= i < 2 * len(caches) for i in range(len(names))]
+    others = [name for name in tensors if name not in written]
+    names, is_tensor_written = _graph.argument_order(caches, others)
+    is_written = [False] * len(results) + [bool(caches), *is_tensor_written]
     recipe = json.dumps([key, options, names])
     node = _HostNode.writing(is_written)(key, outline, results, names, recipe)
     return node, _graph.as_tensor(recipe)

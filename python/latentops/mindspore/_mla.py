@@ -4,8 +4,9 @@ import numpy as np
 from mindspore import Tensor
 
 from latentops._attention import mla_attention
+from latentops._sequences import spans
 from latentops.mindspore import _host, _paging
-from latentops.mindspore._call import FLOATS, INDICES, Array, Call, spans
+from latentops.mindspore._call import FLOATS, INDICES, Array, Call
 from latentops.mindspore._context import is_on_ascend, vendor
 
 # The vendor's manual numbers the two masks 1 and 2, and its source and tests 3 and 4.
@@ -61,7 +62,9 @@ def _check_mla(call: Call) -> None:
         call.expect("deq_scale_pv", "H", ["float32"])
     else:
         call.expect_none("q_nope is not int8", "deq_scale_qk", "deq_scale_pv")
-    if call.mask_type not in _NO_MASK:
+    if call.mask_type in _NO_MASK:
+        call.expect_none("mask_type is 0", "attn_mask")
+    else:
         call.expect(
             "attn_mask", "T keys" if call.mask_type in _MASK_OF_TOKENS else "rows 128", FLOATS
         )
@@ -84,10 +87,10 @@ def _check_causal(call: Call, query_lens: Array, seq_lens: Array) -> None:
 
 
 def _run_mla(call: Call, out: Array, lse: Array) -> None:
-    query_lens = call.lengths("q_seq_lens", total=len(out))
+    query_lens = call.lengths("q_seq_lens", tokens=len(out))
     seq_lens = np.where(query_lens > 0, call.lengths("context_lens"), 0)
     cache = _paging.cache_of(call, "ctkv", "k_rope", call.input_format)
-    _paging.check_pages(call, "block_tables", "context_lens", cache.tensors[0].shape, seq_lens)
+    table = _paging.table_of(call, "block_tables", "context_lens", cache, seq_lens)
     if call.mask_type not in _NO_MASK:
         _check_causal(call, query_lens, seq_lens)
     q_latent, q_rope, is_int8 = call.q_nope, call.q_rope, call.q_nope.dtype == np.int8
@@ -97,7 +100,7 @@ def _run_mla(call: Call, out: Array, lse: Array) -> None:
         q_latent,
         q_rope,
         cache,
-        call.block_tables[: len(seq_lens)],
+        table.table,
         seq_lens,
         scale=call.scale_value,
         query_lens=query_lens,

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from latentops import _native, _results
+from latentops._block_table import BlockTable
 from latentops._cache import LatentCache
+from latentops._sequences import NZ_BYTES, Names, checked_table
 from latentops.mindspore._call import UNKNOWN, Array, Call
-
-_NZ_BYTES = 32  # NZ stores a page as columns that are this wide: C values
 
 
 def is_in_columns(shape: Sequence[int], itemsize: int, is_nz: int) -> bool:
     """Whether a cache has NZ's own shape [pages, W / C, P, C], and not that of its rows."""
-    return is_nz == 1 and len(shape) == 4 and shape[3] * itemsize == _NZ_BYTES and shape[2] != 1
+    return is_nz == 1 and len(shape) == 4 and shape[3] * itemsize == NZ_BYTES and shape[2] != 1
 
 
 def _geometry(shape: Sequence[int], itemsize: int, is_nz: int) -> tuple[int, int, int]:
@@ -50,8 +50,8 @@ def expect_cache(
     call.expect_shape(name, f"pages P {width}", geometry)
     if 0 in geometry[1:]:
         call.refuse(name, "pages with rows, and rows with values", list(shape))
-    if is_nz and geometry[2] != UNKNOWN and geometry[2] * itemsize % _NZ_BYTES:
-        call.refuse(name, f"rows of a multiple of {_NZ_BYTES} bytes in NZ", list(shape))
+    if is_nz and geometry[2] != UNKNOWN and geometry[2] * itemsize % NZ_BYTES:
+        call.refuse(name, f"rows of a multiple of {NZ_BYTES} bytes in NZ", list(shape))
 
 
 def rows_of(call: Call, name: str, is_nz: int = 0) -> Array:
@@ -79,24 +79,9 @@ def cache_of(call: Call, latent: str, rope: str | None = None, is_nz: int = 0) -
         raise ValueError(re.sub(r"^\[\w+\] rope\b", f"[{call.op}] {rope}", message)) from None
 
 
-def check_pages(
-    call: Call, table: str, lengths: str, rows: Sequence[int], ends: Array, starts: Any = 0
-) -> None:
-    """Check that tokens `starts` to `ends` of each sequence lie in a cache of `rows` [pages, P]."""
-    pages, page_size = rows[:2]
-    entries = call[table][: len(ends)]
-    if len(entries) < len(ends):
-        call.refuse(table, f"a row for each of {len(ends)} sequences", len(entries))
-    if (ends > (most := entries.shape[1] * page_size)).any():
-        call.refuse(lengths, f"at most the {most} tokens of {table}", ends.max(), IndexError)
-    firsts = np.arange(entries.shape[1]) * page_size  # the first token of each entry
-    used = entries[(firsts >= np.reshape(starts, (-1, 1))) & (firsts < ends[:, None])]
-    if (bad := used[(used < 0) | (used >= pages)]).size:
-        call.refuse(table, f"pages from 0 to {pages - 1}", bad[0], IndexError)
-
-
-def slots_at(pages: Array, page_size: int, positions: Array) -> Array:
-    """Return the slots of one sequence's tokens, from its row of a block table."""
-    slots: Array = pages.astype(np.int64)[positions // page_size] * page_size
-    slots += positions % page_size
-    return slots
+def table_of(
+    call: Call, table: str, lengths: str, cache: LatentCache, seq_lens: Array
+) -> BlockTable:
+    """Check the block table of that name. `seq_lens` come from the argument named `lengths`."""
+    shape = cache.pages, cache.page_size
+    return checked_table(call.refuse, Names(table, lengths), call[table], shape, seq_lens)

@@ -4,8 +4,9 @@ import numpy as np
 from mindspore import Tensor
 
 from latentops._attention import attention, merge_attention
+from latentops._sequences import spans
 from latentops.mindspore import _host
-from latentops.mindspore._call import FLOATS, INDICES, Array, Call, spans
+from latentops.mindspore._call import FLOATS, INDICES, Array, Call
 from latentops.mindspore._context import is_on_ascend, vendor
 
 _MERGING = 0  # the calc_type that takes o_prev and lse_prev
@@ -80,14 +81,16 @@ def _check_ring_mla(call: Call) -> None:
     if call.mask_type:
         call.expect_type("mask", FLOATS)
         call.expect_shape("mask", "S S", call.mask.shape[-2:])
+    else:
+        call.expect_none("mask_type is 0", "mask")
     if call.calc_type == _MERGING:
         call.expect("o_prev", "T H Dv", same)
         call.expect("lse_prev", "H T", ["float32"])
 
 
 def _run_ring_mla(call: Call, out: Array, lse: Array) -> None:
-    queries = spans(call.lengths("q_seq_lens", total=len(call.query)))
-    contexts = spans(call.lengths("context_lens", total=len(call.key)))
+    queries = spans(call.lengths("q_seq_lens", tokens=len(call.query)))
+    contexts = spans(call.lengths("context_lens", tokens=len(call.key)))
     if call.mask_type:
         call.check_mask("mask", call.mask, np.tri(call.mask.shape[-1], dtype=bool))
     is_merging = call.calc_type == _MERGING

@@ -6,14 +6,15 @@ import numpy as np
 from mindspore import Tensor
 
 from latentops import _attention
+from latentops._block_table import BlockTable
+from latentops._cache import LatentCache
+from latentops._sequences import SPARSE_BLOCK_SIZES, check_value_is_key, selected_slots, spans
 from latentops.mindspore import _host, _paging
-from latentops.mindspore._call import FLOATS, INDICES, Array, Call, spans
+from latentops.mindspore._call import FLOATS, INDICES, Array, Call
 from latentops.mindspore._context import is_on_ascend, vendor
 
 _TND, _PAGED, _CAUSAL = 1, 1, 3  # values of layout_query, layout_kv and sparse_mode
 _COUNTS = range(1, 2**28 + 1)
-_SLOTS_AT_ONCE = 1 << 20  # bounds the memory of a long prompt's slots
-_ROWS_AT_ONCE = 1024
 
 
 def _expect_queries(call: Call, width: str) -> str:
@@ -25,18 +26,20 @@ def _expect_queries(call: Call, width: str) -> str:
     return tokens
 
 
-def _query_rows(call: Call) -> tuple[Array, Array]:
-    """Return each sequence's count of queries, and the rows of those that are not padding."""
+def _query_lens(call: Call) -> Array:
     name = "actual_seq_lengths_query"
     if call.layout_query == _TND:
-        return call.lengths(name, are_totals=True, total=len(call.query)), np.arange(
-            len(call.query)
-        )
+        return call.lengths(name, are_totals=True, tokens=len(call.query), may_pad=True)
     batch, most = call.query.shape[:2]
     lengths = np.full(batch, most) if call[name] is None else call.lengths(name)
     if (lengths > most).any():
         call.refuse(name, f"lengths of at most {most}", call[name])
-    return lengths, np.flatnonzero(np.arange(most) < lengths[:, None])
+    return lengths
+
+
+def _query_rows(call: Call, query_lens: Array) -> list[slice]:
+    """Return each sequence's rows among those of `_by_token`. Other rows are padding."""
+    return spans(query_lens, None if call.layout_query == _TND else call.query.shape[1])
 
 
 def _by_token(call: Call, tensor: Array) -> Array:
@@ -83,16 +86,17 @@ def _check_lightning_indexer(call: Call) -> None:
 
 
 def _run_lightning_indexer(call: Call, out: Array) -> None:
-    query_lens, rows = _query_rows(call)
+    query_lens = _query_lens(call)
+    rows = [t for span in _query_rows(call, query_lens) for t in range(span.start, span.stop)]
     seq_lens = np.where(query_lens > 0, call.lengths("actual_seq_lengths_key"), 0)
-    keys = _paging.cache_of(call, "key").tensors[0]
-    _paging.check_pages(call, "block_table", "actual_seq_lengths_key", keys.shape, seq_lens)
+    cache = _paging.cache_of(call, "key")
+    table = _paging.table_of(call, "block_table", "actual_seq_lengths_key", cache, seq_lens)
     out[:] = -1
     _by_token(call, out)[rows, 0] = _attention.lightning_indexer(
         _by_token(call, call.query)[rows],
         _by_token(call, call.weights.reshape(call.query.shape[:-1]))[rows],
-        keys,
-        call.block_table,
+        cache.tensors[0],
+        table.table,
         seq_lens,
         top_k=call.sparse_count,
         query_lens=query_lens,
@@ -159,71 +163,38 @@ def _check_sparse_flash_attention(call: Call) -> None:
         call.expect("actual_seq_lengths_kv", "B", INDICES)
 
 
-def _key_pages(call: Call, query_lens: Array) -> tuple[Array, Array]:
+def _key_pages(call: Call, cache: LatentCache, query_lens: Array) -> tuple[BlockTable, Array]:
     """Return the block table and the lengths. Without pages, each sequence is one page."""
     name, (pages, page_size) = "actual_seq_lengths_kv", call.key.shape[:2]
     lengths = np.where(query_lens > 0, page_size if call[name] is None else call.lengths(name), 0)
     if call.layout_kv == _PAGED:
-        _paging.check_pages(call, "block_table", name, call.key.shape, lengths)
-        return call.block_table, lengths
+        return _paging.table_of(call, "block_table", name, cache, lengths), lengths
     if (lengths > page_size).any():
         call.refuse(name, f"at most the {page_size} tokens of key", lengths.max(), IndexError)
-    return np.arange(pages)[:, None], lengths
-
-
-def _check_value_is_key(call: Call, slots: Array) -> None:
-    """Our kernel reads a row once, as both. So a separate `value` must agree on the rows in use."""
-    if call.key.__array_interface__ == call.value.__array_interface__:
-        return
-    used = np.unique(slots[slots >= 0])
-    for start in range(0, len(used), _ROWS_AT_ONCE):
-        rows = np.divmod(used[start : start + _ROWS_AT_ONCE], call.key.shape[1])
-        if call.key[rows].tobytes() != call.value[rows].tobytes():
-            call.refuse("value", "the rows of key, as in MLA", "other values")
-
-
-def _selected_slots(call: Call, blocks: Array, ends: Array, pages: Array) -> Array:
-    """Return the slots of `blocks` [queries, K], with -1 for a token from its query's end on."""
-    size = call.sparse_block_size
-    is_listed = np.logical_and.accumulate(blocks >= 0, axis=1) & (blocks < ends[:, None])
-    positions = blocks[..., None].astype(np.int64) * size + np.arange(size)
-    is_seen = is_listed[..., None] & (positions < ends[:, None, None])
-    slots = np.full(positions.shape, -1)
-    slots[is_seen] = _paging.slots_at(pages, call.key.shape[1], positions[is_seen])
-    return slots.reshape(len(blocks), -1)
+    return BlockTable(np.arange(pages)[:, None], page_size), lengths
 
 
 def _run_sparse_flash_attention(call: Call, out: Array) -> None:
-    query_lens, query_rows = _query_rows(call)
-    table, seq_lens = _key_pages(call, query_lens)
+    query_lens = _query_lens(call)
     cache = _paging.cache_of(call, "key", None if call.key_rope is None else "key_rope")
+    table, seq_lens = _key_pages(call, cache, query_lens)
+    queries, causal = _query_rows(call, query_lens), call.sparse_mode == _CAUSAL
     q, blocks = _by_token(call, call.query), _by_token(call, call.sparse_indices)[:, 0]
     q_rope = None if call.query_rope is None else _by_token(call, call.query_rope)
-    step = max(1, _SLOTS_AT_ONCE // max(1, blocks.shape[1] * call.sparse_block_size))
-    out[:] = 0
-    for span, length, pages in zip(spans(query_lens), seq_lens, table, strict=True):
-        for start in range(span.start, span.stop, step):
-            numbers = np.arange(start, min(start + step, span.stop))
-            later = span.stop - 1 - numbers  # how many of the sequence's queries follow each
-            ends = length - later * (call.sparse_mode == _CAUSAL)
-            rows = slice(query_rows[numbers[0]], query_rows[numbers[-1]] + 1)
-            slots = _selected_slots(call, blocks[rows], ends, pages)
-            _check_value_is_key(call, slots)
-            _attention.sparse_mla_attention(
-                q[rows],
-                None if q_rope is None else q_rope[rows],
-                cache,
-                slots,
-                scale=call.scale_value,
-                out=_by_token(call, out)[rows],
-            )
+    pieces = selected_slots(blocks, call.sparse_block_size, queries, seq_lens, table, causal)
+    for rows, slots in pieces:
+        check_value_is_key(call.refuse, call.key, call.value, slots)
+        rope, result = None if q_rope is None else q_rope[rows], _by_token(call, out)[rows]
+        _attention.sparse_mla_attention(
+            q[rows], rope, cache, slots, scale=call.scale_value, out=result
+        )
 
 
 _SPARSE_FLASH_ATTENTION = _host.register(
     sparse_flash_attention,
     _check_sparse_flash_attention,
     _run_sparse_flash_attention,
-    sparse_block_size=range(1, 2**16 + 1),
+    sparse_block_size=SPARSE_BLOCK_SIZES,
     layout_query=[0, _TND],
     layout_kv=[0, _PAGED],
     sparse_mode=[0, _CAUSAL],

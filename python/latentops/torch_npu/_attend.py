@@ -56,14 +56,13 @@ def _by_sequence(x: _Operands, batch: Batch, mask: Mask, **options: Any) -> tupl
     query = x.query if x.query_rope is None else torch.cat([x.query, x.query_rope], -1)
     out = query.new_zeros(*query.shape[:2], x.value.width)
     lse = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float32)
-    for b, queries in enumerate(batch.queries):
-        if not queries or not batch.seq_lens[b]:
+    for b, (rows, count) in enumerate(zip(batch.queries, batch.query_lens, strict=True)):
+        if not count or not batch.seq_lens[b]:
             continue
-        rows = slice(queries.start, queries.stop)
         key, value = (batch.rows(b, part).to(query.dtype) for part in (x.key, x.value))
         if x.key_rope:
             key = torch.cat([key, batch.rows(b, x.key_rope)], -1)
-        seen = None if mask.hidden is None else mask.hidden[b, : len(queries), : len(key)] == 0
+        seen = None if mask.hidden is None else mask.hidden[b, :count, : len(key)] == 0
         out[None, rows], lse[None, rows] = lo.attention(
             query[None, rows], key[None], value[None], mask=seen, return_lse=True, **options
         )

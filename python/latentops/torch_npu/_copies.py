@@ -1,12 +1,13 @@
 """Copies of rows into and out of caches. They convert nothing, so any type will do."""
 
-import torch
 from torch import Tensor
 
-from latentops.torch_npu._batch import check_pages, from_totals, integers
+from latentops._sequences import NZ_BYTES, Names, gathered_slots
+from latentops.torch_npu._batch import integers
 from latentops.torch_npu._checks import INDICES, below, one_of, refuse, tensor
 from latentops.torch_npu._operator import operator
-from latentops.torch_npu._pages import NZ_BYTES, Pages, last_writes
+from latentops.torch_npu._pages import Pages, last_writes
+from latentops.torch_npu._writes import check_writable
 
 
 def _pages(name: str, cache: Tensor, rows: Tensor, is_nz: bool) -> Pages:
@@ -54,7 +55,10 @@ def npu_scatter_pa_kv_cache(
         key_cache, value_cache, tensor("key", key, "TND"), value, cache_mode == "PA_NZ"
     )
     slots = tensor("slot_mapping", slot_mapping, [len(key)], INDICES)
+    caches = {"key_cache": key_cache, "value_cache": value_cache}
+    check_writable(caches, {"key": key, "value": value, "slot_mapping": slots})
     below("slot_mapping", slots, keys.count * keys.page_size, "slots")
+    value = value.clone()  # It may be a view of key_cache.
     keys.write(slots, key)
     values.write(slots, value)
 
@@ -80,36 +84,23 @@ def npu_gather_pa_kv_cache(
     is_nd = tensor("key_cache", key_cache).shape[2:] == key.shape[1:]
     is_nz = not is_nd and key_cache.shape[3:] == (NZ_BYTES // key.itemsize,)
     keys, values = _both(key_cache, value_cache, key, value, is_nz)
-    lengths = integers("seq_lens", seq_lens)
-    if is_seq_lens_cumsum:
-        if lengths[:1] != [0]:
-            refuse("seq_lens", "0 and then the running totals", lengths)
-        lengths = [len(rows) for rows in from_totals("seq_lens", lengths[1:], len(key))]
-    if sum(lengths) > len(key):
-        refuse("seq_lens", f"at most the {len(key)} tokens of key in all", sum(lengths))
-    table = tensor("block_tables", block_tables, ("B", "pages"), INDICES)
-    if len(table) < len(lengths):
-        refuse("block_tables", f"a row for each of {len(lengths)} sequences", len(table))
-    starts = [0] * len(lengths) if seq_offset is None else integers("seq_offset", seq_offset)
-    if len(starts) != len(lengths):
-        refuse("seq_offset", f"a value for each of {len(lengths)} sequences", len(starts))
-
-    size, slots = keys.page_size, [table.new_empty(0, dtype=torch.int64)]
-    for row, start, length in zip(table, starts, lengths, strict=False):
-        if not length:
-            continue
-        if start + length > len(row) * size:
-            expected = f"sequences that end within the table's {len(row) * size} tokens"
-            refuse("seq_lens", expected, start + length, IndexError)
-        if start % size:
-            refuse("seq_offset", f"whole pages of {size} (the vendor's rounds down)", start)
-        positions = torch.arange(start, start + length, device=table.device)
-        pages = row[positions // size].long()
-        check_pages("block_tables", pages, keys)
-        slots.append(pages * size + positions % size)
-    in_order = torch.cat(slots)
-    for cache, rows in ((keys, key), (values, value)):
-        rows[: len(in_order)] = cache.read(in_order).view(len(in_order), *rows.shape[1:])
+    check_writable(
+        {"key": key, "value": value}, {"key_cache": key_cache, "value_cache": value_cache}
+    )
+    slots = gathered_slots(
+        refuse,
+        Names("block_tables", "seq_lens", "seq_offset"),
+        tensor("block_tables", block_tables, ("B", "pages"), INDICES).numpy(force=True),
+        keys.chunks.shape,
+        integers("seq_lens", seq_lens),
+        None if seq_offset is None else integers("seq_offset", seq_offset),
+        is_seq_lens_cumsum,
+    )
+    if len(slots) > len(key):
+        refuse("seq_lens", f"at most the {len(key)} tokens of key in all", len(slots))
+    # Both are read before either is written, since a result may be a view of a cache.
+    for target, rows in ((key, keys.read(slots)), (value, values.read(slots))):
+        target[: len(slots)] = rows.view(len(slots), *target.shape[1:])
 
 
 @operator()
@@ -126,6 +117,7 @@ def npu_scatter_nd_update_(self: Tensor, indices: Tensor, updates: Tensor) -> Te
         refuse("indices", f"shape [..., 1 to {self.ndim}], with two axes or more", indices)
     axes = indices.shape[-1]
     tensor("updates", updates, (*indices.shape[:-1], *self.shape[axes:]), [self.dtype])
+    check_writable({"self": self}, {"updates": updates, "indices": indices})
     listed = indices.flatten(0, -2).long()
     flat = listed.new_zeros(len(listed))
     for axis in range(axes):

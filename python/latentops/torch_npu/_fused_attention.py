@@ -10,7 +10,8 @@ import latentops as lo
 from latentops.torch_npu._attend import Int8Scales, attend
 from latentops.torch_npu._batch import Lengths
 from latentops.torch_npu._checks import FLOATS, absent, one_of, refuse, tensor
-from latentops.torch_npu._operator import on_npu, operator, vendor
+from latentops.torch_npu._operator import on_npu, operator, respelled, vendor
+from latentops.torch_npu._writes import check_writable
 
 _NO_LIMIT = 2**31 - 1
 _PER_TOKEN_AND_HEAD = 3  # a query_quant_mode
@@ -201,6 +202,16 @@ def npu_fused_infer_attention_score_v2(
     )
 
 
+def _check_out(out: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    if len(out) != 2:
+        refuse("out", "two tensors", len(out))
+    targets = {
+        f"out[{i}]": tensor(f"out[{i}]", out[i], result.shape, [result.dtype])
+        for i, result in enumerate(results)
+    }
+    check_writable(targets, {"query": results[0]})
+
+
 def _add_out_overload(function: Callable[..., tuple[Tensor, Tensor]]) -> None:
     """Add `function.out(..., out=[out, lse])`, which code that captures NPU graphs calls."""
     op = function.__name__
@@ -211,10 +222,10 @@ def _add_out_overload(function: Callable[..., tuple[Tensor, Tensor]]) -> None:
         kwargs.pop("workspace", None)  # Our kernels have their own.
         attended, lse = function(*args, **kwargs)
         results = [attended, lse] if lse.ndim > 1 else [attended]  # An unwanted lse is left alone.
-        if len(out) != 2:
-            refuse(f"[{op}] out", "two tensors", len(out))
-        for target, result in zip(out, results, strict=False):
-            tensor(f"[{op}] out", target, result.shape, [result.dtype])
+        try:
+            _check_out(out, results)
+        except (TypeError, ValueError) as error:
+            raise respelled(op, error, {}) from None
         for target, result in zip(out, results, strict=False):
             target.copy_(result)
         return tuple(out)

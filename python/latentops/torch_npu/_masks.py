@@ -58,7 +58,7 @@ def mask_of(
 ) -> Mask:
     """As on an NPU, only a band and a mask in mode 0 use `pre_tokens` and `next_tokens`."""
     one_of("sparse_mode", sparse_mode, (DEFAULT_MASK, ALL_MASK, CAUSAL, BAND))
-    queries, keys = max(map(len, batch.queries), default=0), max(batch.seq_lens, default=0)
+    queries, keys = (int(each.max(initial=0)) for each in (batch.query_lens, batch.seq_lens))
     is_step = not is_packed and batch.tokens == len(batch.queries)  # S is 1
     if sparse_mode == CAUSAL:
         if atten_mask is not None or queries > 1:

@@ -43,10 +43,11 @@ def on_npu(op: str, arguments: Mapping[str, Any]) -> bool:
     return True
 
 
-def _respelled(op: str, message: str, names: Mapping[str, str]) -> str:
+def respelled(op: str, error: Exception, names: Mapping[str, str]) -> Exception:
     """Rename the argument that leads a message, and those in it that are no plain words."""
-    message = re.sub(r"^\[\w+\] ", "", message)
-    return f"[{op}] " + re.sub(r"^\w+(?=:)|\w+_\w+", lambda m: names.get(m[0], m[0]), message)
+    message = re.sub(r"^\[\w+\] ", "", str(error))
+    message = re.sub(r"^\w+(?=:)|\w+_\w+", lambda m: names.get(m[0], m[0]), message)
+    return type(error)(f"[{op}] {message}")
 
 
 def operator(
@@ -85,7 +86,7 @@ def operator(
                         refuse(name, f"{default} (nothing else is implemented)", value)
                 return run(*args, **kwargs)
             except (TypeError, ValueError, IndexError) as error:
-                raise type(error)(_respelled(op, str(error), names or {})) from None
+                raise respelled(op, error, names or {}) from None
 
         return call
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from latentops._block_table import Integers
+from latentops._sequences import NZ_BYTES
 from latentops.torch_npu._checks import refuse
-
-NZ_BYTES = 32  # NZ keeps this much of a row together
 
 
 def last_writes(targets: Tensor) -> Tensor:
@@ -48,9 +48,10 @@ class Pages:
         rows = in_memory.reshape(self.count, self.page_size, self.width)
         return rows if rows.stride(-1) == 1 else rows.contiguous()
 
-    def read(self, slots: Tensor) -> Tensor:
+    def read(self, slots: Integers) -> Tensor:
         """Return a copy of those rows, [slots, N, D]."""
-        return self.chunks[slots // self.page_size, slots % self.page_size].flatten(-2)
+        pages, rows = map(torch.from_numpy, divmod(slots, self.page_size))
+        return self.chunks[pages, rows].flatten(-2)
 
     def write(self, slots: Tensor, rows: Tensor) -> None:
         kept = last_writes(slots)

@@ -9,10 +9,11 @@ from torch import Tensor
 
 import latentops as lo
 from latentops.torch_npu._batch import from_totals
-from latentops.torch_npu._checks import INDICES, absent, below, one_of, refuse, tensor
+from latentops.torch_npu._checks import INDICES, absent, below, one_of, tensor
 from latentops.torch_npu._matmul import product, quantised, to_int8
 from latentops.torch_npu._pages import Pages
 from latentops.torch_npu._prolog_call import TILE, CacheQuant, PrologCall, WeightQuant
+from latentops.torch_npu._writes import check_writable
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
@@ -47,10 +48,8 @@ def _slots(call: PrologCall, pages: int, page_size: int) -> Tensor:
     if len(tokens) == 2:
         lengths, shape = [tokens[1]] * tokens[0], [tokens[0], -(-tokens[1] // page_size)]
     else:
-        lengths = [len(s) for s in from_totals("actual_seq_len", call.actual_seq_len, tokens[0])]
+        lengths = from_totals("actual_seq_len", call.actual_seq_len, tokens[0]).tolist()
         shape = [sum(-(-length // page_size) for length in lengths)]
-        if sum(lengths) != tokens[0]:
-            refuse("actual_seq_len", f"running totals that end at {tokens[0]}", sum(lengths))
     listed = tensor("cache_index", call.cache_index, shape, INDICES).flatten().long()
     below("cache_index", listed, pages, "pages")
     rows = listed.new_tensor([s % page_size for length in lengths for s in range(length)])
@@ -71,15 +70,18 @@ def _write(call: PrologCall, kv: Tensor, cos: Tensor, sin: Tensor) -> None:
     one_of("cache_mode", call.cache_mode, (*_PAGED_MODES, unpaged))
     latent, rotary = call.weight_uk.shape[2], cos.shape[1]
     gamma, epsilon = call.rmsnorm_gamma_ckv.float() * call.kc_scale, call.rmsnorm_epsilon_ckv
+    sources = {"token_x": kv, "rmsnorm_gamma_ckv": gamma, "rope_cos": cos, "rope_sin": sin}
     if call.k_nope_clip_alpha is not None:
         one_of("cache_mode", call.cache_mode, ("PA_BSND", "PA_BLK_BSND", unpaged), "for tiles")
         pages = Pages.nd(_as_paged(call, "kv_cache", latent + 2 * rotary + 4 * latent // TILE))
         normed = lo.rms_norm(kv[:, :latent], gamma, epsilon=epsilon)
         rows = _tiled_rows(normed, lo.rope(kv[:, latent:], cos, sin), call.k_nope_clip_alpha)
+        check_writable({"kv_cache": call.kv_cache}, sources)
         pages.write(_slots(call, pages.count, pages.page_size), rows)
         return
     latents, ropes = _as_paged(call, "kv_cache", latent), _as_paged(call, "kr_cache", rotary)
     slots = _slots(call, latents.shape[0], latents.shape[1])
+    check_writable({"kv_cache": call.kv_cache, "kr_cache": call.kr_cache}, sources)
     if len(slots):
         cache = lo.LatentCache(
             latents,

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import latentops as lo
+from latentops._sequences import SPARSE_BLOCK_SIZES, check_value_is_key, selected_slots
 from latentops.torch_npu._attend import check_beside, latent_cache
 from latentops.torch_npu._batch import Batch, Storage, as_pages
 from latentops.torch_npu._checks import FLOATS, INDICES, one_of, refuse, tensor
@@ -35,8 +37,9 @@ def _index_scores(q: Tensor, weights: Tensor, keys: Pages, batch: Batch, best: T
     """The kernel keeps no scores, so those of the chosen keys are computed again."""
     scores = torch.full_like(best, -torch.inf, dtype=q.dtype)
     for b, queries in enumerate(batch.queries):
-        for t in queries:
-            chosen = keys.read(batch.slots(b, best[t][best[t] >= 0]))[:, 0].float()
+        for t in range(queries.start, queries.stop):
+            positions = best[t][best[t] >= 0].numpy(force=True)
+            chosen = keys.read(batch.table.slots_of(b, positions))[:, 0].float()
             scores[t, : len(chosen)] = weights[t].float() @ (q[t].float() @ chosen.T).relu()
     return scores
 
@@ -87,6 +90,7 @@ def npu_lightning_indexer(
         _STORAGE[layout_key],
         actual_seq_lengths_key,
         block_table,
+        may_pad=True,
     )
     q, causal = q.flatten(0, 1), sparse_mode == CAUSAL
     best = lo.lightning_indexer(
@@ -96,24 +100,6 @@ def npu_lightning_indexer(
     if not return_value:
         return best.view(shape), q.new_empty(0)
     return best.view(shape), _index_scores(q, weights, keys, batch, best).view(shape)
-
-
-def _slots(blocks: Tensor, block_size: int, batch: Batch, causal: bool) -> Tensor:
-    """Return the slots of the blocks [T, K] that each token lists, with -1 for a hidden key."""
-    slots = blocks.new_full((len(blocks), blocks.shape[1] * block_size), -1, dtype=torch.int64)
-    in_block = torch.arange(block_size, device=blocks.device)
-    for b, queries in enumerate(batch.queries):
-        if not queries or not batch.seq_lens[b]:
-            continue
-        listed = blocks[queries.start : queries.stop, :, None].long()
-        positions = listed * block_size + in_block
-        later_queries = torch.arange(len(queries) - 1, -1, -1, device=blocks.device)
-        visible = batch.seq_lens[b] - causal * later_queries[:, None, None]
-        # A list ends at its first negative entry.
-        is_seen = (listed.cummin(1).values >= 0) & (positions < visible)
-        found = batch.slots(b, positions * is_seen)
-        slots[queries.start : queries.stop] = found.where(is_seen, -1).flatten(1)
-    return slots
 
 
 def _largest_scores(q: Tensor, cache: lo.LatentCache, slots: Tensor, scale: float) -> Tensor:
@@ -126,10 +112,10 @@ def _largest_scores(q: Tensor, cache: lo.LatentCache, slots: Tensor, scale: floa
     return largest
 
 
-def _has_same_bits(a: Tensor, b: Tensor) -> bool:
-    """Unused rows of a cache may hold NaN, which equals nothing."""
-    bits = torch.int16 if a.itemsize == 2 else torch.int32
-    return torch.equal(a.view(bits), b.view(bits))
+def _bits(cache: Pages) -> np.ndarray:
+    """NumPy has no bf16, so view the values as integers."""
+    chunks = cache.chunks.detach()
+    return chunks.view(torch.int16 if chunks.itemsize == 2 else torch.int32).numpy(force=True)
 
 
 @operator(
@@ -178,8 +164,7 @@ def npu_sparse_flash_attention(
         _cache("value", value, layout_kv, q.dtype),
     )
     tensor("key", key, (*key.shape[:-1], q.shape[3]))
-    if not keys.is_same(values) and not _has_same_bits(key, value):
-        refuse("value", "the same values as key", "others")
+    tensor("value", value, key.shape)
     q_rope, ropes = None, None
     if query_rope is not None or key_rope is not None:
         ropes = _cache("key_rope", key_rope, layout_kv, q.dtype)
@@ -187,8 +172,8 @@ def npu_sparse_flash_attention(
         shape = (*query.shape[:-1], ropes.width)
         q_rope = tensor("query_rope", query_rope, shape, [q.dtype]).flatten(0, -3)
     tensor("sparse_indices", sparse_indices, (*query.shape[:-2], 1, "K"), INDICES)
-    if not 1 <= sparse_block_size <= 128:
-        refuse("sparse_block_size", "1 to 128", sparse_block_size)
+    if sparse_block_size not in SPARSE_BLOCK_SIZES:
+        refuse("sparse_block_size", f"1 to {SPARSE_BLOCK_SIZES[-1]}", sparse_block_size)
     batch = Batch(
         q,
         layout_query == "TND",
@@ -197,15 +182,29 @@ def npu_sparse_flash_attention(
         _STORAGE[layout_kv],
         actual_seq_lengths_kv,
         block_table,
+        may_pad=True,
     )
-    slots = _slots(sparse_indices.flatten(0, -2), sparse_block_size, batch, sparse_mode == CAUSAL)
     q, cache = q.flatten(0, 1), latent_cache(keys, ropes)
-    out, lse = lo.sparse_mla_attention(q, q_rope, cache, slots, scale=scale_value, sinks=sinks)
+    blocks, causal = sparse_indices.flatten(0, -2).numpy(force=True), sparse_mode == CAUSAL
+    both = None if keys.is_same(values) else (_bits(keys), _bits(values))
+    out = q.new_empty(q.shape)
+    lse, largest = (q.new_empty(q.shape[:2], dtype=torch.float32) for _ in range(2))
+    for rows, listed in selected_slots(
+        blocks, sparse_block_size, batch.queries, batch.seq_lens, batch.table, causal
+    ):
+        if both:
+            check_value_is_key(refuse, *both, listed)
+        slots = torch.as_tensor(listed, device=q.device)
+        rope = None if q_rope is None else q_rope[rows]
+        out[rows], lse[rows] = lo.sparse_mla_attention(
+            q[rows], rope, cache, slots, scale=scale_value, sinks=sinks
+        )
+        if return_softmax_lse:
+            whole = q[rows] if rope is None else torch.cat([q[rows], rope], -1)
+            largest[rows] = _largest_scores(whole, cache, slots, scale_value)
     if not return_softmax_lse:
         return out.view(query.shape), lse.new_empty(0), lse.new_empty(0)
 
-    whole = q if q_rope is None else torch.cat([q, q_rope], -1)
-    largest = _largest_scores(whole, cache, slots, scale_value)
     if sinks is not None:
         largest, lse = torch.maximum(largest, sinks), torch.logaddexp(lse, sinks)
     total = (lse - largest).exp().masked_fill(largest.isneginf(), 0)
