@@ -9,9 +9,9 @@ LATENTOPS_ISA_BEGIN
 // 2^f * scale for |f| <= 1/2, within 2e-7. It is exactly `scale` at 0. That is a constant power of
 // two, which the compiler folds into the coefficients.
 LATENTOPS_INLINE Real two_to_the_fraction(Real f, float scale = 1) {
-  // NOLINTNEXTLINE(modernize-use-std-numbers): the last but one is fitted, and is not quite ln 2.
+  constexpr float kLinear = 6.9314698e-1F;  // NOLINT(modernize-use-std-numbers): fitted, not ln 2
   return polynomial(f, 1.3264727e-3F * scale, 9.6715130e-3F * scale, 5.5507337e-2F * scale,
-                    2.4022242e-1F * scale, 6.9314698e-1F * scale, scale);
+                    2.4022242e-1F * scale, kLinear * scale, scale);
 }
 
 // sigmoid(x) with a relative error of 2e-6, in fewer steps. silu and GELU's tanh form use it, since

@@ -37,7 +37,9 @@ namespace kit {
 struct Real {
   Real() = default;
   // Every value is this one. It is implicit, so that a formula may say 1 - y * y.
-  LATENTOPS_INLINE Real(float value) { LATENTOPS_FOR_EACH_CHAIN v[i] = splat(value); }
+  LATENTOPS_INLINE Real(float value) {
+    LATENTOPS_FOR_EACH_CHAIN v[i] = splat(value);  // NOLINT(modernize-loop-convert): it is unrolled
+  }
 
   Vec v[kChains];
 };
