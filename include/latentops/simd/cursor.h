@@ -84,6 +84,7 @@ struct Strided {
 // Copies `count` values of `size` bytes in each of so many rows.
 [[gnu::noinline]] inline void copy_values(Strided to, Strided from, int64_t size, int rows,
                                           int64_t count) {
+  if (count == 0) return;  // An empty tensor may have no address.
   for (int row = 0; row < rows; ++row, to.first += to.row_stride, from.first += from.row_stride) {
     if (to.stride == size && from.stride == size) {
       std::memcpy(to.first, from.first, count * size);
