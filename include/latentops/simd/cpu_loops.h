@@ -19,23 +19,22 @@ LATENTOPS_ISA_BEGIN
 template <class AnyRow, class Function>
 [[gnu::flatten, gnu::noinline]] void map_share(detail::Over over,
                                                const typename AnyRow::Tensors& tensors,
-                                               int64_t begin, int64_t end, bool streams,
-                                               const Function& given) {
+                                               typename AnyRow::Walk& walk, int64_t left,
+                                               bool streams, const Function& given) {
   static_assert(std::is_void_v<decltype(given(std::declval<const AnyRow&>()))>,
                 "a row's function returns nothing, and gives its results to row.store");
   // A copy lets captured values stay in registers, since a store might alias the original.
   const Function function = given;
   const bool is_over_rows = over == detail::Over::rows;
-  typename AnyRow::Walk walk(tensors, begin, is_over_rows ? -2 : -1);
   AnyRow row(over, tensors, walk, streams);
-  while (begin < end) {
-    const int64_t run = std::min(walk.run(), end - begin);
+  while (left > 0) {
+    const int64_t run = std::min(walk.run(), left);
     const int64_t width = is_over_rows ? tensors[0]->shape[-1] : run;
     if (width != row.width()) row.set_width(width);
     const int rows = row.move_to(walk, run);
     function(std::as_const(row));
     walk.advance(is_over_rows ? rows : run);
-    begin += is_over_rows ? rows : run;
+    left -= is_over_rows ? rows : run;
   }
   if (streams) fence_streams();
 }
@@ -52,7 +51,8 @@ void map_shares(const Context& context, int64_t grain, detail::Over over, const 
   const auto threads = static_cast<int>(std::min<int64_t>(items, context.threads));
   parallel_for(context, workers_with(grain, extent.elements(), threads), items,
                [&](int /*worker*/, int64_t begin, int64_t end) {
-                 map_share<Row<kOutputs, kInputs>>(over, tensors, begin, end,
+                 RowWalk walk(tensors, begin, over == detail::Over::rows ? -2 : -1);
+                 map_share<Row<kOutputs, kInputs>>(over, tensors, walk, end - begin,
                                                    bytes >= context.stream_from_bytes, function);
                });
 }
