@@ -32,15 +32,17 @@ list(FILTER isas EXCLUDE REGEX "^(${LATENTOPS_SKIP_ISAS})(_BF16)?$")
 latentops_built_isas(built_isas ${isas})
 target_compile_definitions(latentops_options INTERFACE ${built_isas})
 
+# ASan's checks as calls: inline, they take the unrolled loops twice as long to compile.
+set(asan_as_calls
+  $<$<AND:$<CONFIG:Sanitized>,$<CXX_COMPILER_ID:GNU>>:--param=asan-instrumentation-with-call-threshold=0>)
+
 # A source named *.simd.cc is compiled once for each instruction set; see latentops/simd/target.h.
 file(GLOB_RECURSE vector_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.simd.cc)
 foreach(isa IN LISTS isas)
   # The kernels are unrolled by hand. -O3 only makes them larger.
   add_objects(${isa} -O2 ${vector_sources})
   target_compile_definitions(latentops_${isa} PRIVATE LATENTOPS_ISA_${isa})
-  # ASan's checks as calls: inline, they take the unrolled loops twice as long to compile.
-  target_compile_options(latentops_${isa} PRIVATE
-    $<$<AND:$<CONFIG:Sanitized>,$<CXX_COMPILER_ID:GNU>>:--param=asan-instrumentation-with-call-threshold=0>)
+  target_compile_options(latentops_${isa} PRIVATE ${asan_as_calls})
   # On Arm, GCC would hoist the micro-kernels' loads until their sums spill.
   target_compile_options(latentops_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   # GCC 12 and 13 warn about the undefined values inside their own AVX-512 intrinsics.
