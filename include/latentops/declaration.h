@@ -135,6 +135,16 @@ struct Pass {
   std::function<Cost(const void* args)> cost{};  // may be empty
 };
 
+// Where in a graph the optimiser would put an operator.
+struct Site {
+  // Its first argument is another operator's result, so it would need no native call of its own.
+  bool follows_operator = false;
+  // Its first argument is a view with its axes reordered, so the last one may not be dense.
+  bool is_transposed = false;
+  // The host compiles its part of the graph, and so fuses small steps itself.
+  bool host_compiles = false;
+};
+
 // Every `args` points to the operator's own argument struct.
 struct Declaration {
   std::string name;
@@ -156,6 +166,8 @@ struct Declaration {
   std::vector<std::string> patterns{};
   // What it computes, for Python's help(). UTF-8.
   std::string description{};
+  // Why the graph optimiser should leave this call's work to the host, or nothing. It may be empty.
+  std::function<std::string(const void* args, const Site& site)> declines{};
 };
 
 }  // namespace latentops

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "latentops/export.h"
+#include "latentops/nonlinearity.h"
 #include "latentops/runtime.h"
 #include "latentops/tensor.h"
 
@@ -105,7 +106,8 @@ struct PackConv2d3x3Args {
 };
 LATENTOPS_API void pack_conv2d_3x3(const PackConv2d3x3Args& args, const Context& context = {});
 
-// A convolution with stride 1, as torch defines it, on channels-last images.
+// out = nonlinearity(convolution + bias + residual), rounded once. The convolution is torch's with
+// stride 1, on channels-last images.
 struct Conv2d3x3Args {
   static constexpr std::string_view kName = "conv2d_3x3";
 
@@ -114,6 +116,8 @@ struct Conv2d3x3Args {
   Tensor bias{};        // [Cout]; may be absent
   int64_t padding = 1;  // or 0
   Tensor out{};         // [B, height + 2 * padding - 2, width + 2 * padding - 2, Cout]
+  Tensor residual{};    // as `out`; may be absent
+  Nonlinearity nonlinearity = Nonlinearity::none;
 };
 LATENTOPS_API void conv2d_3x3(const Conv2d3x3Args& args, const Context& context = {});
 

@@ -37,12 +37,15 @@ class Exported {
     info_.name = name;
     const latentops_status status = guarded(failure_, [&] {
       std::vector<const char*> descriptions;
+      std::vector<latentops_hook> rules;
       info_.operators = each(declarers, [&](auto declare) {
         const Declaration& op = keep(declare());
         descriptions.push_back(op.description.c_str());
+        rules.push_back(rule_of(op));
         return convert(op);
       });
       info_.descriptions = keep(std::move(descriptions)).data();
+      info_.declines = keep(std::move(rules)).data();
       info_.operator_count = declarers.size();
     });
     if (status != LATENTOPS_OK) info_.error = failure_.message;
@@ -51,10 +54,14 @@ class Exported {
   const latentops_plugin_info& info() const { return info_; }
 
  private:
+  static void say(latentops_frame& frame, std::string_view message) {
+    frame.message[message.copy(frame.message, sizeof frame.message - 1)] = '\0';
+  }
+
   template <class Body>
   static latentops_status guarded(latentops_frame& frame, Body body) {
     const auto fail = [&](latentops_status status, std::string_view message) {
-      frame.message[message.copy(frame.message, sizeof frame.message - 1)] = '\0';
+      say(frame, message);
       return status;
     };
     try {
@@ -142,6 +149,15 @@ class Exported {
 
   static latentops_hook runner(const Kernel& kernel) {
     return hook(kernel.run, [](auto& run, auto& frame) { run(frame.args, context_in(frame)); });
+  }
+
+  static latentops_hook rule_of(const Declaration& op) {
+    return hook(op.declines, [](auto& declines, auto& frame) {
+      const Site site{.follows_operator = (frame.site & LATENTOPS_FOLLOWS_OPERATOR) != 0,
+                      .is_transposed = (frame.site & LATENTOPS_IS_TRANSPOSED) != 0,
+                      .host_compiles = (frame.site & LATENTOPS_HOST_COMPILES) != 0};
+      say(frame, declines(frame.args, site));
+    });
   }
 
   latentops_argument convert(const Argument& argument) {

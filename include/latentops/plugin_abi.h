@@ -14,7 +14,7 @@ extern "C" {
 /* NOLINTBEGIN(modernize-use-using): this header is C. */
 
 /* It goes up with any change below. A library loads every version up to its own. */
-enum { LATENTOPS_PLUGIN_ABI = 2 };
+enum { LATENTOPS_PLUGIN_ABI = 3 };
 
 typedef struct latentops_dims {
   int32_t rank;
@@ -47,7 +47,12 @@ typedef struct latentops_frame {
   /* From version 2, for kernels. */
   int32_t isa; /* a number of latentops/isa.h */
   int64_t stream_from_bytes;
+  /* From version 3, for `declines`. */
+  uint32_t site;
 } latentops_frame;
+
+/* Flags of a site. */
+enum { LATENTOPS_FOLLOWS_OPERATOR = 1, LATENTOPS_IS_TRANSPOSED = 2, LATENTOPS_HOST_COMPILES = 4 };
 
 /* `call` is NULL where there is none. */
 typedef struct latentops_hook {
@@ -152,6 +157,9 @@ typedef struct latentops_plugin_info {
   size_t operator_count;
   /* From version 2: NULL, or a text in UTF-8 for each operator. */
   const char* const* descriptions;
+  /* From version 3: NULL, or a hook for each operator. It returns LATENTOPS_OK, with its reason in
+   * the frame's message, which starts empty. */
+  const latentops_hook* declines;
 } latentops_plugin_info;
 
 /* A build that compiles plug-ins into the library gives each entry point a name of its own. */

@@ -22,7 +22,7 @@ inline constexpr int kMaxTiles = 4;
 
 // Every call takes a Context, so its tag is in every call's symbol. The tag changes with the layout
 // of any struct in these headers: a binary built for another layout then fails to load.
-struct [[gnu::abi_tag("layout6")]] Context {
+struct [[gnu::abi_tag("layout7")]] Context {
   // At least workspace_size() bytes on the tensors' device. Without it, the call allocates its own.
   std::span<std::byte> workspace{};
   // The most threads to use; 0 means num_threads().

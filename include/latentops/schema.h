@@ -175,6 +175,12 @@ class Schema {
   // "n = layer_norm(x, weight, bias, epsilon); out = gelu(n, approximate)". See docs/graph.md.
   void fuses(std::string pattern) { op_.patterns.push_back(std::move(pattern)); }
 
+  // Where the host is faster. The rule returns a reason for the graph optimiser to leave those
+  // steps alone, or "". It sees the types and shapes of the inputs, and the options, but no data.
+  void declines(const detail::ArgsFunction<Args, std::string, const Site&>& rule) {
+    op_.declines = rule.untyped;
+  }
+
   // These make a second operator, <name>_backward.
   template <class... Tensors>
   void differentiates(const Tensors&... inputs) {

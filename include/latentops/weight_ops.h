@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "latentops/export.h"
+#include "latentops/nonlinearity.h"
 #include "latentops/runtime.h"
 #include "latentops/tensor.h"
 
@@ -100,7 +101,7 @@ struct EmbeddingArgs {
 };
 LATENTOPS_API void embedding(const EmbeddingArgs& args, const Context& context = {});
 
-// out = x weight^T + bias.
+// out = nonlinearity(x weight^T + bias + residual), rounded once.
 struct LinearArgs {
   static constexpr std::string_view kName = "linear";
 
@@ -108,7 +109,9 @@ struct LinearArgs {
   PackedWeight weight{};  // one matrix [N, K]
   Tensor bias{};          // [N]; may be absent
   Activations activations = Activations::automatic;
-  Tensor out{};  // [..., N]
+  Tensor out{};       // [..., N]
+  Tensor residual{};  // as `out`; may be absent
+  Nonlinearity nonlinearity = Nonlinearity::none;
 };
 LATENTOPS_API void linear(const LinearArgs& args, const Context& context = {});
 

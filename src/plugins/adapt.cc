@@ -36,9 +36,11 @@ std::string printable(std::string_view message) {
 struct Answer {
   int64_t size;
   Cost cost;
+  std::string reason;
 };
 
-Answer call(latentops_hook hook, const void* args, const Context& context = {}) {
+Answer call(latentops_hook hook, const void* args, const Context& context = {},
+            const Site& site = {}) {
   latentops_frame frame;
   std::memset(&frame, 0, offsetof(latentops_frame, message) + 1);
   frame.args = args;
@@ -56,12 +58,15 @@ Answer call(latentops_hook hook, const void* args, const Context& context = {}) 
   frame.device_index = context.device;
   frame.isa = static_cast<int32_t>(context.isa);
   frame.stream_from_bytes = context.stream_from_bytes;
+  frame.site = (site.follows_operator ? LATENTOPS_FOLLOWS_OPERATOR : 0) |
+               (site.is_transposed ? LATENTOPS_IS_TRANSPOSED : 0) |
+               (site.host_compiles ? LATENTOPS_HOST_COMPILES : 0);
   const latentops_status status = hook.call(hook.state, &frame);
-  if (status == LATENTOPS_OK)
-    return {frame.size, {frame.operations, frame.bytes, frame.in_bf16 != 0}};
   if (status == LATENTOPS_OUT_OF_MEMORY) throw std::bad_alloc();
   const std::string message =
       printable({frame.message, strnlen(frame.message, sizeof frame.message)});
+  if (status == LATENTOPS_OK)
+    return {frame.size, {frame.operations, frame.bytes, frame.in_bf16 != 0}, message};
   const bool is_ours = (status >= LATENTOPS_TYPE_ERROR && status <= LATENTOPS_INDEX_ERROR) ||
                        status == LATENTOPS_DEVICE_ERROR;
   throw is_ours ? Error(ErrorKind{status}, message)
@@ -178,10 +183,15 @@ Plugin adapt(const latentops_plugin_info* info) {
   require(!text_at(info->name).empty(), "its name", "some text", "none");
   Plugin plugin{printable(info->name), each(info->operators, info->operator_count, declaration_of)};
   const bool has_descriptions = info->abi >= 2 && info->descriptions != nullptr;
+  const bool has_rules = info->abi >= 3 && info->declines != nullptr;
   for (size_t i = 0; i < plugin.operators.size(); ++i) {
     cuda::put_on_queues("a plug-in", plugin.operators[i]);
     if (has_descriptions && info->descriptions[i] != nullptr)
       plugin.operators[i].description = info->descriptions[i];
+    if (!has_rules || info->declines[i].call == nullptr) continue;
+    plugin.operators[i].declines = [hook = info->declines[i]](const void* args, const Site& site) {
+      return call(hook, args, {}, site).reason;
+    };
   }
   return plugin;
 }

@@ -198,9 +198,9 @@ def test_what_is_no_plugin_of_ours_is_refused_and_changes_nothing(variety, tmp_p
         (holding("cut.so", variety.read_bytes()[:9000]), ValueError, "cut short"),
         (np.random.mtrand.__file__, ValueError, r"without latentops_plugin\(\)"),
         (
-            build("abi_1.c", tmp_path / "3.so", "-DABI=3"),
+            build("abi_1.c", tmp_path / "4.so", "-DABI=4"),
             ValueError,
-            "ABI version: expected 1 to 2.*got 3",
+            "ABI version: expected 1 to 3.*got 4",
         ),
         (build("abi_1.c", tmp_path / "a.so", '-DNAME="rope"'), ValueError, "taken by a built-in"),
         (build("abi_1.c", tmp_path / "b.so", '-DNAME="stack"'), ValueError, 'plug-in "variety"'),

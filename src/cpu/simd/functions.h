@@ -5,6 +5,7 @@
 
 #include "core/functions.h"
 #include "cpu/simd/simd.h"
+#include "latentops/nonlinearity.h"
 
 LATENTOPS_ISA_BEGIN
 
@@ -52,6 +53,17 @@ LATENTOPS_INLINE void store_or_stream(T* row, int64_t at, End end, Real values, 
 template <class T, class End>
 LATENTOPS_INLINE void store_real(T* row, int64_t at, End end, Real values) {
   store_or_stream(row, at, end, values, false);
+}
+
+LATENTOPS_INLINE Real activate(Nonlinearity nonlinearity, Real x) {
+  switch (nonlinearity) {
+    case Nonlinearity::relu: return at_least(x, 0);
+    case Nonlinearity::gelu: return activate<Activation::gelu>(x);
+    case Nonlinearity::gelu_tanh: return activate<Activation::gelu_tanh>(x);
+    case Nonlinearity::silu: return activate<Activation::silu>(x);
+    case Nonlinearity::none: break;
+  }
+  return x;
 }
 
 LATENTOPS_INLINE Vec folded(Real values) {
