@@ -19,11 +19,16 @@
 namespace latentops::python {
 namespace {
 
-using graph::Graph;
 using graph::Node;
 using graph::Operand;
 using graph::Value;
 using Sizes = std::vector<int64_t>;
+
+// A graph, with what its passes were told and have found.
+struct Graph : graph::Graph {
+  graph::Options options{};
+  graph::Report report{};
+};
 
 // In Python a value is its number, and as an operand a tuple of that alone.
 Operand to_operand(nb::handle given) {
@@ -91,7 +96,7 @@ nb::list describe_nodes(const Graph& graph) {
       operands.append(std::visit(FromOperand{}, operand));
     all.append(nb::make_tuple(static_cast<int>(node.kind), node.name, operands,
                               numbers(node.results), numbers(node.written),
-                              static_cast<int>(node.stage), node.run));
+                              static_cast<int>(node.stage), node.run, node.label));
   }
   return all;
 }
@@ -101,9 +106,8 @@ nb::tuple describe_value(const Graph& graph, int32_t number) {
   return nb::make_tuple(name_of(spec.dtype), Sizes(spec.shape.begin(), spec.shape.end()), offset);
 }
 
-nb::dict optimize(Graph& graph, bool force, bool host_compiles,
-                  const std::vector<std::string>& names,
-                  const std::vector<std::vector<std::string>>& earlier_misses) {
+Graph optimized(Graph graph, bool force, bool host_compiles, const std::vector<std::string>& names,
+                const std::vector<std::vector<std::string>>& earlier_misses) {
   const std::vector<graph::Pass> known = graph::standard_passes();
   std::vector<graph::Pass> passes;
   for (const std::string& name : names) {
@@ -112,9 +116,22 @@ nb::dict optimize(Graph& graph, bool force, bool host_compiles,
             one_of(known, [](const graph::Pass& pass) { return pass.name; }), in_quotes(name));
     passes.push_back(*found);
   }
-  graph::Report report = graph::optimize(graph, {force, host_compiles}, passes);
+  graph.options = {force, host_compiles};
+  graph.report = graph::optimize(graph, graph.options, passes);
   for (const auto& miss : earlier_misses)
-    report.near_misses.push_back({miss.at(0), miss.at(1), miss.at(2)});
+    graph.report.near_misses.push_back({miss.at(0), miss.at(1), miss.at(2)});
+  return graph;
+}
+
+Graph resized(const Graph& graph, const std::vector<std::pair<int32_t, Sizes>>& given) {
+  graph::Shapes shapes;
+  for (const auto& [value, shape] : given) shapes.emplace_back(Value{value}, Dims(shape));
+  return {graph::resized(graph, shapes, graph.options), graph.options, graph.report};
+}
+
+nb::dict describe_report(const Graph& graph) {
+  graph::Report report = graph.report;
+  graph::count(graph, report);
   nb::list misses;
   for (const auto& [op, where, reason] : report.near_misses)
     misses.append(nb::make_tuple(op, where, reason));
@@ -176,7 +193,7 @@ void bind_graph(nb::module_& module) {
       .def(
           "__init__",
           [](Graph* graph, std::optional<int32_t> gpu) {
-            new (graph) Graph(gpu ? Device{DeviceType::cuda, *gpu} : Device{});
+            new (graph) Graph{graph::Graph(gpu ? Device{DeviceType::cuda, *gpu} : Device{})};
           },
           nb::arg().none())
       .def("input",
@@ -194,11 +211,18 @@ void bind_graph(nb::module_& module) {
            [](Graph& graph, int32_t x, int axis, int64_t begin, int64_t end) {
              return static_cast<int32_t>(graph.slice(Value{x}, axis, begin, end));
            })
+      .def("reshape",
+           [](Graph& graph, int32_t x, const Sizes& shape) {
+             return static_cast<int32_t>(graph.reshape(Value{x}, Dims(shape)));
+           })
       .def("label",
            [](Graph& graph, const std::string& label) {
              if (!graph.nodes.empty()) graph.nodes.back().label = label;
            })
-      .def("optimize", optimize)
+      .def("optimized", optimized)
+      .def("resized", resized)
+      .def("decisions_hold", [](const Graph& graph) { return graph::decisions_hold(graph); })
+      .def("report", describe_report)
       .def("nodes", describe_nodes)
       .def("value", describe_value)
       .def("outputs", [](const Graph& graph) { return numbers(graph.outputs); })

@@ -51,7 +51,7 @@ struct Node {
     host,
     permute,  // x, then the axes
     slice,    // x, axis, begin, end
-    reshape,  // x, which must be dense
+    reshape,  // x. A Program needs strides that allow a view; another host may copy.
   };
 
   bool is_view() const { return kind >= Kind::permute; }
@@ -79,6 +79,14 @@ struct Node {
   bool is_replacement = false;
   Stage stage = Stage::call;
   int run = -1;  // Neighbours with the same number are one native call.
+};
+
+// What an operator's rule (Declaration::declines) has said of one place in a graph.
+struct Decision {
+  const Operator* op = nullptr;
+  std::vector<Operand> operands{};
+  Site site{};
+  bool is_declined = false;
 };
 
 // Nodes run in the order in which they were added. Its methods throw Error for bad arguments.
@@ -124,6 +132,8 @@ class LATENTOPS_API Graph {
   bool inputs_may_overlap = true;
   bool is_planned = false;
   size_t arena_size = 0;
+  // Those that the passes took. With other sizes they may not hold.
+  std::vector<Decision> decisions;
 
  private:
   std::vector<Value> append(Node node, const std::vector<TensorSpec>& results);

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "latentops/graph.h"
@@ -12,7 +13,7 @@
 namespace latentops::graph {
 
 struct Options {
-  // Claims every offer, even where the host is faster.
+  // Claims every offer and every match of a pattern, even where the host is faster.
   bool force = false;
   // The host compiles its part, so it fuses activations itself, and owns the values that it reads.
   bool host_compiles = false;
@@ -46,9 +47,9 @@ struct Pass {
 
 // Merges transposes, moving them past activations so that they meet.
 LATENTOPS_API void cancel_transposes(Graph& graph, const Options& options, Report& report);
-// Applies the patterns of every registered operator.
+// Applies the patterns of every registered operator, where it does not decline.
 LATENTOPS_API void fuse(Graph& graph, const Options& options, Report& report);
-// Claims the offers that our kernels run faster, by their shapes.
+// Claims the offers that their operators do not decline.
 LATENTOPS_API void choose(Graph& graph, const Options& options, Report& report);
 // Gives each node the earliest stage that it can run at, and packs weights there.
 LATENTOPS_API void fold(Graph& graph, const Options& options, Report& report);
@@ -64,6 +65,19 @@ LATENTOPS_API std::vector<Pass> standard_passes();
 // was.
 LATENTOPS_API Report optimize(Graph& graph, const Options& options = {},
                               const std::vector<Pass>& passes = standard_passes());
+
+// Brings the report's counts and sizes up to date. `optimize` calls it.
+LATENTOPS_API void count(const Graph& graph, Report& report);
+
+using Shapes = std::vector<std::pair<Value, Dims>>;
+
+// The same steps for other sizes. `shapes` has the new ones of inputs, and of the results of host
+// steps and reshapes; the rest follow from those. An optimised graph gets a new layout of its
+// arena. Throws Error if a step does not take the sizes.
+LATENTOPS_API Graph resized(const Graph& graph, const Shapes& shapes, const Options& options = {});
+// Whether the passes would claim the same steps at the graph's present sizes. If not, it still
+// computes the same, but to optimise it anew may give a faster one.
+LATENTOPS_API bool decisions_hold(const Graph& graph);
 
 LATENTOPS_API std::string to_text(const Report& report);
 LATENTOPS_API std::string to_graphviz(const Graph& graph);

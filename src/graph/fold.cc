@@ -1,5 +1,6 @@
 #include "graph/values.h"
 #include "latentops/graph_passes.h"
+#include "ops/conv2d_3x3/op.h"
 
 namespace latentops::graph {
 namespace {
@@ -18,8 +19,10 @@ Stage earliest_stage(const Graph& graph, const Flow& flow, const Node& node) {
 bool has_weights_to_pack(const Graph& graph, const Flow& flow, const Node& node) {
   if (node.kind != Kind::operation || node.name != "conv2d_3x3") return false;
   const Value weight = std::get<Value>(node.operands[1]);
+  const Call call = call_of(graph, *node.op, node.operands);
   return graph[weight].spec.shape.rank() == 4 && graph[weight].stage < node.stage &&
-         !flow.is_written(weight);
+         !flow.is_written(weight) &&
+         ops::conv2d_3x3::repays_packing(*static_cast<const Conv2d3x3Args*>(call.args()));
 }
 
 Node packing_for(Graph& graph, Node& convolution) {

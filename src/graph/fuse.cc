@@ -2,6 +2,7 @@
 #include <limits>
 #include <optional>
 
+#include "graph/choose.h"
 #include "graph/match.h"
 #include "graph/values.h"
 #include "latentops/graph_passes.h"
@@ -124,8 +125,9 @@ class Fusion {
 // the graph as it then is, even where the steps of the two interleave.
 class Rewriter {
  public:
-  Rewriter(Editor& editor, const Operator& op, const std::vector<PatternStep>& steps)
-      : editor_(editor), op_(op), steps_(steps) {}
+  Rewriter(Graph& graph, Editor& editor, const Options& options, const Operator& op,
+           const std::vector<PatternStep>& steps)
+      : graph_(graph), editor_(editor), options_(options), op_(op), steps_(steps) {}
 
   // Sweeps until nothing changes, and returns what was left alone. A fusion may clear the way for
   // an earlier match or a later one, so the sweeps alternate in direction: a chain of matches that
@@ -162,7 +164,10 @@ class Rewriter {
         break;
       }
       try {
-        return Fusion(editor_, op_, match);
+        Fusion fusion(editor_, op_, match);
+        reason =
+            ask_operator(graph_, fusion.node, editor_.producer(source_of(fusion.node)), options_);
+        if (reason.empty()) return fusion;
       } catch (const Obstacle& obstacle) {
         reason = obstacle.reason;
       } catch (const Error& error) {
@@ -174,7 +179,9 @@ class Rewriter {
     return std::nullopt;
   }
 
+  Graph& graph_;
   Editor& editor_;
+  const Options& options_;
   const Operator& op_;
   const std::vector<PatternStep>& steps_;
   std::vector<NearMiss> misses_;  // of the latest sweep
@@ -182,7 +189,7 @@ class Rewriter {
 
 }  // namespace
 
-void fuse(Graph& graph, const Options& /*options*/, Report& report) {
+void fuse(Graph& graph, const Options& options, Report& report) {
   std::vector<std::pair<const Operator*, std::vector<PatternStep>>> patterns;
   for (const Operator* op : list_operators()) {
     for (const std::string& pattern : op->patterns)
@@ -192,7 +199,8 @@ void fuse(Graph& graph, const Options& /*options*/, Report& report) {
                            [](const auto& each) { return each.second.size(); });
   Editor editor(graph);
   for (const auto& [op, steps] : patterns)
-    std::ranges::move(Rewriter(editor, *op, steps).run(), std::back_inserter(report.near_misses));
+    std::ranges::move(Rewriter(graph, editor, options, *op, steps).run(),
+                      std::back_inserter(report.near_misses));
   editor.finish();
 }
 

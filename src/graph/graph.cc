@@ -5,7 +5,6 @@
 
 #include "core/arguments.h"
 #include "core/operator.h"
-#include "core/overlap.h"
 #include "graph/values.h"
 
 namespace latentops::graph {
@@ -22,8 +21,7 @@ Graph::ValueInfo& Graph::operator[](Value value) {
 
 Value Graph::add_value(const TensorSpec& spec) {
   require(values.size() < kMaxValues, "[graph] values", "at most 1048576", "more");
-  require(extent_of(Tensor(nullptr, spec.dtype, spec.shape)).has_value(), "[graph] shape",
-          "sizes that are not negative, and at most 2^56 bytes", spec.shape);
+  check_size(spec);
   values.push_back({spec});
   return static_cast<Value>(values.size() - 1);
 }
@@ -125,8 +123,7 @@ Value Graph::slice(Value x, int axis, int64_t begin, int64_t end) {
 
 Value Graph::reshape(Value x, const Dims& shape) {
   const Tensor source = dense_tensor(*this, x);
-  require(Tensor(nullptr, source.dtype, shape).elements() == source.elements(), "[reshape] shape",
-          text(source.elements(), " elements"), shape);
+  check_reshape(source, shape);
   return append({.kind = Kind::reshape, .name = "reshape", .operands = {x}, .viewed = {x}},
                 {{source.dtype, shape}})[0];
 }

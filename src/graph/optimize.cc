@@ -23,7 +23,12 @@ void drop_unused(Graph& graph) {
   graph.nodes = std::move(kept);
 }
 
+}  // namespace
+
 void count(const Graph& graph, Report& report) {
+  report.replaced.clear();
+  report.folded = report.operators = report.native_calls = 0;
+  report.bytes_before = 0;
   size_t run_end = 0;
   for (size_t at = 0; at < graph.nodes.size(); ++at) {
     const Node& node = graph.nodes[at];
@@ -41,8 +46,6 @@ void count(const Graph& graph, Report& report) {
     if (graph[life.value].offset < 0) report.bytes_after += life.bytes;
   }
 }
-
-}  // namespace
 
 std::vector<Pass> standard_passes() {
   return {{"cancel_transposes", cancel_transposes},

@@ -52,8 +52,9 @@ std::string to_text(const Report& report) {
                       "\nSteps folded: ", report.folded,
                       "\nOperators in a call: ", report.operators,
                       ", in native calls: ", report.native_calls,
-                      "\nMemory for their results: ", in_units(report.bytes_before), " before, ",
-                      in_units(report.bytes_after), " after");
+                      "\nMemory for their results (no comparison with the host's): ",
+                      in_units(report.bytes_before), " each on its own, ",
+                      in_units(report.bytes_after), " as planned");
 }
 
 std::string to_graphviz(const Graph& graph) {

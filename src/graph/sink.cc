@@ -3,12 +3,13 @@
 
 namespace latentops::graph {
 
-// A run holds operators, and views of their results. Other views move ahead of it, and any other
-// node ends it. So does an operator that reads by another name what the run has written, as a host
-// may hand the run a copy of what it only reads.
+// A run holds operators, and views of their results. Any other node moves ahead of the run if it
+// can, and otherwise ends it. So does an operator that reads by another name what the run has
+// written, as a host may hand the run a copy of what it only reads.
 void sink(Graph& graph, const Options& /*options*/, Report& /*report*/) {
   const Flow flow(graph);
   std::vector<int> run_of(graph.values.size(), -1);
+  RunLayouts layouts(graph);
   std::vector<Node> nodes;
   std::vector<Node> open;
   int run = 0;
@@ -24,7 +25,8 @@ void sink(Graph& graph, const Options& /*options*/, Report& /*report*/) {
   for (Node& node : graph.nodes) {
     const bool follows = std::ranges::any_of(
         node.tensors(), [&](Value value) { return run_of[number_of(value)] == run; });
-    const bool joins = node.kind == Kind::operation || (node.is_view() && follows);
+    const bool joins =
+        node.kind == Kind::operation || (node.is_view() && follows && layouts.add(node));
     if (joins && node.stage == Stage::call) {
       const auto is_stale = [&](Value value) {
         return run_of[number_of(value)] != run && value_written_in[number_of(value)] != run &&
@@ -39,9 +41,10 @@ void sink(Graph& graph, const Options& /*options*/, Report& /*report*/) {
       open.push_back(std::move(node));
       continue;
     }
-    // The host's view may be a copy, which must not pass a write.
-    const bool is_hosts_view = !node.viewed.empty() && node.written.empty() && !node.has_effects;
-    const bool may_move_ahead = node.is_view() || (is_hosts_view && written_in != run);
+    // What reads data must not pass a write, and the host may copy for a reshape.
+    const bool is_pure = node.written.empty() && !node.has_effects;
+    const bool surely_views = node.is_view() && node.kind != Kind::reshape;
+    const bool may_move_ahead = surely_views || (is_pure && written_in != run);
     if (follows || !may_move_ahead) close();
     node.run = -1;
     nodes.push_back(std::move(node));

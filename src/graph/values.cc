@@ -2,13 +2,50 @@
 
 #include <cmath>
 #include <cstring>
+#include <optional>
 
 #include "core/arena.h"
 #include "core/arguments.h"
+#include "core/overlap.h"
 #include "latentops/loops.h"
 #include "latentops/numbers.h"
 
 namespace latentops::graph {
+namespace {
+
+// The strides of x's elements in another shape, if there are any. From the last axis on, x is cut
+// into chunks that are evenly spaced in memory. No new axis may span two of them.
+std::optional<Dims> reshaped_strides(const Tensor& x, const Dims& shape) {
+  Dims strides = dense_strides(shape);
+  if (x.elements() <= 1) return strides;
+  int old_axis = x.rank() - 1;
+  int64_t left = 1;  // of the chunk, in steps of `stride`
+  int64_t stride = 1;
+  for (int axis = shape.rank() - 1; axis >= 0; --axis) {
+    for (; left % shape[axis] != 0; --old_axis) {
+      if (x.shape[old_axis] == 1) continue;
+      if (left == 1) stride = x.strides[old_axis];
+      if (x.strides[old_axis] != stride * left) return std::nullopt;
+      left *= x.shape[old_axis];
+    }
+    strides[axis] = stride;
+    stride *= shape[axis];
+    left /= shape[axis];
+  }
+  return strides;
+}
+
+}  // namespace
+
+void check_size(const TensorSpec& spec) {
+  require(extent_of(Tensor(nullptr, spec.dtype, spec.shape)).has_value(), "[graph] shape",
+          "sizes that are not negative, and at most 2^56 bytes", spec.shape);
+}
+
+void check_reshape(const Tensor& x, const Dims& shape) {
+  if (Tensor(nullptr, x.dtype, shape).elements() != x.elements())
+    refuse(ErrorKind::value, "[reshape] shape", text(x.elements(), " elements"), text(shape));
+}
 
 Tensor dense_tensor(const Graph& graph, Value value, void* data) {
   Tensor tensor(data, graph[value].spec.dtype, graph[value].spec.shape);
@@ -50,17 +87,32 @@ Tensor view_of(const Graph& graph, const Node& node, Tensor x) {
   if (node.kind == Kind::slice)
     return x.slice(static_cast<int>(integer_at(node, 1)), integer_at(node, 2), integer_at(node, 3));
   const Tensor source = x;
-  x.shape = graph[node.results[0]].spec.shape;
-  x.strides = dense_strides(x.shape);
   if (node.kind == Kind::reshape) {
-    if (source.elements() > 0 && !is_dense(source))
-      refuse(ErrorKind::value, "[reshape] x", "a dense tensor",
+    x.shape = graph[node.results[0]].spec.shape;
+    check_reshape(source, x.shape);
+    const std::optional<Dims> strides = reshaped_strides(source, x.shape);
+    if (!strides)
+      refuse(ErrorKind::value, "[reshape] x", text("strides that allow a view of shape ", x.shape),
              text("shape ", source.shape, " with strides ", source.strides));
+    x.strides = *strides;
     return x;
   }
-  for (int axis = 0; axis < x.rank(); ++axis)
-    x.strides[axis] = source.strides[static_cast<int>(integer_at(node, axis + 1))];
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    const auto from = static_cast<int>(integer_at(node, axis + 1));
+    x.shape[axis] = source.shape[from];
+    x.strides[axis] = source.strides[from];
+  }
   return x;
+}
+
+bool RunLayouts::add(const Node& node) {
+  if (!node.is_view()) return true;
+  const auto found = views_.find(source_of(node));
+  const Tensor x = found != views_.end() ? found->second : dense_tensor(graph_, source_of(node));
+  if (node.kind == Kind::reshape && !reshaped_strides(x, graph_[node.results[0]].spec.shape))
+    return false;
+  views_[node.results[0]] = view_of(graph_, node, x);
+  return true;
 }
 
 std::vector<Operand> default_operands(const Operator& op) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <map>
 #include <string_view>
 #include <vector>
 
@@ -41,6 +42,10 @@ inline bool has_dense_results(const Node& node) {
 }
 
 Tensor dense_tensor(const Graph& graph, Value value, void* data = nullptr);
+// Throws unless a tensor can have these sizes.
+void check_size(const TensorSpec& spec);
+// Throws unless the shape has as many elements as x.
+void check_reshape(const Tensor& x, const Dims& shape);
 // Rounded up to whole cache lines.
 size_t bytes_of(const TensorSpec& spec);
 // Throws unless the tensor has the type, shape and device of `like`.
@@ -50,6 +55,21 @@ Node permutation(Value x, const Dims& axes, Value result);
 Dims axes_of(const Node& permute);
 // What a view node makes of `x`.
 Tensor view_of(const Graph& graph, const Node& node, Tensor x);
+
+// The strides that values have inside runs: those of operators' dense results, and of views of
+// them.
+class RunLayouts {
+ public:
+  explicit RunLayouts(const Graph& graph) : graph_(graph) {}
+
+  // The node is an operator, or a view of what has been added. Returns false for a reshape that
+  // would need a copy.
+  bool add(const Node& node);
+
+ private:
+  const Graph& graph_;
+  std::map<Value, Tensor> views_;
+};
 
 // The operator's arguments, but for its outputs, as operands.
 std::vector<Operand> default_operands(const Operator& op);

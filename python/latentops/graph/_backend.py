@@ -10,10 +10,11 @@ import torch
 from torch.fx import GraphModule
 
 from latentops.graph._arguments import has_plain_memory
+from latentops.graph._caches import Count
 from latentops.graph._capture import CaptureError
-from latentops.graph._optimized import refuse, settings_for
-from latentops.graph._plan import Settings
 from latentops.graph._planner import Planner, has_global_hooks, warn_of_original
+from latentops.graph._settings import Settings, refuse, settings_for
+from latentops.graph._sizes import varies
 from latentops.torch import _compat
 
 
@@ -74,9 +75,18 @@ class _Compiled:
 
     def __init__(self, graph: GraphModule, examples: Sequence[Any], settings: Settings) -> None:
         self._graph, self._floats = _with_plain_floats(graph, examples)
-        self._settings = settings
         self._weights = [i for i, each in enumerate(examples) if _is_weight(each)]
         self._others = sorted(set(range(len(examples))) - set(self._weights))
+        # Dynamo has decided which sizes vary. It passes each of those as an int, too.
+        traced = [
+            each.meta.get("example_value") for each in graph.graph.find_nodes(op="placeholder")
+        ]
+        self._counts = {i for i, each in enumerate(traced) if isinstance(each, torch.SymInt)}
+        dynamic: dict[str | int, Any] = {
+            position: [varies(size) or None for size in getattr(traced[i], "shape", ())]
+            for position, i in enumerate(self._others)
+        }
+        self._settings = settings._replace(dynamic=dynamic)
         self._layers: dict[tuple[int, ...], _Layer] = {}
         self._is_refused = False
         # Dynamo's graph has the modules' code inlined, and with it only the hooks of that time.
@@ -104,7 +114,10 @@ class _Compiled:
         arguments = [each.item() if i in self._floats else each for i, each in enumerate(given)]
         if not self._is_refused:
             planner = self._planner({i: arguments[i] for i in self._weights})
-            others = [arguments[i] for i in self._others]
+            others = [
+                Count(arguments[i]) if i in self._counts and arguments[i] >= 0 else arguments[i]
+                for i in self._others
+            ]
             try:
                 return planner.run(others, {}, lambda: self._graph.forward(*arguments))
             except CaptureError as error:
@@ -119,7 +132,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` may hold `force`, `precision`, `inductor`, `passes` and `exclude`."""
+    """`options` may hold `force`, `precision`, `inductor`, `passes`, `exclude` and `weights`."""
     if mode not in (None, "default"):
         refuse(ValueError, "mode", "none, as the modes are Inductor's", repr(mode))
     known = list(inspect.signature(settings_for).parameters)

@@ -1,23 +1,29 @@
 """A model as an exported graph of tensors, and the way back to its own kind of result."""
 
 import io
+import operator
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.export import Dim
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from latentops.graph._arguments import PLAIN, Arguments
+from latentops.graph._caches import Count, is_cache, put_together, take_apart
 from latentops.graph._names import Names
 from latentops.graph._numbers import Numbers
 from latentops.graph._reach import EVERY_MODULES
 from latentops.graph._snapshot import Snapshot
+from latentops.graph._varying import Axes
 
-Assemble = Callable[[Sequence[torch.Tensor]], Any]
+# From the graph's results and the call's caches, which it fills, to the model's result.
+Assemble = Callable[[Sequence[Any], Sequence[Any]], Any]
+_TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class CaptureError(ValueError):
@@ -37,37 +43,67 @@ class SideEffectError(Exception):
     """A call changes an object other than a module, such as a hook's list. A plan would not."""
 
 
-def _take_apart(leaf: Any, tensors: list[torch.Tensor]) -> Assemble:
-    """Add the leaf's tensors to the list. Objects such as transformers' caches are pickled."""
-    if isinstance(leaf, torch.Tensor):
-        tensors.append(leaf)
-        position = len(tensors) - 1
-        return lambda results: results[position]
+def _maker_of(leaf: Any, known: list[Any]) -> Callable[[Sequence[Any]], Any]:
+    """Return what makes the leaf from the values that stand in the place of `known` at a call.
+
+    That list starts with the call's caches, and gets the leaf's tensors and sizes. An object that
+    holds some, such as a cache that the call has made, is pickled around them.
+    """
+
+    def position_of(value: Any) -> int | None:
+        if isinstance(value, _TRACED):
+            known.append(value)
+            return len(known) - 1
+        return (
+            next((i for i, x in enumerate(known) if x is value), None) if is_cache(value) else None
+        )
+
+    if (position := position_of(leaf)) is not None:
+        return operator.itemgetter(position)
     if leaf is None or isinstance(leaf, (int, float, str)):
-        return lambda results: leaf
+        plain = int(leaf) if isinstance(leaf, Count) else leaf
+        return lambda values: plain
 
     class Writer(pickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            if not isinstance(value, torch.Tensor):
-                return None
-            tensors.append(value)
-            return len(tensors) - 1
+        persistent_id = staticmethod(position_of)
 
     class Reader(pickle.Unpickler):
-        def __init__(self, results: Sequence[torch.Tensor]) -> None:
+        def __init__(self, values: Sequence[Any]) -> None:
             super().__init__(io.BytesIO(skeleton.getvalue()))
-            self.results = results
+            self.values = values
 
-        def persistent_load(self, position: int) -> torch.Tensor:
-            return self.results[position]
+        def persistent_load(self, position: int) -> Any:
+            return self.values[position]
 
     skeleton = io.BytesIO()
     Writer(skeleton).dump(leaf)
-    return lambda results: Reader(results).load()
+    return lambda values: Reader(values).load()
+
+
+def _take_apart(result: Any, caches: Sequence[Any]) -> tuple[list[Any], Assemble]:
+    """Return the tensors and sizes that a call leaves in its result and its caches."""
+    known = list(caches)
+    leaves, structure = pytree.tree_flatten(result, is_cache)
+    makers = [_maker_of(leaf, known) for leaf in leaves]
+    contents: list[Any] = []
+    structures = [take_apart(cache, contents, lambda value: None) for cache in caches]
+    content_makers = [_maker_of(leaf, known) for leaf in contents]
+
+    def assemble(results: Sequence[Any], given: Sequence[Any]) -> Any:
+        values = [*given, *results]
+        left = (make(values) for make in content_makers)
+        for cache, after in zip(given, structures, strict=True):
+            put_together(after, left, cache)
+        return pytree.tree_unflatten([make(values) for make in makers], structure)
+
+    results, known[:] = known[len(caches) :], []  # The makers must not keep the trace alive.
+    return results, assemble
 
 
 def _fingerprint(value: Any) -> Any:
-    leaves, structure = pytree.tree_flatten(list(value) if isinstance(value, set) else value)
+    leaves, structure = pytree.tree_flatten(
+        list(value) if isinstance(value, set) else value, is_cache
+    )
     return structure, [repr(each) if isinstance(each, PLAIN) else id(each) for each in leaves]
 
 
@@ -99,23 +135,22 @@ class _Flat(torch.nn.Module):
         # While torch traces, `self.model` may give a proxy.
         self.take_snapshot: Callable[[], Snapshot] = lambda: Snapshot(model)
 
-    def forward(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        args, kwargs = self.with_tensors(given)
+    def forward(self, *given: torch.Tensor) -> tuple[Any, ...]:
+        args, kwargs, caches = self.with_tensors(given)
         before = _python_state(self.model, (args, kwargs))
         snapshot = self.take_snapshot()
         self.names.are_complete &= not snapshot.has_getters
         with self.listening(), self.names.recording():
-            leaves, structure = pytree.tree_flatten(self.model(*args, **kwargs))
+            result = self.model(*args, **kwargs)
         after = _python_state(self.model, (args, kwargs))
         for name in (name for name in before | after if after.get(name) != before.get(name)):
             raise RuntimeError(f"it changes {name}; if only its first call does, make that first")
         has_changed = snapshot.has_changed(self.names.may_write)
         if has_changed and snapshot.fingerprint != self.take_snapshot().fingerprint:
             raise SideEffectError
-        tensors: list[torch.Tensor] = []
-        parts = [_take_apart(leaf, tensors) for leaf in leaves]
-        self.found(lambda results: pytree.tree_unflatten([p(results) for p in parts], structure))
-        return tuple(tensors)
+        results, assemble = _take_apart(result, caches)
+        self.found(assemble)
+        return tuple(results)
 
 
 @dataclass
@@ -133,14 +168,19 @@ def _is_patched(model: torch.nn.Module) -> bool:
 
 
 def capture(
-    model: torch.nn.Module, arguments: Arguments, numbers: Numbers, names: Names
+    model: torch.nn.Module, arguments: Arguments, varying: Axes, numbers: Numbers, names: Names
 ) -> Captured:
     """It may leave fake tensors in the model, and copies of its lists: restore it afterwards."""
     found: list[Assemble] = []
     examples = tuple(tensor.detach() for tensor in arguments.tensors)
+    # With AUTO, an axis that the model needs to be of one size simply keeps that size.
+    axes = [{axis: Dim.AUTO for i, axis in varying if i == at} for at in range(len(examples))]
     try:
         program = torch.export.export(
-            _Flat(model, arguments, numbers, names, found.append), examples, strict=False
+            _Flat(model, arguments, numbers, names, found.append),
+            examples,
+            dynamic_shapes=(tuple(axes),) if varying else None,
+            strict=False,
         )
     except SideEffectError:
         raise

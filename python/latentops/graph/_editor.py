@@ -9,12 +9,14 @@ import torch
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
 
 from latentops import _native
 from latentops._schema import Schema
 from latentops.graph import _nodes
 from latentops.graph._nodes import aten, fake, shape
 from latentops.graph._report import NearMiss
+from latentops.graph._sizes import Size, Symbols, size_of, varies
 from latentops.torch._eager import type_name
 
 schema_of = functools.cache(Schema)
@@ -25,12 +27,17 @@ class DeclinedError(Exception):
 
 
 class Editor:
-    def __init__(self, graph: Graph, excluded: Container[str]) -> None:
-        self.graph, self._excluded = graph, excluded
+    def __init__(self, graph: Graph, symbols: Symbols, excluded: Container[str]) -> None:
+        self.graph, self.symbols, self._excluded = graph, symbols, excluded
         self.misses: list[NearMiss] = []
         self.declined: set[Node] = set()
         self._mode = detect_fake_mode([fake(node) for node in graph.nodes]) or FakeTensorMode()
         self._origin: dict[str, Any] = {}
+
+    def without_guards(self) -> contextlib.AbstractContextManager[Any]:
+        """In it, torch's questions about sizes narrow no plan. Rewrites hold at every size."""
+        environment = self._mode.shape_env
+        return environment.suppress_guards() if environment else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def before(self, node: Node) -> Iterator[None]:
@@ -41,12 +48,12 @@ class Editor:
         finally:
             self._origin = outer
 
-    def sweep(self, rule: Callable[["Editor", Node], Node | None]) -> None:
-        """Replace each node with what the rule makes of it, if anything."""
-        for node in list(self.graph.nodes):
+    def sweep(self, *rules: Callable[["Editor", Node], Node | None]) -> None:
+        """For each rule in turn, replace each node with what the rule makes of it, if anything."""
+        for rule, node in ((rule, node) for rule in rules for node in list(self.graph.nodes)):
             if node._erased or node.op != "call_function":
                 continue
-            if not all(map(_nodes.is_static, (node, *node.all_input_nodes))):
+            if not all(map(_nodes.is_sized, (node, *node.all_input_nodes))):
                 continue
             last, new = node.prev, None
             with self.before(node), self.noting_refusal(node):
@@ -65,12 +72,16 @@ class Editor:
             self.misses.append(NearMiss(error.args[0], _nodes.label(node), error.args[1]))
 
     def add(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        fake_args, fake_kwargs = torch.fx.node.map_arg((args, kwargs), fake)
+        args, kwargs = map_aggregate((args, kwargs), size_of)
+        fake_args, fake_kwargs = map_aggregate(
+            (args, kwargs), lambda x: fake(x) if isinstance(x, Node) else self.symbols.for_torch(x)
+        )
         with self._mode:
             value = target(*fake_args, **fake_kwargs)
         node = self.graph.call_function(target, args, kwargs)
         node.meta.update(val=value, nn_module_stack=self._origin)
         _nodes.note_sharing(node)
+        _nodes.note_stage(node)
         return node
 
     def offer(self, function: Callable[..., Any], **given: Any) -> Node:
@@ -84,14 +95,18 @@ class Editor:
             raise DeclinedError(name, f"it has no kernel for {device.type} in this build")
         if tensors[0].dtype == torch.float64:
             raise DeclinedError(name, "it has no fast kernel for fp64")
+        if varies(given):
+            raise DeclinedError(name, "one of its options depends on a size that varies")
         values = [given.get(each.name, each.default) for each in schema_of(name).arguments]
         try:
-            schema_of(name).check(
-                [(type_name(fake(v).dtype), shape(v)) if isinstance(v, Node) else v for v in values]
-            )
+            schema_of(name).check([self.spec(v) if isinstance(v, Node) else v for v in values])
         except (TypeError, ValueError) as error:
             raise DeclinedError(name, str(error).partition("] ")[2]) from None
         return self.add(function, **given)
+
+    def spec(self, node: Node) -> tuple[str, list[int]]:
+        """Return its type, and its shape in the example."""
+        return type_name(fake(node).dtype), list(map(self.symbols.evaluate, shape(node)))
 
     def replace(self, old: Node, new: Node) -> None:
         old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
@@ -114,7 +129,7 @@ class Editor:
     def permute(self, x: Node, axes: Sequence[int]) -> Node:
         return self.add(aten.permute.default, x, list(axes))
 
-    def reshape(self, x: Node, sizes: Sequence[int]) -> Node:
+    def reshape(self, x: Node, sizes: Sequence[Size]) -> Node:
         return x if shape(x) == list(sizes) else self.add(aten.reshape.default, x, list(sizes))
 
     def slice(self, x: Node, axis: int, begin: int, end: int) -> Node:

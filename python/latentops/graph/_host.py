@@ -1,11 +1,19 @@
 """What rewritten graphs call. An offer is named after the operator that may claim it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+_NONLINEARITIES: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "silu": functional.silu,
+}
 
 
 def is_ours(target: Any) -> bool:
@@ -41,12 +49,41 @@ def pack_for_conv2d(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype).contiguous(memory_format=torch.channels_last)
 
 
-def options_3x3(padding: int) -> Sequence[Any]:
-    return [1, 1], [padding, padding], [1, 1], 1
+def _finished(sums: Tensor, residual: Tensor | None, nonlinearity: str) -> Tensor:
+    return _NONLINEARITIES[nonlinearity](sums if residual is None else sums + residual)
 
 
-def conv2d_3x3(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
-    return conv2d(x, weight, bias, options_3x3(padding))
+def conv2d_3x3(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    padding: int,
+    residual: Tensor | None = None,
+    nonlinearity: str = "none",
+) -> Tensor:
+    sums = conv2d(x, weight, bias, ([1, 1], [padding, padding], [1, 1], 1))
+    return _finished(sums, residual, nonlinearity)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_format: str,
+    weight_rows: int,
+    weight_columns: int,
+    bias: Tensor | None,
+    activations: str,
+    residual: Tensor | None = None,
+    nonlinearity: str = "none",
+) -> Tensor:
+    """torch cannot read packed weights, so those are ours in any case."""
+    if weight_format == "plain":
+        sums = functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    else:
+        sums = torch.ops.latentops.linear(
+            x, weight, weight_format, weight_rows, weight_columns, bias, activations
+        )
+    return _finished(sums, residual, nonlinearity)
 
 
 def attention(
@@ -87,4 +124,4 @@ def silu(x: Tensor) -> Tensor:
     return functional.silu(x)
 
 
-OFFERS = (attention, conv2d_3x3, gelu, group_norm, layer_norm, rms_norm, rope, silu)
+OFFERS = (attention, conv2d_3x3, gelu, group_norm, layer_norm, linear, rms_norm, rope, silu)

@@ -1,7 +1,6 @@
 """Describes an exported graph to the core."""
 
 import operator
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,43 +9,51 @@ from torch.fx import Graph, Node
 
 from latentops import _native
 from latentops.graph import _host, _nodes
-from latentops.graph._editor import schema_of
-from latentops.graph._nodes import aten, fake, is_static, shape
+from latentops.graph._editor import Editor, schema_of
+from latentops.graph._nodes import CALL, aten, fake, is_sized, shape, stage_of
+from latentops.graph._products import operations_of
+from latentops.graph._sizes import Size, varies
 from latentops.graph._tidy import is_rigid
-from latentops.torch._eager import type_name
-
-WEIGHTS, FIXED, CALL = range(3)  # the stages
 
 
 def _device_of(graph: Graph) -> torch.device:
-    devices = (fake(node).device for node in graph.nodes if is_static(node))
+    devices = (fake(node).device for node in graph.nodes if is_sized(node))
     return next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
 
 
 class Lowered:
-    """`sources` maps the value of each input and host step to its node."""
+    """`core` has the example's sizes, and `shapes` gives those of another call's values.
 
-    def __init__(self, graph: Graph, stages: Mapping[Node, int]) -> None:
-        self.device = _device_of(graph)
+    `sources` maps the value of each input, reshape and host step to its node.
+    """
+
+    def __init__(self, editor: Editor) -> None:
+        self._editor, self.device = editor, _device_of(editor.graph)
         self.core = _native.Graph(self.device.index if self.device.type == "cuda" else None)
         self.sources: dict[int, Node] = {}
         self._values: dict[Node, int] = {}
-        for node in graph.nodes:
+        # A step with a size that varies among its arguments reads this, and so is never folded.
+        self.sizes = self.core.input("", [], CALL)
+        for node in editor.graph.nodes:
             if node.op == "output":
                 for result in _nodes.leaves(node):
                     self.core.output(self._values[result])
             elif node.op != "call_function":
-                self._values[node] = self.core.input(*self._spec(node), stages.get(node, WEIGHTS))
+                self._values[node] = self.core.input(*self._spec(node), stage_of(node))
                 self.sources[self._values[node]] = node
             elif node not in self._values:
                 if not self._add_known(node):
                     self._add_host(node)
                 self.core.label(_nodes.label(node))
+        tensors = {value: node for node, value in self._values.items() if self._is_plain(node)}
+        self.shapes = editor.symbols.compile(
+            [(value, shape(node)) for value, node in tensors.items() if varies(shape(node))]
+        )
+        self.operations: dict[int, Size] = {v: operations_of(n) for v, n in tensors.items()}
 
     def _spec(self, node: Node) -> tuple[str, list[int]]:
-        if is_static(node) and fake(node).device == self.device:
-            return type_name(fake(node).dtype), shape(node)
-        return "", []
+        is_ours = is_sized(node) and fake(node).device == self.device
+        return self._editor.spec(node) if is_ours else ("", [])
 
     def _is_plain(self, node: Node) -> bool:
         return self.core.value(self._values[node])[0] != "no tensor"
@@ -58,9 +65,23 @@ class Lowered:
         if not all(map(self._is_plain, node.all_input_nodes)):
             return False
         args: Any = node.args
-        if node.target is aten.permute.default:
+        if (
+            node.target is aten.reshape.default
+            and is_sized(node)
+            and not (is_rigid(node) or is_rigid(args[0]))
+        ):
+            self._values[node] = self.core.reshape(self._values[args[0]], self._spec(node)[1])
+            self.sources[self._values[node]] = node
+        elif varies([args, node.kwargs]):
+            return False
+        elif node.target is aten.permute.default:
             self._values[node] = self.core.permute(self._values[args[0]], args[1])
-        elif node.target is aten.slice.Tensor and len(args) == 4 and not node.kwargs:
+        elif (
+            node.target is aten.slice.Tensor
+            and len(args) == 4
+            and not node.kwargs
+            and not varies(shape(args[0])[args[1]])
+        ):
             self._values[node] = self.core.slice(self._values[args[0]], *args[1:])
         elif node.target in _host.OFFERS:
             given = {name: self._operand(value) for name, value in node.kwargs.items()}
@@ -104,7 +125,7 @@ class Lowered:
             name, operands = f"torch.{name}", list(_nodes.leaves(node))
         (self._values[node],) = self.core.host(
             name,
-            [self._operand(each) for each in operands],
+            [*map(self._operand, operands), *[(self.sizes,)] * varies([node.args, node.kwargs])],
             [self._spec(node)],
             [self._values[each] for each in _nodes.written(node)],
             [self._values[each] for each in _nodes.viewed(node)],

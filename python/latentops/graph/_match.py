@@ -67,7 +67,7 @@ def _step_matches(step: Step, node: Any, found: Found) -> Iterator[Found]:
     values, given = list(_nodes.arguments(node).values()), len(step.args)
     defaults = [each.default_value for each in target._schema.arguments]
     fits = len(values) >= given and values[given:] == defaults[given:]
-    if fits and all(map(_nodes.is_static, (node, *node.all_input_nodes))):
+    if fits and all(map(_nodes.is_sized, (node, *node.all_input_nodes))):
         named = {step.name: node} if step.name else {}
         yield from _all(step.args, values, {**found, **named, _STEPS: [*found[_STEPS], node]})
 

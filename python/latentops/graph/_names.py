@@ -19,6 +19,8 @@ from latentops.graph import _reach
 # With these, code reads attributes that it does not spell.
 _REFLECTION = {"getattr", "hasattr", "vars", "dir", "__dict__", "__getattribute__", "getmembers"}
 _REFLECTION |= {"attrgetter", "methodcaller", "asdict", "astuple", "dumps", "format", "eval"}
+_TYPE_TESTS = {"isinstance", "type"}
+_INTEGERS = {"int", "Integral", "Real", "Number"}
 
 
 def _strings(constants: Iterable[Any]) -> Iterator[str]:
@@ -34,6 +36,8 @@ class Names:
         self._spelt = set(_reach.EVERY_MODULES)
         self.are_complete = True  # False once the user's code may have read other attributes
         self.has_requires_grad = False  # in code other than torch's own
+        # In the user's code. To such a test, a traced size that varies is no int.
+        self.has_test_for_int = False
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -62,6 +66,9 @@ class Names:
         self._spelt.update(code.co_names, _strings(code.co_consts))
         if not _reach.is_in_a_library(code):
             self.are_complete &= _REFLECTION.isdisjoint(code.co_names)
+            self.has_test_for_int |= not (
+                _TYPE_TESTS.isdisjoint(code.co_names) or _INTEGERS.isdisjoint(code.co_names)
+            )
         if module.partition(".")[0] not in ("torch", "latentops"):
             self.has_requires_grad |= "requires_grad" in code.co_names
 

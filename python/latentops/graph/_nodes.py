@@ -1,5 +1,6 @@
 """What an exported node is: its arguments, and what it does to memory."""
 
+import math
 import operator
 from typing import Any
 
@@ -9,8 +10,13 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from latentops.graph import _host
+from latentops.graph._sizes import Size, follows_the_call, size_of, varies
 
 aten = torch.ops.aten
+
+# A value's stage says when it may change: with the weights, with an argument that is declared
+# constant, or at each call.
+WEIGHTS, FIXED, CALL = range(3)
 
 
 def fake(node: Any) -> Any:
@@ -18,15 +24,19 @@ def fake(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, Node) else None
 
 
-def shape(node: Node) -> list[int]:
-    return list(fake(node).shape)
+def shape(node: Node) -> list[Size]:
+    return list(map(size_of, fake(node).shape))
 
 
-def is_static(node: Any) -> bool:
+def numel(node: Node) -> Size:
+    return math.prod(shape(node))
+
+
+def is_sized(node: Any) -> bool:
     """Whether it is a strided tensor whose sizes do not depend on data."""
     value = fake(node)
     is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return is_strided and all(isinstance(size, int) for size in value.shape)
+    return is_strided and all(isinstance(n, int) or follows_the_call(n) for n in value.shape)
 
 
 def label(node: Node) -> str:
@@ -108,7 +118,7 @@ def viewed(node: Node) -> list[Node]:
     if fake(node) is None:
         return []
     is_known = isinstance(node.target, OpOverload) or _host.is_ours(node.target)
-    if not is_known or not (is_static(node) or _storages(fake(node))):
+    if not is_known or not (is_sized(node) or _storages(fake(node))):
         return leaves(node)
     return [*shared(node), *_annotated(node, only_writes=False)]
 
@@ -137,3 +147,18 @@ def has_effects(node: Node) -> bool:
         is_check = not node.target._schema.returns and not written(node)
         return is_check or is_random(node) or is_foreign(node)
     return any(map(has_effects, inner_nodes(node)))
+
+
+def stage_of(node: Node) -> int:
+    return int(node.meta.get("stage", CALL))
+
+
+def note_stage(node: Node) -> None:
+    """Record the earliest stage of a step, from those of its arguments."""
+    is_each_call = has_effects(node) or bool(written(node)) or node.meta.get("is_rigid")
+    if is_each_call or (
+        node.target is not aten.reshape.default and varies([node.args, node.kwargs])
+    ):
+        node.meta["stage"] = CALL
+    else:
+        node.meta["stage"] = max(map(stage_of, node.all_input_nodes), default=WEIGHTS)

@@ -1,18 +1,18 @@
-"""The optimised model, and the checks of what is asked for."""
+"""The optimised model."""
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 
 from latentops import _native
 from latentops.graph._arguments import Arguments
-from latentops.graph._plan import Settings
+from latentops.graph._generate import optimised_generate
 from latentops.graph._planner import Planner
 from latentops.graph._report import Report
+from latentops.graph._settings import Settings, by_name_and_position, names_in, refuse, settings_for
+from latentops.graph._varying import as_flags
 
-_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # With these a module stands in for another: in its parent's parameters, and in a checkpoint.
 _TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 _METHODS = ("state_dict", "load_state_dict", "_load_from_state_dict")
@@ -36,13 +36,13 @@ class Optimized(torch.nn.Module):
 
     @property
     def report(self) -> Report:
-        """The report for the shapes of the latest call."""
-        if self._planner.report is None:
+        """The report for the sizes of the latest call."""
+        if self._planner.latest is None:
             raise RuntimeError(
                 "[optimize] has no report yet; call the model itself, as its other methods are not"
                 " optimised, or give an example"
             )
-        return self._planner.report
+        return self._planner.latest.report
 
     def reset(self) -> None:
         """Forget every plan, and free its memory."""
@@ -54,7 +54,10 @@ class Optimized(torch.nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_planner" not in vars(self):
             raise AttributeError(name)
-        return getattr(self.original, name)
+        value = getattr(self.original, name)
+        if name == "generate" and isinstance(self.original, torch.nn.Module) and callable(value):
+            return optimised_generate(self.original, self._planner)
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "original":
@@ -74,51 +77,24 @@ class Optimized(torch.nn.Module):
         return Optimized, (self.original, self._planner.settings)
 
 
-def refuse(error: type[Exception], argument: str, expected: str, got: object) -> NoReturn:
-    raise error(f"[optimize] {argument}: expected {expected}, got {got}")
+def example_of(inputs: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(inputs, torch.Tensor | None):
+        inputs = () if inputs is None else (inputs,)
+    if not isinstance(inputs, (tuple, list)):
+        refuse(TypeError, "example_inputs", "a tuple", type(inputs).__name__)
+    if not isinstance(kwargs, Mapping | None):
+        refuse(TypeError, "example_kwargs", "a dict", type(kwargs).__name__)
+    return tuple(inputs), dict(kwargs or {})
 
 
-def _names(argument: str, given: Iterable[str]) -> tuple[str, ...]:
-    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (0,)
-    if not all(isinstance(name, str) for name in names):
-        refuse(TypeError, argument, "a list of names", repr(given))
-    return tuple(map(str, names))
-
-
-def settings_for(
-    *,
-    force: bool = False,
-    precision: str | None = None,
-    inductor: bool = False,
-    passes: Iterable[str] = _native.PASSES,
-    exclude: Iterable[str] = (),
-) -> Settings:
-    if precision is not None and precision not in list(_PRECISIONS):
-        refuse(ValueError, "precision", '"bf16", "fp16" or None', repr(precision))
-    for name, flag in ("force", force), ("inductor", inductor):
-        if not isinstance(flag, bool):
-            refuse(TypeError, name, "True or False", repr(flag))
-    names = _names("passes", passes)
-    _native.Graph(None).optimize(force, inductor, names, [])  # refuses an unknown name
-    excluded = frozenset(_names("exclude", exclude))
-    for name in excluded - _native.backends().keys():
-        refuse(ValueError, "exclude", "names of operators, as in lo.list_ops()", repr(name))
-    return Settings(force, _PRECISIONS.get(precision or ""), inductor, names, exclude=excluded)
-
-
-def _constants(model: Any, names: Sequence[str], given: Mapping[str, Any]) -> frozenset[str | int]:
-    """Return each name, and the position at which it may be passed too."""
-    if not names:
-        return frozenset()
-    function = model.forward if isinstance(model, torch.nn.Module) else model
-    parameters = inspect.signature(function).parameters.values()
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    known = [*(p.name for p in named), *given]
-    for name in names:
-        if name not in known:
-            refuse(ValueError, "constant", f"one of the model's arguments {known}", repr(name))
-    positions = [i for i, p in enumerate(named) if p.name in names and p.kind != p.KEYWORD_ONLY]
-    return frozenset([*names, *positions])
+def _declared_sizes(declared: Any, positions: int, keywords: Iterable[str]) -> dict[Any, Any]:
+    """As in torch.export, a tuple follows the example's positional arguments and its keywords."""
+    if not isinstance(declared, (Mapping, tuple, list, type(None))):
+        refuse(TypeError, "dynamic_shapes", "a dict or a tuple", type(declared).__name__)
+    if isinstance(declared, (tuple, list)):
+        names = dict(enumerate(keywords, positions))
+        declared = {names.get(i, i): each for i, each in enumerate(declared)}
+    return dict(as_flags(dict(declared or {})))
 
 
 def optimize(
@@ -132,14 +108,16 @@ def optimize(
     inductor: bool = False,
     passes: Iterable[str] = _native.PASSES,
     exclude: Iterable[str] = (),
+    weights: str | None = None,
+    dynamic_shapes: Any = None,
 ) -> Optimized:
     """Return a faster model, for inference. The original is neither changed nor run.
 
     Args:
         model: A module in `eval()` mode, or a function, that `torch.export` can follow.
         example_inputs: The positional arguments of a call: a tuple, or one tensor.
-        example_kwargs: Its keyword arguments. Calls of other shapes are planned when they come,
-            as is the first if there is no example.
+        example_kwargs: Its keyword arguments. Without an example, the first call is planned when
+            it comes.
         force: Use our operators wherever they match, even where torch's are faster.
         constant: The names of arguments that seldom change, such as a prompt's embedding. What
             depends on them and the weights alone is computed again only when they do.
@@ -147,26 +125,32 @@ def optimize(
         inductor: Compile what is left to torch with Inductor.
         passes: The names of the passes to run, in order.
         exclude: The names of operators of ours, such as "conv2d_3x3", whose work stays torch's.
+        weights: The format to pack matrices in: "q8_0", "q4_0", "bf16", "fp16" or "fp32". By
+            default they are read where they lie.
+        dynamic_shapes: The axes that vary, as `torch.export` takes them. Otherwise they are found
+            when a call first has other sizes, which costs one more plan.
     """
     if not callable(model):
         refuse(TypeError, "model", "a module or a function", type(model).__name__)
-    has_example = example_inputs is not None or example_kwargs is not None
-    if isinstance(example_inputs, torch.Tensor | None):
-        example_inputs = () if example_inputs is None else (example_inputs,)
-    if not isinstance(example_inputs, (tuple, list)):
-        refuse(TypeError, "example_inputs", "a tuple", type(example_inputs).__name__)
-    if not isinstance(example_kwargs, Mapping | None):
-        refuse(TypeError, "example_kwargs", "a dict", type(example_kwargs).__name__)
-    kwargs = dict(example_kwargs or {})
+    args, kwargs = example_of(example_inputs, example_kwargs)
     settings = settings_for(
-        force=force, precision=precision, inductor=inductor, passes=passes, exclude=exclude
+        force=force,
+        precision=precision,
+        inductor=inductor,
+        passes=passes,
+        exclude=exclude,
+        weights=weights,
     )
-    fast = Optimized(
-        model, settings._replace(constant=_constants(model, _names("constant", constant), kwargs))
+    constants = dict.fromkeys(names_in("constant", constant))
+    declared = _declared_sizes(dynamic_shapes, len(args), kwargs)
+    settings = settings._replace(
+        constant=frozenset(by_name_and_position("constant", model, kwargs, constants)),
+        dynamic=by_name_and_position("dynamic_shapes", model, kwargs, declared),
     )
+    fast = Optimized(model, settings)
     if fast._planner.state.is_training():
         refuse(ValueError, "model", "one in eval() mode", "one in training mode")
-    if has_example:
+    if example_inputs is not None or example_kwargs is not None:
         with torch._C._DisableAutocast():
-            fast._planner.plan_for(Arguments(tuple(example_inputs), kwargs))
+            fast._planner.plan_for(Arguments(args, kwargs))
     return fast

@@ -1,57 +1,42 @@
-"""One kind of call, from the model to a function: capture, recognise, optimise and rebuild."""
+"""One kind of call, from the model to a function.
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+Each level is made far less often than the next:
+
+- A `Plan` is a trace with its operators recognised. It serves all sizes that pass its guards.
+- A `Variant` is that graph after the core's passes. A plan needs another only for sizes at which
+  an operator's rule decides otherwise.
+- A `Layout` has the sizes of one call, and the places of its values in the arena.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Interpreter, Node
 
 from latentops import _native
-from latentops.graph import (
-    _magnify,
-    _spell_attention,
-    _spell_rope,
-    _spell_values,
-    _spell_writes,
-    _tidy,
-)
+from latentops.graph import _tidy
 from latentops.graph._arguments import Arguments, storage_of
 from latentops.graph._capture import Captured, capture
 from latentops.graph._editor import Editor
-from latentops.graph._lower import CALL, FIXED, WEIGHTS, Lowered
+from latentops.graph._lower import Lowered
 from latentops.graph._names import Names
+from latentops.graph._nodes import CALL, FIXED, WEIGHTS, fake
 from latentops.graph._numbers import Numbers
-from latentops.graph._precision import lower_precision
 from latentops.graph._rebuild import Rebuilt
-from latentops.graph._report import NearMiss, Report
+from latentops.graph._recognise import recognise
+from latentops.graph._report import Report, report_of
 from latentops.graph._samples import Samples
+from latentops.graph._settings import Settings
+from latentops.graph._sizes import Symbols, Values
 from latentops.graph._stages import Memo, Stages
 from latentops.graph._state import State
+from latentops.graph._varying import Axes
 
-_NORM_SPELLINGS = (
-    _spell_values.activation,
-    _spell_values.norm,
-    _spell_values.scaled_rms_norm,
-    _spell_values.plain_rms_norm,
-)
-_OTHER_SPELLINGS = (
-    _spell_values.convolution,
-    _spell_attention.attention,
-    _spell_attention.written_out,
-    _spell_rope.rotation,
-    _spell_rope.complex_rotation,
-    _spell_values.without_widening,
-)
-
-
-class Settings(NamedTuple):
-    force: bool
-    precision: torch.dtype | None
-    inductor: bool
-    passes: tuple[str, ...]
-    constant: frozenset[str | int] = frozenset()
-    exclude: frozenset[str] = frozenset()
-    is_cut_short: bool = False  # Steps of the model that we cannot see will read the results.
+_MOST_VARIANTS = 8
+_MOST_LAYOUTS = 8  # One takes a millisecond or two to make again.
 
 
 class Shared:
@@ -77,24 +62,6 @@ def _storages(captured: Captured, arguments: Arguments) -> dict[Node, int]:
     return {node: storage_of(t) for node, t in given.items() if isinstance(t, torch.Tensor)}
 
 
-def _recognise(captured: Captured, storages: Mapping[Node, int], settings: Settings) -> Editor:
-    _tidy.inline_modes(captured.module)
-    editor = Editor(captured.module.graph, settings.exclude)
-    _tidy.tidy(editor, storages)
-    for spelling in _NORM_SPELLINGS:
-        editor.sweep(spelling)
-    _magnify.mark(editor.graph, captured.state, settings.is_cut_short and not settings.force)
-    for spelling in _OTHER_SPELLINGS:
-        editor.sweep(spelling)
-    editor.sweep(_spell_attention.unrecognised)
-    if settings.precision is not None:
-        lower_precision(editor, settings.precision)
-    if "cache_write" not in settings.exclude:
-        _spell_writes.cache_writes(editor)
-    _tidy.merge_repeats(editor)
-    return editor
-
-
 def _stages_of(captured: Captured, arguments: Arguments, settings: Settings) -> dict[Node, int]:
     stages = {}
     for node, value in captured.state.items():
@@ -103,40 +70,46 @@ def _stages_of(captured: Captured, arguments: Arguments, settings: Settings) -> 
         stages[node] = WEIGHTS if is_counted or isinstance(value, torch.nn.Parameter) else CALL
     for node, name in zip(captured.inputs, arguments.names, strict=True):
         stages[node] = FIXED if name in settings.constant else CALL
-    return {node: CALL if _tidy.is_rigid(node) else stage for node, stage in stages.items()}
+    return stages
 
 
-def _optimised(
-    editor: Editor, stages: Mapping[Node, int], storages: Mapping[Node, int], settings: Settings
-) -> tuple[Lowered, Report]:
-    lowered = Lowered(editor.graph, stages)
-    changing = [storage for node, storage in storages.items() if _tidy.is_rigid(node)]
-    lowered.core.inputs_may_overlap = len(set(changing)) < len(changing)
-    fields = lowered.core.optimize(
-        settings.force, settings.inductor, settings.passes, editor.misses
-    )
-    if settings.exclude & fields["replaced"].keys() and "fuse" in settings.passes:
-        # An excluded operator is never offered, so a pattern has brought this one in.
-        passes = tuple(name for name in settings.passes if name != "fuse")
-        return _optimised(editor, stages, storages, settings._replace(passes=passes))
-    misses = [NearMiss(*each) for each in fields["near_misses"]]
-    return lowered, Report(**{**fields, "near_misses": misses})
+class Recognised:
+    """What every variant of a plan starts from."""
 
-
-class Plan:
     def __init__(
-        self, model: State, names: Names, arguments: Arguments, settings: Settings, shared: Shared
-    ):
-        self.numbers = Numbers(model.loose_tensors)
-        with self.numbers.undoing_writes():
-            captured = capture(model.module, arguments, self.numbers, names)
-        self.numbers.record(captured.state)
-        self.enables_gradients = _tidy.enables_gradients(captured.module)
-        storages = _storages(captured, arguments)
-        editor = _recognise(captured, storages, settings)
-        stages = _stages_of(captured, arguments, settings)
-        lowered, self.report = _optimised(editor, stages, storages, settings)
-        rebuilt = Rebuilt(lowered, stages, settings.inductor, "fold" in settings.passes)
+        self, captured: Captured, arguments: Arguments, settings: Settings, shared: Shared
+    ) -> None:
+        self.captured, self.settings, self.shared = captured, settings, shared
+        _tidy.inline_modes(captured.module)
+        graph, storages = captured.module.graph, _storages(captured, arguments)
+        self.symbols = Symbols(graph, list(map(fake, captured.inputs)), arguments.tensors)
+        editor = Editor(graph, self.symbols, settings.exclude)
+        with editor.without_guards():
+            stages = _stages_of(captured, arguments, settings)
+            recognise(editor, captured.state, stages, storages, settings)
+            self.lowered, self._misses = Lowered(editor), editor.misses
+        changing = [storage for node, storage in storages.items() if _tidy.is_rigid(node)]
+        self.lowered.core.inputs_may_overlap = len(set(changing)) < len(changing)
+
+    def optimised(self, core: _native.Graph) -> _native.Graph:
+        force, _, inductor, passes, *_ = settings = self.settings
+        result = core.optimized(force, inductor, passes, self._misses)
+        if settings.exclude and settings.exclude & result.report()["replaced"].keys():
+            # An excluded operator is never offered, so a pattern has brought this one in.
+            passes = tuple(name for name in passes if name != "fuse")
+            result = core.optimized(force, inductor, passes, self._misses)
+        return result
+
+
+class Variant:
+    """`core` is the recognised graph, with the sizes of the first call that needs this variant."""
+
+    def __init__(self, source: Recognised, core: _native.Graph) -> None:
+        captured, settings, shared = source.captured, source.settings, source.shared
+        self.source, self.core = source, source.optimised(core)
+        rebuilt = Rebuilt(source.lowered, self.core, settings.inductor, "fold" in settings.passes)
+        self.runs, self.steps = rebuilt.runs, rebuilt.steps
+        self.sizes = source.symbols.compile(list(rebuilt.sizes))
         state = {
             new: captured.state[old]
             if old in captured.state
@@ -146,18 +119,91 @@ class Plan:
         }
         inputs = [rebuilt.placeholders[node] for node in captured.inputs]
         self.stages = Stages(rebuilt, state, inputs, shared.memo, shared.samples, settings.inductor)
-        self._assemble, self._shared = captured.assemble, shared
-        self._device = lowered.device
-        self._arena_size = 0 if settings.inductor else lowered.core.arena_size
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
-        size = self._arena_size
-        if size == 0 or self._device.type != "cpu":
-            # On a GPU, torch's allocator knows the streams and the graphs that are being captured.
-            arena = torch.empty(size, dtype=torch.uint8, device=self._device) if size else None
-            return self._assemble(self.stages(arena, tensors))
-        arena = self._shared.take_arena(size)
+
+class Layout:
+    """`core` is the variant's graph, at the sizes that the symbols' `values` give."""
+
+    def __init__(self, variant: Variant, core: _native.Graph, values: Values) -> None:
+        self._variant, self._core, self._values = variant, core, values
+        runs = variant.runs
+        if core is not variant.core:
+            runs = [run if run.stage == WEIGHTS else run.resized(core) for run in runs]
+        self._context = runs, variant.sizes(*values)
+        self._arena_size = 0 if variant.source.settings.inductor else core.arena_size
+
+    @functools.cached_property
+    def report(self) -> Report:
+        variant, source = self._variant, self._variant.source
+        operations = {True: 0, False: 0}  # ours, and torch's
+        for step in (step for step in variant.steps if step.stage == CALL):
+            count = sum(source.lowered.operations.get(value, 0) for value in step.results)
+            operations[step.is_ours] += source.symbols.evaluate(count, self._values)
+        share = operations[True] / max(sum(operations.values()), 1)
+        return report_of(self._core, share, variant.stages.folded_bytes())
+
+    def run(
+        self, arguments: Arguments, interpreter: Callable[[GraphModule], Interpreter] | None = None
+    ) -> Any:
+        source, size = self._variant.source, self._arena_size
+        device = source.lowered.device
+        is_kept = size > 0 and device.type == "cpu"
+        if is_kept:
+            arena = source.shared.take_arena(size)
+        else:  # On a GPU, torch's allocator knows the streams and the graphs being captured.
+            arena = torch.empty(size, dtype=torch.uint8, device=device)
         try:
-            return self._assemble(self.stages(arena, tensors))
+            results = self._variant.stages.run(self._context, arena, arguments.tensors, interpreter)
         finally:
-            self._shared.spare_arenas.append(arena)
+            if is_kept:
+                source.shared.spare_arenas.append(arena)
+        return source.captured.assemble(results, arguments.caches)
+
+
+class Plan:
+    def __init__(
+        self,
+        model: State,
+        names: Names,
+        arguments: Arguments,
+        varying: Axes,
+        settings: Settings,
+        shared: Shared,
+    ) -> None:
+        self.numbers = Numbers(model.loose_tensors)
+        with self.numbers.undoing_writes():
+            captured = capture(model.module, arguments, varying, self.numbers, names)
+        self.numbers.record(captured.state)
+        self.enables_gradients = _tidy.enables_gradients(captured.module)
+        self._source = Recognised(captured, arguments, settings, shared)
+        self.variants: deque[Variant] = deque(maxlen=_MOST_VARIANTS)
+        self._layouts: dict[Values, Layout] = {}  # in the order of their last use
+
+    def layout_for(self, arguments: Arguments) -> Layout | None:
+        """Return None if the plan does not hold at the call's sizes."""
+        if (values := self._source.symbols.match(arguments.measures)) is None:
+            return None
+        if (layout := self._layouts.pop(values, None) or self._new_layout(values)) is not None:
+            self._layouts[values] = layout
+        if len(self._layouts) > _MOST_LAYOUTS:
+            del self._layouts[next(iter(self._layouts))]
+        return layout
+
+    def _new_layout(self, values: Values) -> Layout | None:
+        shapes = self._source.lowered.shapes(*values)
+        for variant in self.variants:
+            if (core := _resized(variant.core, shapes)) is not None and core.decisions_hold():
+                return Layout(variant, core, values)
+        if (core := _resized(self._source.lowered.core, shapes)) is None:
+            return None
+        if len(self.variants) == _MOST_VARIANTS:
+            self._layouts.clear()  # which may be the oldest variant's
+        self.variants.append(variant := Variant(self._source, core))
+        return Layout(variant, variant.core, values)
+
+
+def _resized(core: _native.Graph, shapes: Any) -> _native.Graph | None:
+    try:
+        return core.resized(shapes)
+    except ValueError:  # One of our operators does not take these sizes.
+        return None

@@ -1,21 +1,21 @@
 """Keeps a plan for each kind of call, and knows the calls that no plan can serve."""
 
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules import module as modules
 
 from latentops import _native
 from latentops.graph._arguments import Arguments
-from latentops.graph._capture import SideEffectError
+from latentops.graph._capture import CaptureError, SideEffectError
 from latentops.graph._lock import TRACING
 from latentops.graph._names import Names
-from latentops.graph._plan import Plan, Settings, Shared
-from latentops.graph._report import Report
+from latentops.graph._plan import Layout, Plan, Shared
+from latentops.graph._settings import Settings
 from latentops.graph._state import State
+from latentops.graph._varying import Axes, Sizes, axes_to_vary, every_axis
 from latentops.graph._walk import every_attribute
 
 _MOST_PLANS = 32
@@ -34,6 +34,13 @@ def _is_traced() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._get_tracing_state() is not None
 
 
+class _Entry(NamedTuple):
+    model: Any  # the keys of the model's state and of the call, without its sizes
+    call: Any
+    sizes: Sizes
+    plan: Plan | None  # None for a call with side effects, which only the original can serve
+
+
 class Planner:
     """With `is_fixed`, nobody else holds the model, so only its weights' values can change."""
 
@@ -41,27 +48,33 @@ class Planner:
         self, model: Callable[..., Any], settings: Settings, is_fixed: bool = False
     ) -> None:
         self._model, self.settings, self._is_fixed = model, settings, is_fixed
-        self.report: Report | None = None
+        self.plans_made = 0
         self.reset()
 
     def reset(self) -> None:
         with TRACING:
-            # None stands for a call that has side effects, which only the original can serve.
-            self._plans: OrderedDict[Any, Plan | None] = OrderedDict()
-            self._shared = Shared()
+            self._drop_plans()
             self._keeps_changing = False
             self._names = Names()
             self.state = self._read_state()
             self._outdated: State | None = None  # the state of the last call, if it has changed
             self._plans_in_a_row = 0
 
+    def _drop_plans(self) -> None:
+        self._entries: list[_Entry] = []  # in the order of their last use
+        self._shared = Shared()
+        self._sizes_can_vary = not self.settings.inductor  # Inductor compiles for one size.
+        self.why_not_generate: str | None = None
+        self.latest: Layout | None = None
+
     def _read_state(self) -> State:
         return State(self._model, self._names.may_read)
 
     def _outdate_folded_weights(self) -> None:
         self._shared.samples.assume_written()
-        for plan in filter(None, self._plans.values()):
-            plan.stages.release_folded()
+        for entry in self._entries:
+            for variant in entry.plan.variants if entry.plan else ():
+                variant.stages.release_folded()
 
     def follow_changes(self) -> None:
         """Bring `state` up to date, and drop whatever a change to the model has made stale."""
@@ -71,26 +84,54 @@ class Planner:
                 before, self.state = self.state, self._read_state()
                 self._outdated = before
                 if before.tensor_layouts != self.state.tensor_layouts:
-                    self._plans, self._shared = OrderedDict(), Shared()
+                    self._drop_plans()
                 elif before.snapshot.fingerprint != self.state.snapshot.fingerprint:
                     # It may have come with writes too sparse for the samples, as in a merge.
                     self._outdate_folded_weights()
             self._shared.samples.compare()
 
-    def _new_plan(self, arguments: Arguments) -> Plan | None:
+    def _trace(self, arguments: Arguments, varying: Axes) -> Plan | None:
         whole = State(self._model, every_attribute)
+        self.plans_made += 1
         try:
-            return Plan(whole, self._names, arguments, self.settings, self._shared)
+            return Plan(whole, self._names, arguments, varying, self.settings, self._shared)
         except SideEffectError:
             return None
         finally:
             whole.snapshot.restore(self._names.may_write)
             self.state = self._read_state()  # The trace may have named more attributes.
 
-    def _key(self, arguments: Arguments) -> Any:
+    def _new_plan(self, arguments: Arguments, varying: Axes) -> Plan | None:
+        """Return one in which those axes vary if they can, and otherwise one for these sizes."""
+        # torch treats the sizes 0 and 1 as constants, since they broadcast and have no strides.
+        varying = frozenset(
+            each for each in varying if arguments.tensors[each[0]].shape[each[1]] > 1
+        )
+        if not (varying and self._sizes_can_vary):
+            return self._trace(arguments, frozenset())
+        try:
+            plan = self._trace(arguments, varying)
+            if self._names.has_test_for_int:
+                reason = (
+                    "the model's code tests whether a value is an int, which a size then is not"
+                )
+            elif plan is None or plan.layout_for(arguments) is not None:
+                return plan
+            else:
+                reason = "torch's guards do not admit their own example"
+        except (CaptureError, NotImplementedError) as error:
+            reason = getattr(error, "reason", str(error))
+        plan = self._trace(arguments, frozenset())
+        self._sizes_can_vary = False
+        warnings.warn(
+            f"[optimize] plans each size on its own, which takes seconds, as {reason}", stacklevel=1
+        )
+        return plan
+
+    def _keys(self, arguments: Arguments) -> tuple[Any, Any]:
         state = self.state
         flags = self._names.has_requires_grad and state.which_require_grad()
-        return state.snapshot.fingerprint, flags, arguments.key(state.storages), _native.isa()
+        return (state.snapshot.fingerprint, flags, _native.isa()), arguments.key(state.storages)
 
     def _count_changes(self, needs_a_plan: bool) -> None:
         before, self._outdated = self._outdated, None
@@ -104,32 +145,52 @@ class Planner:
                 stacklevel=1,
             )
 
-    def plan_for(self, arguments: Arguments) -> Plan | None:
-        with TRACING, torch.no_grad():
-            key = self._key(arguments)
-            self._count_changes(needs_a_plan=key not in self._plans)
-            if (plan := self._plans.get(key)) is not None and not plan.numbers.are_current():
-                del self._plans[key]
+    def _find(self, arguments: Arguments) -> tuple[_Entry, Layout | None] | None:
+        """Take the entry that serves the call out of the list."""
+        keys = self._keys(arguments)
+        for at, entry in reversed(list(enumerate(self._entries))):
+            if entry[:2] != keys:
+                continue
+            if entry.plan is None:
+                return self._entries.pop(at), None
+            if not entry.plan.numbers.are_current():
+                del self._entries[at]
                 warnings.warn(
                     "[optimize] is planning again, as a tensor that the model may read as a Python"
                     " number has changed. Register it as a buffer, or pass it as an argument.",
                     stacklevel=1,
                 )
-            if key not in self._plans:
-                plan = self._new_plan(arguments)
-                self._plans[key := self._key(arguments)] = plan
-            self._plans.move_to_end(key)
-            if len(self._plans) > _MOST_PLANS:
-                self._plans.popitem(last=False)
-                warnings.warn(
-                    f"[optimize] has planned over {_MOST_PLANS} kinds of call, and each new one"
-                    " takes seconds. Keep sizes and the model's attributes fixed, and pass numbers"
-                    " that change as tensors.",
-                    stacklevel=1,
-                )
-            if (plan := self._plans[key]) is not None:
-                self.report = plan.report
-            return plan
+            elif (layout := entry.plan.layout_for(arguments)) is not None:
+                return self._entries.pop(at), layout
+        return None
+
+    def _make(self, arguments: Arguments, all_vary: bool) -> tuple[_Entry, Layout | None]:
+        call = self._keys(arguments)[1]
+        earlier = (entry.sizes for entry in self._entries if entry.call == call)
+        varying = axes_to_vary(arguments, self.settings.dynamic, earlier)
+        sizes = Sizes([each.shape for each in arguments.tensors], varying)
+        plan = self._new_plan(arguments, every_axis(arguments) if all_vary else varying)
+        if len(self._entries) == _MOST_PLANS:
+            del self._entries[0]
+            warnings.warn(
+                f"[optimize] has planned over {_MOST_PLANS} kinds of call, and each new one takes"
+                " seconds. Keep the model's attributes fixed, and pass numbers that change as"
+                " tensors.",
+                stacklevel=1,
+            )
+        return _Entry(*self._keys(arguments), sizes, plan), plan and plan.layout_for(arguments)
+
+    def plan_for(
+        self, arguments: Arguments, all_vary: bool = False
+    ) -> tuple[Plan | None, Layout | None]:
+        """With `all_vary`, a new plan lets every size vary, and need not wait to see which do."""
+        with TRACING, torch.no_grad():
+            found = self._find(arguments)
+            self._count_changes(needs_a_plan=found is None)
+            entry, layout = found or self._make(arguments, all_vary)
+            self._entries.append(entry)
+            self.latest = layout or self.latest
+            return entry.plan, layout
 
     def _obstacle(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
         if self.state.is_training():
@@ -147,23 +208,27 @@ class Planner:
         return None
 
     def run(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], original: Callable[[], Any]
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        original: Callable[[], Any],
+        all_vary: bool = False,
     ) -> Any:
         """`original` makes the same call of the model as it is."""
         if torch.compiler.is_dynamo_compiling() or _is_traced():
             return original()  # A tracer has to see torch's operators.
         with TRACING:
             self.follow_changes()
-            plan, reason = None, self._obstacle(args, kwargs)
+            plan, layout, reason = None, None, self._obstacle(args, kwargs)
             if reason is None and not self._keeps_changing:
                 arguments, state = Arguments(args, kwargs), self.state
-                plan = self.plan_for(arguments)
+                plan, layout = self.plan_for(arguments, all_vary)
                 # A trace may have led to more tensors, which need gradients.
                 reason = None if self.state is state else self._obstacle(args, kwargs)
-        if plan is not None and reason is None:
+        if plan is not None and layout is not None and reason is None:
             if not (plan.enables_gradients and self.state.needs_gradients(args, kwargs)):
                 with torch.no_grad():
-                    return plan(arguments.tensors)
+                    return layout.run(arguments)
             reason = "it turns gradients on"
         warn_of_original(reason or "a call changes a Python object, such as a hook's list")
         return original() if reason else self._run_with_side_effects(original)

@@ -1,6 +1,8 @@
 """A run of our operators, as a function of torch tensors."""
 
+import copy
 import itertools
+import math
 import weakref
 from collections.abc import Container, Sequence
 from typing import NamedTuple
@@ -24,9 +26,8 @@ class _Result(NamedTuple):
 def _describe(core: _native.Graph, value: int) -> _Result:
     name, sizes, offset = core.value(value)
     dtype = getattr(torch, long_name(name))
-    return _Result(
-        dtype, sizes, torch.empty(sizes, device="meta").stride(), offset // dtype.itemsize
-    )
+    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    return _Result(dtype, sizes, strides, offset // dtype.itemsize)
 
 
 def _fit_to_read(x: Tensor) -> Tensor:
@@ -34,29 +35,48 @@ def _fit_to_read(x: Tensor) -> Tensor:
     return aligned(x if x.ndim < 2 or x.stride(-1) <= 1 else x.contiguous())
 
 
+def _fit_to_multiply(weight: Tensor) -> Tensor:
+    """`linear` reads a weight by its rows or by its columns."""
+    return aligned(weight if 1 in weight.stride() else weight.contiguous())
+
+
 class NativeRun:
-    """`results` are the values that a call returns: new tensors, then views of the arena."""
+    """`results` are the values that a call returns: new tensors, then views of the arena.
+
+    `made` are its operators' results, and `matrices` the weights of its products.
+    """
 
     def __init__(
         self,
         core: _native.Graph,
         first: int,
+        stage: int,
         made: Sequence[int],
         needed: Container[int],
         written: Container[int],
+        matrices: Container[int],
     ):
-        self._run = _native.Run(core, first)
+        self._first, self.stage, self._run = first, stage, _native.Run(core, first)
         self.inputs, fresh = self._run.inputs(), self._run.results()
         new = set(fresh)
-        placed = [value for value in made if value in needed and value not in new]
-        self.results = fresh + placed
+        self._values = fresh, [value for value in made if value in needed and value not in new]
+        self.results = [*fresh, *self._values[1]]
         self.written = [i for i, value in enumerate(self.inputs) if value in written]
-        self._is_written = frozenset(self.written)
+        self._fitters = [
+            None if value in written else _fit_to_multiply if value in matrices else _fit_to_read
+            for value in self.inputs
+        ]
         self.arena_size = core.arena_size if any(core.value(v)[2] >= 0 for v in made) else 0
-        self._fresh = [_describe(core, value) for value in fresh]
-        self._placed = [_describe(core, value) for value in placed]
+        self._fresh, self._placed = ([_describe(core, v) for v in each] for each in self._values)
         self.number = next(_NUMBERS)
         _RUNS[self.number] = self
+
+    def resized(self, core: _native.Graph) -> "NativeRun":
+        """Return the same steps for the same graph at other sizes. It is not for Inductor."""
+        run = copy.copy(self)
+        run._run = _native.Run(core, self._first)
+        run._fresh, run._placed = ([_describe(core, v) for v in each] for each in self._values)
+        return run
 
     def new_results(self, like: Tensor) -> list[Tensor]:
         return [like.new_empty(each.shape, dtype=each.dtype) for each in self._fresh]
@@ -64,7 +84,7 @@ class NativeRun:
     def fill(
         self, arena: Tensor | None, inputs: Sequence[Tensor], results: Sequence[Tensor]
     ) -> None:
-        given = [x if i in self._is_written else _fit_to_read(x) for i, x in enumerate(inputs)]
+        given = [fit(x) if fit else x for fit, x in zip(self._fitters, inputs, strict=True)]
         try:
             self._run(arena, *given, *results)
         finally:  # The steps before a failure have written too.
@@ -80,7 +100,7 @@ class NativeRun:
 
     def as_operator(self, *inputs: Tensor) -> list[Tensor]:
         """The same, for Inductor. `sizes` is there for its cache, which outlives the numbers."""
-        read = [x for i, x in enumerate(inputs) if i not in self._is_written]
+        read = [x for i, x in enumerate(inputs) if i not in self.written]
         if not self.written:
             return list(torch.ops.latentops._run(self.number, repr(self._fresh), read))
         results = self.new_results(inputs[0])

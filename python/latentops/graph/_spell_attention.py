@@ -9,7 +9,8 @@ from torch.fx import Node
 from latentops.graph import _host
 from latentops.graph._editor import DeclinedError, Editor
 from latentops.graph._match import Either, Step, anything, check_replaceable, matches, maybe_cast
-from latentops.graph._nodes import arguments, aten, fake, shape, written
+from latentops.graph._nodes import arguments, aten, fake, numel, shape, written
+from latentops.graph._sizes import varies
 from latentops.graph._tidy import is_rigid
 
 _SWAP = [0, 2, 1, 3]
@@ -54,6 +55,8 @@ def _without_repeats(keys: Node, reader: Node) -> Node:
         batch, heads, length, width = shape(x)
         if "split" not in found:
             return x
+        if varies([heads, shape(keys)[1]]):
+            continue
         expanded = [batch, heads, shape(keys)[1] // max(heads, 1), length, width]
         if (
             found["split"] == [batch, heads, 1, length, width]
@@ -109,7 +112,7 @@ def written_out(editor: Editor, node: Node) -> Node | None:
         if "hidden" in found:
             mask = editor.add(aten.logical_not.default, found["hidden"])
         if mask is not None and fake(mask).ndim < 2:
-            mask = editor.reshape(mask, [1, fake(mask).numel()])
+            mask = editor.reshape(mask, [1, numel(mask)])
         swap = [*range(rank - 2), rank - 1, rank - 2]
         transposed = next(matches(Step(aten.permute, "k", swap), keys), None)
         k = transposed["k"] if transposed else editor.permute(keys, swap)

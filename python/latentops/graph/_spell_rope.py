@@ -18,6 +18,7 @@ from latentops.graph._match import (
     mul,
 )
 from latentops.graph._nodes import arguments, aten, fake, shape
+from latentops.graph._sizes import varies
 from latentops.graph._tidy import is_rigid
 
 
@@ -48,14 +49,14 @@ def _columns(node: Any) -> tuple[Node, range] | None:
         return None
     given = arguments(node)
     x = given["self"]
-    if given["dim"] not in (-1, fake(x).ndim - 1):
+    if given["dim"] not in (-1, fake(x).ndim - 1) or varies([given, shape(x)[-1]]):
         return None
     if target is aten.slice.Tensor:
         return x, range(shape(x)[-1])[given["start"] : given["end"] : given["step"]]
     if x.target is not aten.reshape.default or shape(x)[-1] != 2 or is_rigid(x.args[0]):
         return None
     whole = x.args[0]
-    is_split = shape(whole)[:-1] == shape(x)[:-2]
+    is_split = shape(whole)[:-1] == shape(x)[:-2] and not varies(shape(whole)[-1])
     return (whole, range(given["index"] % 2, shape(whole)[-1], 2)) if is_split else None
 
 

@@ -19,7 +19,7 @@ from latentops.graph._match import (
     mul,
     product,
 )
-from latentops.graph._nodes import arguments, aten, fake, shape
+from latentops.graph._nodes import arguments, aten, fake, numel, shape
 from latentops.graph._tidy import is_rigid
 
 _CUBE = Either(mul(0.044715, Step(aten.pow, "x", 3.0)), mul(product(0.044715, "x", "x"), "x"))
@@ -86,7 +86,7 @@ def scaled_rms_norm(editor: Editor, node: Node) -> Node | None:
         x, gamma = found["x"], found["gamma"]
         if not _is_along_rows(found) or not isinstance(gamma, Node) or shape(node) != shape(x):
             continue
-        if shape(gamma)[-1:] == [fake(gamma).numel()] == shape(x)[-1:]:
+        if shape(gamma)[-1:] == [numel(gamma)] == shape(x)[-1:]:
             try:
                 check_replaceable("rms_norm", found)
             except DeclinedError:

@@ -11,7 +11,8 @@ from torch.fx import Node
 
 from latentops.graph import _host
 from latentops.graph._editor import Editor
-from latentops.graph._nodes import arguments, aten, fake, is_static, shape
+from latentops.graph._nodes import arguments, aten, fake, is_sized, numel, shape
+from latentops.graph._sizes import Size, size_of, varies
 from latentops.graph._tidy import is_rigid
 
 _WRITES = (aten.index_put_.default, aten.index_copy_.default, aten.copy_.default)
@@ -57,7 +58,11 @@ def _as_rows(editor: Editor, node: Any) -> Node:
     *outer, width = shape(node)
     if node.target is aten.slice.Tensor and node.args[1:2] == (len(outer),):
         source, _, begin, end, *step = node.args
-        if step in ([], [1]) and not is_rigid(source):
+        if (
+            step in ([], [1])
+            and not is_rigid(source)
+            and not varies([begin, end, shape(source)[-1]])
+        ):
             return editor.slice(_as_rows(editor, source), 1, begin, end)
     return editor.reshape(node, [math.prod(outer), width])
 
@@ -67,7 +72,7 @@ def _on_rows(editor: Editor, offer: Any) -> Node:
     given = dict(offer.kwargs)
     with editor.before(offer):
         for name in given.keys() & {"cos", "sin"}:
-            if fake(given[name]).numel() != fake(offer).numel():
+            if numel(given[name]) != numel(offer):
                 given[name] = editor.add(aten.expand.default, given[name], shape(offer))
         given.update(
             {name: _as_rows(editor, given[name]) for name in ("x", "cos", "sin") if name in given}
@@ -91,13 +96,13 @@ def _target(node: Node) -> tuple[Node, list[_Index], Node]:
     return cache, indices + [None] * (fake(cache).ndim - 1 - len(indices)), value
 
 
-def _picked(cache: Node, indices: list[_Index]) -> list[int] | None:
+def _picked(cache: Node, indices: list[_Index]) -> list[Size] | None:
     """Return the shape of the rows that the indices pick, if they are of a kind that we follow."""
     given = [index for index in indices if index is not None]
     if any(fake(index).dtype not in (torch.int32, torch.int64) for index in given):
         return None
     if len(given) == 2:
-        return list(torch.broadcast_shapes(*map(shape, given)))
+        return list(map(size_of, torch.broadcast_shapes(*(fake(each).shape for each in given))))
     sizes = zip(indices, shape(cache), strict=False)
     return [n for index, size in sizes for n in ([size] if index is None else shape(index))]
 
@@ -114,7 +119,7 @@ def _slots(editor: Editor, cache: Node, indices: list[_Index]) -> Node:
         if None in indices:
             slots = editor.reshape(slots, [*shape(slots), *[1] * fake(numbers[1]).ndim])
         slots = editor.add(aten.add.Tensor, numbers[1], slots, alpha=shape(cache)[1])
-    return editor.reshape(slots, [fake(slots).numel()])
+    return editor.reshape(slots, [numel(slots)])
 
 
 def _write(editor: Editor, node: Node, known_slots: dict[Any, Node]) -> None:
@@ -134,7 +139,7 @@ def _write(editor: Editor, node: Node, known_slots: dict[Any, Node]) -> None:
     ):
         return
     width = shape(cache)[-1]
-    if fake(cache).stride(-1) != 1 or fake(cache).numel() == 0 or len(set(parts)) < len(parts):
+    if fake(cache).stride(-1) != 1 or numel(cache) == 0 or len(set(parts)) < len(parts):
         return
     if any(fake(each).device != fake(cache).device for each in node.all_input_nodes):
         return
@@ -144,7 +149,7 @@ def _write(editor: Editor, node: Node, known_slots: dict[Any, Node]) -> None:
         n for n in (*picked, width) if n != 1
     ]:
         return
-    if shape(value)[-1:] != [width]:
+    if shape(value)[-1:] != [width] or varies(width):
         return
     key = (*indices, *outer)
     if key not in known_slots or any(index and is_rigid(index) for index in indices):
@@ -163,6 +168,6 @@ def _write(editor: Editor, node: Node, known_slots: dict[Any, Node]) -> None:
 def cache_writes(editor: Editor) -> None:
     known_slots: dict[Any, Node] = {}
     for node in list(editor.graph.nodes):
-        if node.target in _WRITES and all(map(is_static, node.all_input_nodes)):
+        if node.target in _WRITES and all(map(is_sized, node.all_input_nodes)):
             with editor.before(node), editor.noting_refusal(node):
                 _write(editor, node, known_slots)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from latentops.graph._arguments import storage_of
+from latentops.graph._arguments import has_plain_memory, storage_of
 from latentops.graph._lock import TRACING
-from latentops.graph._lower import CALL, FIXED, WEIGHTS
+from latentops.graph._nodes import CALL, FIXED, WEIGHTS
 from latentops.graph._rebuild import Rebuilt
 from latentops.graph._samples import Samples
 
@@ -60,19 +60,24 @@ def _counted_writes(value: Any) -> int:
 
 def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
     """By bits, so that NaN is NaN, and -0 is not 0."""
-    return torch.equal(*(each.contiguous().reshape(-1).view(torch.uint8) for each in (a, b)))
+    bits = (each.contiguous().reshape(-1).view(torch.uint8) for each in (a, b))
+    return a.shape == b.shape and torch.equal(*bits)
 
 
 class _Folded(NamedTuple):
     versions: list[int]
     weights: dict[Node, Any]
+    last_stage: GraphModule
     run: Callable[..., Any]
     fixed_inputs: list[torch.Tensor] | None = None  # copies of those that `fixed` comes from
     fixed: Sequence[Any] = ()
 
 
 class Stages:
-    """`state` holds the model's tensors, and `inputs` the nodes for a call's."""
+    """`state` holds the model's tensors, and `inputs` the nodes for a call's.
+
+    A `context` has the values of `Rebuilt.context` for one call.
+    """
 
     def __init__(
         self,
@@ -84,8 +89,8 @@ class Stages:
         compiles: bool,
     ) -> None:
         self._state, self._memo, self._compiles = dict(state), memo, compiles
-        self._outputs, self._runs = rebuilt.outputs, rebuilt.runs
-        nodes = list(rebuilt.graph.nodes)
+        self._outputs, self._runs, self._context = rebuilt.outputs, rebuilt.runs, rebuilt.context
+        nodes = [node for node in rebuilt.graph.nodes if node not in rebuilt.context]
         self._steps = [
             [node for node in nodes if node.op != "placeholder" and node.meta["stage"] == stage]
             for stage in (WEIGHTS, FIXED, CALL)
@@ -98,12 +103,15 @@ class Stages:
         fixed_inputs = [inputs[i] for i in self._fixed_positions]
         self._kept[FIXED] = [node for node in self._kept[FIXED] if node not in fixed_inputs]
         self._fold_fixed = _extract(
-            self._steps[FIXED], [*fixed_inputs, *self._kept[WEIGHTS]], self._kept[FIXED], {}
+            self._steps[FIXED],
+            [*self._context, *fixed_inputs, *self._kept[WEIGHTS]],
+            self._kept[FIXED],
+            {},
         ).forward
         changing = [node for node in state if node.meta["stage"] == CALL]
         self._changing = [state[node] for node in changing]
         self._inputs = [
-            *([] if compiles else [rebuilt.arena]),
+            *([] if compiles else [*self._context, rebuilt.arena]),
             *inputs,
             *changing,
             *self._kept[FIXED],
@@ -122,6 +130,15 @@ class Stages:
     def release_folded(self) -> None:
         self._folded = None
 
+    def folded_bytes(self) -> int:
+        """Return the size of the weights that it keeps beside the model's."""
+        own = {storage_of(each) for each in self._state.values() if isinstance(each, torch.Tensor)}
+        weights = self._folded.weights.values() if self._folded else ()
+        sizes = {
+            storage_of(x): x.untyped_storage().nbytes() for x in weights if has_plain_memory(x)
+        }
+        return sum(size for storage, size in sizes.items() if storage not in own)
+
     def _version(self, value: Any) -> int:
         return _counted_writes(value) + self._uncounted_writes.get(id(value), 0)
 
@@ -135,6 +152,7 @@ class Stages:
 
     def _keys(self) -> dict[Node, str]:
         keys = {node: f"{id(value)}.{self._version(value)}" for node, value in self._state.items()}
+        keys |= dict.fromkeys(self._context, "")
         for node in self._steps[WEIGHTS]:
             arguments = torch.fx.node.map_arg((node.args, node.kwargs), lambda each: [keys[each]])
             meaning = repr((node.meta.get("meaning", node.target), arguments))
@@ -146,6 +164,7 @@ class Stages:
         found = {node: self._memo.get(keys[node]) for node in self._steps[WEIGHTS]}
         known = {
             **self._state,
+            self._context[0]: self._runs,  # No size of a weight varies.
             **{node: value for node, value in found.items() if value is not None},
         }
         missing = [node for node in self._kept[WEIGHTS] if node not in known]
@@ -162,18 +181,13 @@ class Stages:
             if isinstance(value, torch.Tensor):
                 self._memo[keys[node]] = value
         weights = {node: known[node] for node in self._kept[WEIGHTS]}
-        return _Folded(versions, weights, self._last_stage(weights))
-
-    def _last_stage(self, weights: Mapping[Node, Any]) -> Callable[..., Any]:
         if self._compiles:
-            return _compile_at_first_call(
-                _extract(self._steps[CALL], self._inputs, self._outputs, weights)
-            )
-        inputs, values = [*self._inputs, *weights], list(weights.values())
-        forward = _extract(self._steps[CALL], inputs, self._outputs, {}).forward
-        return lambda *given: forward(*given, *values)
+            module = _extract(self._steps[CALL], self._inputs, self._outputs, weights)
+            return _Folded(versions, weights, module, _compile_at_first_call(module))
+        module = _extract(self._steps[CALL], [*self._inputs, *weights], self._outputs, {})
+        return _Folded(versions, weights, module, module.forward)
 
-    def _current(self, tensors: Sequence[torch.Tensor]) -> _Folded:
+    def _current(self, context: Sequence[Any], tensors: Sequence[torch.Tensor]) -> _Folded:
         """A `_Folded` never changes, so each thread may go on with the one that it has read."""
         with TRACING:
             folded = self._folded
@@ -182,14 +196,24 @@ class Stages:
         given, copies = [tensors[i] for i in self._fixed_positions], folded.fixed_inputs
         if self._kept[FIXED] and (copies is None or not all(map(_is_same, given, copies))):
             copies = [each.clone() for each in given]
-            fixed = self._fold_fixed(*copies, *folded.weights.values())
+            fixed = self._fold_fixed(*context, *copies, *folded.weights.values())
             folded = self._folded = folded._replace(fixed_inputs=copies, fixed=fixed)
         return folded
 
-    def __call__(self, arena: torch.Tensor | None, tensors: Sequence[torch.Tensor]) -> Any:
-        folded = self._current(tensors)
-        first = () if self._compiles else (arena,)
-        return folded.run(*first, *tensors, *self._changing, *folded.fixed)
+    def run(
+        self,
+        context: Sequence[Any],
+        arena: torch.Tensor | None,
+        tensors: Sequence[torch.Tensor],
+        interpreter: Callable[[GraphModule], Interpreter] | None,
+    ) -> Any:
+        """An `interpreter` runs the last stage step by step, unless Inductor has made it one."""
+        folded = self._current(context, tensors)
+        given = *tensors, *self._changing, *folded.fixed
+        if self._compiles:
+            return folded.run(*given)
+        run = interpreter(folded.last_stage).run if interpreter else folded.run
+        return run(*context, arena, *given, *folded.weights.values())
 
 
 def _compile_at_first_call(module: GraphModule) -> Callable[..., Any]:

@@ -15,7 +15,8 @@ from torch.fx import GraphModule, Node
 
 from latentops.graph import _host, _nodes
 from latentops.graph._editor import Editor
-from latentops.graph._nodes import arguments, aten, fake, is_static, shape
+from latentops.graph._nodes import arguments, aten, fake, is_sized, shape
+from latentops.graph._sizes import size_of, varies
 
 _RESHAPES = {"view", "_unsafe_view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"}
 _RESHAPES |= {"squeeze", "unsqueeze"}
@@ -98,7 +99,7 @@ def _out_of_place(editor: Editor, node: Node) -> Node | None:
 
 
 def _is_channels_last(node: Node) -> bool:
-    x = fake(node) if is_static(node) and fake(node).ndim == 4 else None
+    x = fake(node) if is_sized(node) and fake(node).ndim == 4 else None
     return (
         x is not None
         and not x.is_contiguous()
@@ -128,7 +129,7 @@ def _pin_rigid_values(editor: Editor, storages: Mapping[Node, int]) -> None:
     changing = {storages[root] for root in roots if root in storages}
     roots.update({node: None for node, storage in storages.items() if storage in changing})
     for root in roots:
-        if root.op == "call_function" and is_static(root):
+        if root.op == "call_function" and is_sized(root):
             pinned = _pinned(editor, root, root)
             editor.replace(root, pinned)
             pinned.meta["is_rigid"] = True
@@ -146,7 +147,7 @@ def _pin_what_is_seen(editor: Editor) -> None:
         sees = node.target in _NEED_STRIDES or _nodes.is_random(node) or is_opaque
         for each in node.all_input_nodes if is_result or sees else ():
             root = root_of(each)
-            if is_static(each) and not is_rigid(each) and root.op == "call_function":
+            if is_sized(each) and not is_rigid(each) and root.op == "call_function":
                 is_inherited = is_result and not is_asked and not _nodes.viewed(each)
                 is_dense = is_inherited and _is_channels_last(each) and aten_name(each) != "clone"
                 pinned = _pinned(editor, each, root if is_result else None, is_dense)
@@ -176,6 +177,8 @@ def _canonical(editor: Editor, node: Node) -> Node | None:
         return editor.reshape(x if is_rigid(source) else source, shape(node))
     if (axes := _axes(node)) is not None:
         return editor.permute(x, axes)
+    if name in ("slice", "narrow") and varies([given, shape(x)[given["dim"]]]):
+        return None
     if name == "slice" and given["step"] == 1:
         begin, end, _ = slice(given["start"], given["end"]).indices(shape(x)[given["dim"]])
         return editor.slice(x, given["dim"], begin, max(begin, end))
@@ -191,10 +194,10 @@ def _canonical(editor: Editor, node: Node) -> Node | None:
 
 def _split_into_slices(editor: Editor) -> None:
     for node in list(editor.graph.nodes):
-        if aten_name(node) not in _SPLITS or not all(map(is_static, (node.args[0], *node.users))):
+        if aten_name(node) not in _SPLITS or not all(map(is_sized, (node.args[0], *node.users))):
             continue
         axis = arguments(node)["dim"]
-        sizes = [part.shape[axis] for part in fake(node)]
+        sizes = [size_of(part.shape[axis]) for part in fake(node)]
         for user in list(node.users) if all(isinstance(size, int) for size in sizes) else ():
             begin = sum(sizes[: user.args[1]])
             with editor.before(user):

@@ -16,6 +16,8 @@ Declaration with_kernels(Schema<Args>& schema) {
   schema.output("out", schema.args.out, schema.args.x);
   schema.tile(grain_tile());
   schema.fp64_by_reference();
+  schema.declines(
+      [](const Args& args, const Site& site) { return why_the_host_is_faster(args.x, site); });
   schema.cost([](const Args& args) { return for_each_value(args.x, 22); });
   schema.reference([](const Args& args) {
     for (int64_t i = 0; i < args.x.elements(); ++i)
@@ -36,6 +38,15 @@ Declaration with_kernels(Schema<Args>& schema) {
 }
 
 }  // namespace
+
+std::string why_the_host_is_faster(const Tensor& x, const Site& site) {
+  constexpr int64_t kLeastValues = 1 << 14;
+  if (site.follows_operator) return {};
+  if (site.host_compiles) return "the host's compiler fuses it with its neighbours";
+  if (x.elements() < kLeastValues)
+    return text("a call of its own does not pay below ", kLeastValues, " values");
+  return x.rank() >= 4 ? "the host keeps an image's layout" : "";
+}
 
 Declaration declare_gelu() {
   Schema<GeluArgs> schema;

@@ -4,6 +4,7 @@
 #include "core/builtins.h"
 
 #include "attention/attention.h"
+#include "cpu/features.h"
 #include "latentops/check.h"
 
 namespace latentops::ops::attention {
@@ -42,6 +43,16 @@ void check(const Args& args) {
   if (args.mask) check_mask(args.mask, {q[0], q[2], q[1], k[1]});
   check_sinks(args.sinks, q[2]);
   check_window(args.window, args.causal);
+}
+
+std::string declines(const Args& args, const Site& /*site*/) {
+  constexpr int64_t kWidestHead = 192;
+  // Our AMX kernel is no faster than torch's at most of Stable Diffusion's widths.
+  if (args.q.dtype == DType::bf16 && cpu::includes(cpu::cpu_features(), cpu::kAmx))
+    return "the host has this CPU's matrix unit";
+  if (args.q.shape[3] > kWidestHead)
+    return text("the host is faster on heads wider than ", kWidestHead);
+  return {};
 }
 
 Attention as_attention(const Args& args) {
@@ -83,6 +94,7 @@ Declaration declare() {
   schema.output("lse", args.lse, DType::fp32, {of_q(0), of_q(1), of_q(2)}, &args.return_lse);
   schema.autocast(Autocast::low, args.q, args.k, args.v);
   schema.check(check);
+  schema.declines(declines);
   add_attention_kernels<as_attention>(schema, 512);
   return schema.finish();
 }

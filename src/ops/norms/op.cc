@@ -77,6 +77,12 @@ Declaration declare() {
   schema.autocast(Autocast::activation, args.x);
   schema.autocast(Autocast::weight, args.weight, args.bias);
   schema.check(check<Args>);
+  if (std::is_same_v<Args, GroupNormArgs>) {
+    // The optimiser keeps two-dimensional images channels-last, and no other tensor.
+    schema.declines([](const Args& given, const Site& site) {
+      return site.is_transposed && given.x.rank() != 4 ? "its channels may not lie last" : "";
+    });
+  }
   if (kHasGelu<Args>)
     schema.fuses("n = layer_norm(x, weight, bias, epsilon); out = gelu(n, approximate)");
   if (std::is_same_v<Args, GroupNormSiluArgs>)

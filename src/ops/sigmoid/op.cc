@@ -6,6 +6,7 @@
 #include "core/elements.h"
 #include "latentops/loops.h"
 #include "latentops/simd_kernels.h"
+#include "ops/activation/op.h"
 
 namespace latentops::ops::sigmoid {
 namespace {
@@ -44,6 +45,9 @@ Declaration declare() {
   schema.output("y", args.y, args.x);
   schema.tile(grain_tile());
   schema.cost([](const Args& given) { return for_each_value(given.x, 20); });
+  schema.declines([](const Args& given, const Site& site) {
+    return activation::why_the_host_is_faster(given.x, site);
+  });
   schema.reference(reference);
   schema.kernel(DeviceType::cpu, run_on_cpu);
 
