@@ -17,6 +17,7 @@ class PlainWeight(Tensor, Protocol):
 
 Activations = Literal["auto", "exact", "int8"]
 FloatType = Literal["fp32", "fp16", "bf16"]
+Nonlinearity = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
 Weight = PackedWeight | PlainWeight
 
 _embedding = _dispatch.operator("embedding")
@@ -51,9 +52,11 @@ def linear(
     bias: Tensor | None = None,
     *,
     activations: Activations = "auto",
+    residual: Tensor | None = None,
+    nonlinearity: Nonlinearity = "none",
     out: T | None = None,
 ) -> T:
-    """Return x weight^T + bias, in x's type.
+    """Return nonlinearity(x weight^T + bias + residual), rounded once to x's type.
 
     Args:
         x: [..., K].
@@ -61,9 +64,12 @@ def linear(
         bias: [N], in x's type or fp32.
         activations: "exact" uses x as it is. "int8" first rounds each 32 values against their
             largest magnitude. "auto" is "int8" for the integer and 4-bit formats, else "exact".
+        residual: [..., N], in x's type.
+        nonlinearity: "gelu_tanh" is GELU's tanh approximation.
         out: A tensor to fill, [..., N].
     """
-    result: T = _linear(x, *operands_of("linear", "weight", weight, x), bias, activations, out)
+    operands = operands_of("linear", "weight", weight, x)
+    result: T = _linear(x, *operands, bias, activations, residual, nonlinearity, out)
     return result
 
 

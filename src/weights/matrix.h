@@ -105,6 +105,13 @@ struct Matrices {
   int64_t panel_pitch_;
 };
 
+// What becomes of a product's sums: nonlinearity(sums + bias + residual). The tensors may be null.
+struct Epilogue {
+  const Tensor* bias = nullptr;
+  const Tensor* residual = nullptr;
+  Nonlinearity nonlinearity = Nonlinearity::none;
+};
+
 // Adds the product of so many tokens with so many of a weight's rows.
 inline void add_cost(Cost& cost, const PackedWeight& weight, int64_t tokens, int64_t rows) {
   cost.operations += 2 * static_cast<double>(tokens) * static_cast<double>(rows * weight.columns);

@@ -247,8 +247,15 @@ TEST_P(Weights, LinearIsNearTheReference) {
       const Array bias = random.one_in(2) ? Array() : spaced_array(type, {weight.rows}, random);
       const auto activations = random.pick(
           {Activations::automatic, Activations::automatic, Activations::exact, Activations::int8});
+      const Array residual =
+          random.one_in(2) ? Array() : spaced_array(type, {tokens, weight.rows}, random);
       expect_near_reference(
-          LinearArgs{.x = x, .weight = weight, .bias = bias, .activations = activations},
+          LinearArgs{.x = x,
+                     .weight = weight,
+                     .bias = bias,
+                     .activations = activations,
+                     .residual = residual,
+                     .nonlinearity = static_cast<Nonlinearity>(random.between(0, 4))},
           bound_for(type), random);
     }
   });

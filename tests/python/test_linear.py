@@ -57,6 +57,62 @@ def test_products_are_within_their_bounds(level, source):
             )
 
 
+NONLINEARITIES = {
+    "none": lambda x: x,
+    "relu": torch.relu,
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+    "silu": torch.nn.functional.silu,
+}
+
+
+@pytest.mark.parametrize("nonlinearity", NONLINEARITIES)
+def test_the_epilogue_is_within_the_bounds(level, nonlinearity):
+    random = np.random.default_rng(11)
+    for source, tokens, name in product(("fp32", "q8_0"), (1, 7, 101), TYPES):
+        rows, dtype = int(random.integers(40, 150)), TYPES[name]
+        weight = random_weight(random, source, (rows, 64))
+        x = random.normal(size=(tokens, 64)).astype(dtype)
+        sums = (rounded(x) if source in WITH_CODES else x).astype(np.float64) @ weight.values.T
+        bias = random.normal(size=rows).astype(np.float32) if random.integers(3) else None
+        residual = random.normal(size=sums.shape).astype(dtype) if random.integers(3) else None
+        sums += sum(each.astype(np.float64) for each in (bias, residual) if each is not None)
+        expected = NONLINEARITIES[nonlinearity](torch.from_numpy(sums)).numpy()
+        got = lo.linear(x, weight.packed, bias, residual=residual, nonlinearity=nonlinearity)
+        assert error_of(got, expected) < EXACT_ERRORS[name]
+
+
+def test_the_epilogue_rounds_once(level):
+    """The product is 257, which bf16 does not have."""
+    x, weight, residual = (
+        torch.tensor([values], dtype=torch.bfloat16) for values in ([256, 1], [1, 1], [-256])
+    )
+    assert lo.linear(x, weight, residual=residual, nonlinearity="relu").item() == 1
+
+
+@pytest.mark.parametrize("nonlinearity", NONLINEARITIES)
+def test_nan_passes_through_the_epilogue(level, nonlinearity):
+    residual = np.zeros((3, 24), np.float32)
+    residual[1, 17] = np.nan
+    got = lo.linear(X[0], WEIGHT, residual=residual, nonlinearity=nonlinearity)
+    assert np.array_equal(np.isnan(got), np.isnan(residual))
+
+
+def test_a_residual_may_have_any_strides():
+    random = np.random.default_rng(12)
+    weight = random_weight(random, "fp32", (70, 8)).packed
+    x = random.normal(size=(3, 700, 8)).astype(np.float32)  # two waves of tokens
+    room = random.normal(size=(3, 701, 72)).astype(np.float32)
+    for residual in (
+        room[:, 1:, 2:],
+        room[::-1, :700, 69::-1],
+        np.asfortranarray(room[:, 1:, 2:]),
+        np.broadcast_to(room[0, 1:, 2:], (3, 700, 70)),
+        np.broadcast_to(room[:, 1:, :1], (3, 700, 70)),
+    ):
+        assert same_bits(lo.linear(x, weight, residual=residual), lo.linear(x, weight) + residual)
+
+
 @pytest.mark.parametrize("source", ["fp32", "bf16", "q4_0"])
 def test_a_very_long_sum_keeps_its_bound(level, source):
     random = np.random.default_rng(1)
@@ -249,6 +305,13 @@ X = np.ones((2, 3, 64), np.float32)
         (lambda: lo.linear(X, lo.PackedWeight.pack(X)), ValueError, "weight: expected one matrix"),
         (lambda: lo.linear(X, WEIGHT, X[0, 0]), ValueError, r"bias: expected shape \[24\]"),
         (lambda: lo.linear(X, WEIGHT, activations="fp8"), ValueError, "activations: expected"),
+        (lambda: lo.linear(X, WEIGHT, residual=X), ValueError, r"residual: .* \[2, 3, 24\]"),
+        (
+            lambda: lo.linear(X, WEIGHT, residual=X[..., :24].astype(np.float16)),
+            TypeError,
+            "residual: expected",
+        ),
+        (lambda: lo.linear(X, WEIGHT, nonlinearity="tanh"), ValueError, "nonlinearity: expected"),
         (lambda: lo.linear(X, WEIGHT, out=X[..., :24]), ValueError, "out: expected no byte shared"),
         (lambda: lo.head_linear(X[0, 0], WEIGHT), ValueError, r"x: expected shape \[..., H"),
         (lambda: lo.head_linear(X[:, [0] * 5], WEIGHT), ValueError, "weight: .* x's 5 heads"),

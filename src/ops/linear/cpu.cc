@@ -81,9 +81,10 @@ struct LinearWorker {
                      number % schedule.strips.count(), schedule.tile_tokens);
   }
 
-  void finish(const Task& task, const float* sums) const {
+  void finish(const Task& task, float* sums) const {
     const Tensor out = wave.heads.head_of(wave.heads.out, task.head);
-    wave.product.store(task.strip, sums, task.tile.size, wave.heads.bias, out, task.first_token);
+    wave.product.store(task.strip, sums, task.tile.size, wave.heads.epilogue, out,
+                       task.first_token);
   }
 
   const Wave& wave;

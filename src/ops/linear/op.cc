@@ -1,28 +1,43 @@
 #include "ops/linear/op.h"
 
 #include "core/builtins.h"
+#include "core/epilogue.h"
+#include "cpu/isa.h"
 #include "weights/reference.h"
 
 namespace latentops::ops::linear {
 namespace {
 
 Heads heads_of(const LinearArgs& args) {
-  return {
-      args.x, args.weight,     args.bias ? &args.bias : nullptr, args.activations, args.out, false,
-      0,      args.weight.rows};
+  const weights::Epilogue epilogue{args.bias ? &args.bias : nullptr,
+                                   args.residual ? &args.residual : nullptr, args.nonlinearity};
+  return {args.x, args.weight, epilogue, args.activations, args.out, false, 0, args.weight.rows};
 }
 
 Heads heads_of(const HeadLinearArgs& args) {
-  return {args.x,   args.weight, nullptr,        args.activations,
-          args.out, true,        args.first_row, args.rows};
+  return {args.x, args.weight, {}, args.activations, args.out, true, args.first_row, args.rows};
 }
 
 void check_linear(const LinearArgs& args) {
   weights::check_matrix("weight", args.weight);
   weights::check_width(args.x, "weight", args.weight);
+  Dims shape = args.x.shape;
+  shape[args.x.rank() - 1] = args.weight.rows;
+  check_residual(args.residual, args.x.dtype, shape);
   if (!args.bias) return;
   check_type_or_fp32("bias", args.bias, args.x.dtype);
   check_shape("bias", args.bias, {args.weight.rows});
+}
+
+// With more tokens than fill one AMX tile, torch's own kernels for that unit are the safer choice.
+std::string reason_to_decline(const LinearArgs& args, const Site& /*site*/) {
+  constexpr int64_t kTileTokens = 16;
+  const bool is_for_the_unit = args.x.dtype == DType::bf16 &&
+                               args.weight.format == WeightFormat::plain &&
+                               weights::tokens_of(args.x) > kTileTokens;
+  return is_for_the_unit && cpu::includes(cpu::cpu_features(), cpu::kAmx)
+             ? "the host has this CPU's matrix unit"
+             : "";
 }
 
 void check_head_linear(const HeadLinearArgs& args) {
@@ -50,6 +65,7 @@ void check_head_linear(const HeadLinearArgs& args) {
 
 void reference_of(const Heads& heads, bool transposed) {
   const weights::Matrices matrices(heads.weight);
+  const auto& [bias, residual, nonlinearity] = heads.epilogue;
   for (int64_t row = 0; row < row_count(heads.out); ++row) {
     const int64_t matrix = heads.matrix_of(row % heads.count());
     const int64_t first = heads.first_row_of(row % heads.count());
@@ -57,10 +73,12 @@ void reference_of(const Heads& heads, bool transposed) {
     Row result = transposed
                      ? Row(matrices.columns)
                      : weights::product(matrices, matrix, first, heads.rows, x, heads.activations);
+    const Row added = residual != nullptr ? read_row(*residual, row) : Row(result.size());
     for (int64_t i = 0; i < std::ssize(result); ++i) {
-      if (heads.bias != nullptr) result[i] += read_value(*heads.bias, i);
       for (int64_t n = 0; transposed && n < heads.rows; ++n)
         result[i] += x[n] * weights::value_at(matrices, matrix, first + n, i);
+      if (bias != nullptr) result[i] += read_value(*bias, i);
+      result[i] = activated(nonlinearity, result[i] + added[i]);
     }
     write_row(heads.out, row, result);
   }
@@ -70,7 +88,8 @@ template <class Args>
 Cost cost_of(const Args& args) {
   const Heads heads = heads_of(args);
   const weights::Matrices matrices(args.weight);
-  const int64_t values = args.x.elements() + args.out.elements();
+  const int64_t values =
+      args.x.elements() + args.out.elements() * (heads.epilogue.residual != nullptr ? 2 : 1);
   return {.operations = 2 * static_cast<double>(weights::tokens_of(args.x)) *
                         static_cast<double>(heads.rows * matrices.columns),
           .bytes = static_cast<double>(heads.count() * matrices.bytes(heads.rows) +
@@ -88,12 +107,14 @@ Declaration declare() {
   weights::declare_weight(schema, "weight", args.weight);
   schema.optional_input("bias", args.bias, kFloatTypes);
   schema.option("activations", args.activations, weights::kActivationChoices);
+  declare_epilogue(schema);
   schema.output("out", args.out, args.x,
                 {schema.all_but_last_axis(args.x),
                  schema.computed_from_widths([](const Args& given) { return given.weight.rows; })});
   schema.autocast(Autocast::low, args.x);
   schema.autocast(Autocast::weight, args.bias);
   schema.check(check_linear);
+  schema.declines(reason_to_decline);
   schema.cost(cost_of<Args>);
   schema.reference([](const Args& given) { reference_of(heads_of(given), false); });
   schema.kernel(

@@ -12,7 +12,7 @@ Declaration declare_for_heads();
 struct Heads {
   const Tensor& x;
   const PackedWeight& weight;
-  const Tensor* bias;  // may be null
+  weights::Epilogue epilogue;
   Activations activations;
   const Tensor& out;  // absent while a workspace is sized
   bool has_head_axis;

@@ -196,12 +196,12 @@ struct DownWorker {
   }
 
   // A gated MLP has nothing to sum, and its pairs are its tokens.
-  void finish(const Task& task, const float* sums) const {
+  void finish(const Task& task, float* sums) const {
     const MoeArgs& args = wave.args;
     const Tensor to = args.expert_ids ? Tensor(wave.result_of(0), DType::fp32,
                                                {wave.schedule.pairs(), args.down.rows})
                                       : args.out;
-    wave.down.product.store(task.strip, sums, task.tile.size, nullptr, to,
+    wave.down.product.store(task.strip, sums, task.tile.size, {}, to,
                             task.first_pair + (args.expert_ids ? 0 : wave.first_token));
   }
 

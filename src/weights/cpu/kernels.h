@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "cpu/dispatch.h"
+#include "latentops/nonlinearity.h"
 #include "weights/formats.h"
 
 namespace latentops::weights {
@@ -79,6 +80,15 @@ struct DecodeJob {
 };
 using DecodePanel = void (*)(const DecodeJob& job);
 
+// The part of a tensor that matches some columns of a tile's sums. Its last axis is dense.
+struct Patch {
+  DType type;
+  std::byte* data;
+  int64_t stride;  // in bytes, from one token to the next
+  int64_t tokens;
+  int64_t columns;
+};
+
 struct Kernels {
   // Those that this instruction set adds, the best first.
   std::span<const IntegerKernel> integer;
@@ -103,6 +113,13 @@ struct Kernels {
   // to = sums + bias, in `type`. The bias may be null.
   void (*store)(const float* sums, const float* bias, int64_t count, DType type,
                 std::byte* to) = nullptr;
+  // The same for several tokens' sums.
+  void (*store_patch)(const float* sums, const float* bias, const Patch& to) = nullptr;
+  // sums += patch.
+  void (*add_patch)(const Patch& patch, float* sums) = nullptr;
+  // sums = nonlinearity(sums + bias), in so many columns of each token.
+  void (*activate)(Nonlinearity nonlinearity, const float* bias, int tokens, int64_t columns,
+                   float* sums) = nullptr;
 };
 
 }  // namespace latentops::weights

@@ -54,6 +54,9 @@ const weights::Kernels& compiled<weights::Kernels, Isa::LATENTOPS_ISA_NAME>() {
       .round = isa::round_blocks,
       .gate = isa::apply_gate,
       .store = isa::store_sums_in,
+      .store_patch = isa::store_patch,
+      .add_patch = isa::add_patch,
+      .activate = isa::activate_sums,
 #endif
   };
   return kKernels;

@@ -18,6 +18,36 @@ constexpr int kMostStreamedBesideUnit = 4;
 // Plain weights' dot products load more for each multiplication.
 constexpr int kMostStreamedPlain = 32;
 
+// Calls visit(patch, token, column) for each part of a tensor that a strip's sums stand for. The
+// last two say where its sums start.
+template <class Visit>
+void for_each_patch(const PlacedStrip& strip, const Tensor& tensor, int64_t first_token, int tokens,
+                    Visit visit) {
+  RowWalk<1> walk({&tensor}, first_token);
+  const int64_t step = byte_stride(tensor, -1);
+  for (int64_t token = 0; token < tokens;) {
+    const int64_t count = std::min(tokens - token, walk.run());
+    for (const PlacedStrip::Run& run : strip.runs())
+      visit(
+          Patch{tensor.dtype, walk.row(0) + run.first_row * step, walk.stride(0), count, run.rows},
+          token, run.column);
+    token += count;
+    walk.advance(count);
+  }
+}
+
+// As Kernels::add_patch, for columns that are `step` bytes apart. The tokens are the inner loop, as
+// they tend to be the neighbours in such a tensor.
+void add_strided(const Patch& patch, int64_t step, float* sums) {
+  visit_float(patch.type, [&]<class T>(T) {
+    for (int64_t column = 0; column < patch.columns; ++column) {
+      for (int64_t t = 0; t < patch.tokens; ++t)
+        sums[t * kSumsPitch + column] +=
+            to_float(*reinterpret_cast<const T*>(patch.data + t * patch.stride + column * step));
+    }
+  });
+}
+
 }  // namespace
 
 int append_panels(Strip& strip, const Matrices& matrices, int64_t expert, int64_t first_row,
@@ -120,22 +150,36 @@ void Product::copy_rounded(const TokenTile& from, int from_token, const TokenTil
     target[block * to.size] = source[block * from.size];
 }
 
-void Product::store(const PlacedStrip& strip, const float* sums, int tokens, const Tensor* bias,
+void Product::store(const PlacedStrip& strip, float* sums, int tokens, const Epilogue& epilogue,
                     const Tensor& out, int64_t first_token) const {
-  std::array<float, kSumsPitch> biases;
-  if (bias != nullptr) {
+  if (const Tensor* const residual = epilogue.residual) {
+    const int64_t step = byte_stride(*residual, -1);
+    for_each_patch(strip, *residual, first_token, tokens,
+                   [&](const Patch& patch, int64_t token, int column) {
+                     float* const to = sums + token * kSumsPitch + column;
+                     step == size_of(patch.type) ? kernels_.add_patch(patch, to)
+                                                 : add_strided(patch, step, to);
+                   });
+  }
+  alignas(cpu::kLineBytes) std::array<float, kSumsPitch> biases;
+  const float* bias = nullptr;
+  if (const Tensor* const given = epilogue.bias) {
+    bias = biases.data();
+    biases.fill(0);
     for (const PlacedStrip::Run& run : strip.runs())
       cpu::read_floats(
-          *bias, static_cast<const std::byte*>(bias->data) + run.first_row * byte_stride(*bias, -1),
+          *given,
+          static_cast<const std::byte*>(given->data) + run.first_row * byte_stride(*given, -1),
           run.rows, &biases[run.column]);
   }
-  RowWalk<1> walk({&out}, first_token);
-  for (int t = 0; t < tokens; ++t, walk.advance(1), sums += kSumsPitch) {
-    for (const PlacedStrip::Run& run : strip.runs()) {
-      kernels_.store(sums + run.column, bias != nullptr ? &biases[run.column] : nullptr, run.rows,
-                     out.dtype, walk.row(0) + run.first_row * size_of(out.dtype));
-    }
-  }
+  if (epilogue.nonlinearity != Nonlinearity::none)
+    kernels_.activate(epilogue.nonlinearity, std::exchange(bias, nullptr), tokens,
+                      int64_t{strip.count} * kPanelRows, sums);
+  for_each_patch(strip, out, first_token, tokens,
+                 [&](const Patch& patch, int64_t token, int column) {
+                   kernels_.store_patch(sums + token * kSumsPitch + column,
+                                        bias != nullptr ? bias + column : nullptr, patch);
+                 });
 }
 
 Multiplier::Multiplier(const Product& product, int most_tokens, Arena& arena) : product_(product) {
@@ -157,7 +201,7 @@ MultiplyStrip Multiplier::integer_kernel(int tokens) const {
   no_kernel_for("an integer product with no tokens");
 }
 
-const float* Multiplier::multiply(const Strip& strip, const Strip& next, const TokenTile& tile) {
+float* Multiplier::multiply(const Strip& strip, const Strip& next, const TokenTile& tile) {
   std::fill_n(sums_, tile.size * kSumsPitch, 0);
   if (product_.matrices_.columns == 0) return sums_;
   if (!is_memory_bound(tile.size)) {

@@ -72,8 +72,8 @@ class Product {
   void write_token(const TokenTile& tile, int token, const Tensor& x, const std::byte* row) const;
   // For an integer product, this is cheaper than rounding the token again.
   void copy_rounded(const TokenTile& from, int from_token, const TokenTile& to, int to_token) const;
-  // Writes a strip's sums, plus the bias if it is not null, to rows of `out` from first_token on.
-  void store(const PlacedStrip& strip, const float* sums, int tokens, const Tensor* bias,
+  // Writes a strip's sums, which it may overwrite, to rows of `out` from first_token on.
+  void store(const PlacedStrip& strip, float* sums, int tokens, const Epilogue& epilogue,
              const Tensor& out, int64_t first_token) const;
 
  private:
@@ -101,7 +101,7 @@ class Multiplier {
 
   // The result is fp32 [the tile's size][kSumsPitch], and lasts until the next call. `next` is the
   // strip to prefetch, or empty.
-  const float* multiply(const Strip& strip, const Strip& next, const TokenTile& tile);
+  float* multiply(const Strip& strip, const Strip& next, const TokenTile& tile);
 
   // Throws Interrupted at Ctrl-C.
   void check(const InterruptCheck& interrupt) const {

@@ -85,7 +85,8 @@ LATENTOPS_INLINE Packed rounded_sums(const float* sums, const float* bias, int64
 
 // Usually it is one panel's sums, which are too few for a Real.
 template <class T>
-void store_sums_as(const float* sums, const float* bias, int64_t count, std::byte* to) {
+LATENTOPS_INLINE void store_sums_as(const float* sums, const float* bias, int64_t count,
+                                    std::byte* to) {
   constexpr int64_t kSize = sizeof(T);
   constexpr int64_t kStep = kVectorBytes / kSize;
   int64_t at = 0;
@@ -95,9 +96,56 @@ void store_sums_as(const float* sums, const float* bias, int64_t count, std::byt
     store_first(to + at * kSize, rounded_sums<T>(sums, bias, at, count), (count - at) * kSize);
 }
 
+template <class T>
+void store_patch_as(const float* sums, const float* bias, const weights::Patch& given) {
+  const weights::Patch to = given;  // The stores cannot alias a copy.
+  for (int64_t t = 0; t < to.tokens; ++t)
+    store_sums_as<T>(sums + t * weights::kSumsPitch, bias, to.columns, to.data + t * to.stride);
+}
+
+inline void store_patch(const float* sums, const float* bias, const weights::Patch& to) {
+  visit_float(to.type, []<class T>(T) { return store_patch_as<T>; })(sums, bias, to);
+}
+
 inline void store_sums_in(const float* sums, const float* bias, int64_t count, DType type,
                           std::byte* to) {
-  visit_float(type, []<class T>(T) { return store_sums_as<T>; })(sums, bias, count, to);
+  store_patch(sums, bias, {type, to, 0, 1, count});
+}
+
+template <class T>
+void add_patch_of(const weights::Patch& given, float* sums) {
+  const weights::Patch patch = given;  // The stores cannot alias a copy.
+  const int64_t end = patch.columns;
+  for (int64_t t = 0; t < patch.tokens; ++t, sums += weights::kSumsPitch) {
+    const auto* const row = reinterpret_cast<const T*>(patch.data + t * patch.stride);
+    int64_t at = 0;
+    for (; at + kLanes <= end; at += kLanes)
+      store(sums + at, load(sums + at) + load(row, at, Whole{}));
+    if (at < end) store(sums, at, end, load(sums, at, end) + load(row, at, end));
+  }
+}
+
+inline void add_patch(const weights::Patch& patch, float* sums) {
+  visit_float(patch.type, []<class T>(T) { return add_patch_of<T>; })(patch, sums);
+}
+
+// `columns` is a whole number of pairs of panels, so a Real is half of one token and half of the
+// next.
+inline void activate_sums(Nonlinearity nonlinearity, const float* bias, int tokens, int64_t columns,
+                          float* sums) {
+  for (int t = 0; t < tokens; t += 2) {
+    float* const rows[] = {sums + t * weights::kSumsPitch,
+                           sums + std::min(t + 1, tokens - 1) * weights::kSumsPitch};
+    for (int64_t at = 0; at < columns; at += kChains / 2 * kLanes) {
+      Real values;
+      LATENTOPS_UNROLLED
+      for (int i = 0; i < kChains; ++i)
+        values.v[i] = biased_sums(rows[i % 2], bias, at + i / 2 * kLanes, Whole{});
+      values = activate(nonlinearity, values);
+      LATENTOPS_UNROLLED
+      for (int i = 0; i < kChains; ++i) store(rows[i % 2] + at + i / 2 * kLanes, values.v[i]);
+    }
+  }
 }
 
 LATENTOPS_ISA_END
