@@ -6,6 +6,7 @@ from latentops import _dispatch
 from latentops._ops import T, Tensor, pair
 
 Approximation = Literal["none", "tanh"]
+Nonlinearity = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
 
 _add_rms_norm = _dispatch.operator("add_rms_norm")
 _conv2d_3x3 = _dispatch.operator("conv2d_3x3")
@@ -102,9 +103,16 @@ def pack_conv2d_3x3(weight: T, *, out: T | None = None) -> T:
 
 
 def conv2d_3x3(
-    x: T, weight: Tensor, bias: Tensor | None = None, *, padding: int = 1, out: T | None = None
+    x: T,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    padding: int = 1,
+    out: T | None = None,
+    residual: Tensor | None = None,
+    nonlinearity: Nonlinearity = "none",
 ) -> T:
-    """Convolve channels-last images with stride 1, by Winograd's F(4x4, 3x3).
+    """Return nonlinearity(convolution + bias + residual), for channels-last images and stride 1.
 
     Args:
         x: [B, height, width, Cin].
@@ -112,6 +120,8 @@ def conv2d_3x3(
         bias: [Cout].
         padding: 1 keeps the image's size, and 0 takes 2 from each side's length.
         out: A tensor to fill.
+        residual: With the result's shape and type.
+        nonlinearity: Applied last, before the one rounding.
     """
-    result: T = _conv2d_3x3(x, weight, bias, padding, out)
+    result: T = _conv2d_3x3(x, weight, bias, padding, residual, nonlinearity, out)
     return result

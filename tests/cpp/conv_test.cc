@@ -1,3 +1,5 @@
+#include <numbers>
+
 #include "differences.h"
 
 namespace latentops::test {
@@ -26,6 +28,13 @@ Values exact_convolution(const Array& x, const Array& weight, const Array& bias,
   return all;
 }
 
+double exact_nonlinearity(Nonlinearity nonlinearity, double x) {
+  const double cubic = std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x);
+  const std::array all = {x, std::max(x, 0.0), x * std::erfc(-x / std::numbers::sqrt2) / 2,
+                          x * (1 + std::tanh(cubic)) / 2, x / (1 + std::exp(-x))};
+  return all.at(static_cast<size_t>(nonlinearity));
+}
+
 Array packed(const Array& weight, const Context& context = {}) {
   const Array out(DType::fp32, {weight.shape[0], weight.shape[1] + 1, 36});
   pack_conv2d_3x3({weight, out}, context);
@@ -33,13 +42,14 @@ Array packed(const Array& weight, const Context& context = {}) {
 }
 
 // fp32 arithmetic errs by a share of the results' typical size, and one rounding follows.
-void expect_right(const Array& out, const Values& exact_values) {
+void expect_right(const Array& out, const Values& sums,
+                  Nonlinearity nonlinearity = Nonlinearity::none) {
   double squares = 0;
-  for (const double value : exact_values) squares += value * value;
-  const double typical = std::sqrt(squares / static_cast<double>(exact_values.size() + 1));
+  for (const double value : sums) squares += value * value;
+  const double typical = std::sqrt(squares / static_cast<double>(sums.size() + 1));
   std::vector<int64_t> written;
   for (int64_t i = 0; i < out.elements(); written.push_back(i++))
-    ASSERT_TRUE(is_close(out, i, {exact_values[i], 10 * typical + 1}));
+    ASSERT_TRUE(is_close(out, i, {exact_nonlinearity(nonlinearity, sums[i]), 10 * typical + 1}));
   EXPECT_TRUE(out.only_wrote(written));
 }
 
@@ -62,9 +72,14 @@ TEST_P(Convolution, TakesAnyImageChannelsAndStrides) {
     const Array bias = random.one_in(3) ? Array{} : random_array(type, {shape[3]}, random);
     const Array out(type, shape, random.pick({Spacing::dense, Spacing::gaps}), random);
     const bool packs = GetParam() != "reference" && random.one_in(2);
-    run_in_exact_workspace(Conv2d3x3Args{x, packs ? packed(weight) : weight, bias, padding, out},
+    const Array residual = random.one_in(2) ? Array{} : random_array(type, shape, random);
+    const auto nonlinearity = static_cast<Nonlinearity>(random.between(0, 4));
+    run_in_exact_workspace(Conv2d3x3Args{x, packs ? packed(weight) : weight, bias, padding, out,
+                                         residual, nonlinearity},
                            context());
-    expect_right(out, exact_convolution(x, weight, bias, shape, padding));
+    Values sums = exact_convolution(x, weight, bias, shape, padding);
+    for (int64_t i = 0; residual && i < residual.elements(); ++i) sums[i] += residual.get(i);
+    expect_right(out, sums, nonlinearity);
   });
 }
 

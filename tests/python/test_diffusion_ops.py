@@ -46,6 +46,37 @@ def test_a_wide_convolution_is_accurate(isa, dtype, bound):
     assert torch.equal(got, lo.conv2d_3x3(x, weight))
 
 
+NONLINEARITIES = {
+    "none": lambda sums: sums,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+@pytest.mark.parametrize("name", NONLINEARITIES)
+def test_a_convolution_adds_a_residual_of_any_layout_before_its_nonlinearity(isa, name):
+    x, weight, bias = sample(2, 40, 7, 9), sample(37, 40, 3, 3) / 20, sample(37)
+    operands = x.float().permute(0, 2, 3, 1), weight.float(), bias.float()
+    image = sample(2, 37, 7, 9)
+    layouts = image.contiguous(memory_format=torch.channels_last), image, sample(2, 37, 1, 1)
+    for residual in layouts:
+        exact = NONLINEARITIES[name](functional.conv2d(x, weight, bias, padding=1) + residual)
+        given = residual.float().expand_as(image).permute(0, 2, 3, 1)
+        got = lo.conv2d_3x3(*operands, residual=given, nonlinearity=name)
+        assert relative_error(got, exact.permute(0, 2, 3, 1)) < 1e-5
+
+
+@pytest.mark.parametrize("name", NONLINEARITIES)
+def test_a_convolution_keeps_nan_through_its_nonlinearity(isa, name):
+    residual = torch.zeros(1, 4, 4, 2)
+    residual[0, 1, 2, 1] = torch.nan
+    x, weight = torch.ones(1, 4, 4, 3), torch.ones(2, 3, 3, 3)
+    got = lo.conv2d_3x3(x, weight, residual=residual, nonlinearity=name)
+    assert torch.equal(got.isnan(), residual.isnan())
+
+
 def test_a_large_group_is_accurate(isa):
     x = (sample(1, 256, 256, 16) + 100).float()
     exact = functional.silu(functional.group_norm(x.double().permute(0, 3, 1, 2), 4))
@@ -91,6 +122,8 @@ X, TAPS = ones((1, 4, 4, 6)), ones((2, 6, 3, 3))
         (lambda: lo.conv2d_3x3(X, ones((2, 7, 36))), "weight: expected"),
         (lambda: lo.conv2d_3x3(X, TAPS, ones(6)), r"bias: expected shape \[2\]"),
         (lambda: lo.conv2d_3x3(X, TAPS, padding=2), "padding: expected 0 or 1"),
+        (lambda: lo.conv2d_3x3(X, TAPS, residual=X), r"residual: expected shape \[1, 4, 4, 2\]"),
+        (lambda: lo.conv2d_3x3(X, TAPS, nonlinearity="tanh"), "nonlinearity: expected"),
         (lambda: lo.conv2d_3x3(X[:, :1], TAPS, padding=0), "x: expected a height"),
     ],
 )

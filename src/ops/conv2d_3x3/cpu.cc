@@ -195,7 +195,13 @@ class Worker {
     const TransformTile kernel = kernels_for<WinogradKernels>(weights_->isa()).tile(out.dtype);
     const int64_t width = kernel_->max_n;
     for (int64_t t = 0; t < count_; ++t) {
-      TileJob job{.stride = product_stride_, .pixels = pixels_of<kTileSide>(out, first_ + t, 0)};
+      TileJob job{.stride = product_stride_,
+                  .pixels = pixels_of<kTileSide>(out, first_ + t, 0),
+                  .nonlinearity = plan_.args.nonlinearity};
+      if (const Tensor& residual = plan_.args.residual) {
+        job.residuals = pixels_of<kTileSide>(residual, first_ + t, 0);
+        job.residual_stride = residual.strides[3];
+      }
       for (int64_t p = 0; p < panels; ++p) {
         job.from = products_ + (p * plan_.block + t) * width;
         job.first = (first_panel + p) * width;

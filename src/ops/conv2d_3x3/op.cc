@@ -2,6 +2,8 @@
 
 #include "core/builtins.h"
 #include "core/elements.h"
+#include "core/epilogue.h"
+#include "cpu/features.h"
 #include "latentops/check.h"
 #include "latentops/loops.h"
 #include "latentops/numbers.h"
@@ -34,6 +36,8 @@ void check(const Args& args) {
   if (inputs != args.x.shape[3])
     refuse(ErrorKind::value, "weight",
            text("the ", args.x.shape[3], " input channels on x's last axis"), text(inputs));
+  check_residual(args.residual, args.x.dtype,
+                 {args.x.shape[0], side_of(args, 1), side_of(args, 2), weight.shape[0]});
   if (!args.bias) return;
   check_type_or_fp32("bias", args.bias, args.x.dtype);
   check_shape("bias", args.bias, {weight.shape[0]});
@@ -41,13 +45,30 @@ void check(const Args& args) {
 
 // The multiply-adds of the 36 products, which are a quarter of the direct form's.
 Cost cost(const Args& args) {
-  const int64_t tiles = args.x.shape[0] * ceil_div(side_of(args, 1), cpu::kTileSide) *
-                        ceil_div(side_of(args, 2), cpu::kTileSide);
-  return {.operations = 2 * cpu::kPoints * static_cast<double>(tiles) *
+  return {.operations = 2 * cpu::kPoints * static_cast<double>(tiles_of(args)) *
                         static_cast<double>(args.x.shape[3] * args.weight.shape[0])};
 }
 
+std::string why_the_host_is_faster(const Args& args, const Site& /*site*/) {
+  constexpr int64_t kLeastChannels = 32;
+  constexpr int64_t kLeastTiles = 16;
+  if (args.x.dtype == DType::bf16 && cpu::includes(cpu::cpu_features(), cpu::kAmx))
+    return "the host has this CPU's matrix unit";
+  if (args.x.shape[3] < kLeastChannels)
+    return text("the host is faster below ", kLeastChannels, " input channels");
+  if (tiles_of(args) < kLeastTiles)
+    return text("the host is faster below ", kLeastTiles, " tiles of 4 x 4 pixels");
+  return {};
+}
+
 }  // namespace
+
+int64_t tiles_of(const Args& args) {
+  return args.x.shape[0] * ceil_div(side_of(args, 1), cpu::kTileSide) *
+         ceil_div(side_of(args, 2), cpu::kTileSide);
+}
+
+bool repays_packing(const Args& args) { return tiles_of(args) >= 16; }
 
 // The direct form.
 void reference(const Args& args) {
@@ -67,7 +88,8 @@ void reference(const Args& args) {
         sum += read_value(args.x, first + c) *
                read_value(args.weight, (channel * in[3] + c) * 9 + tap);
     }
-    write_value(args.out, position, sum);
+    if (args.residual) sum += read_value(args.residual, position);
+    write_value(args.out, position, activated(args.nonlinearity, sum));
   }
 }
 
@@ -78,6 +100,7 @@ Declaration declare() {
   schema.input("weight", args.weight, kFloatTypes);
   schema.optional_input("bias", args.bias, kFloatTypes);
   schema.option("padding", args.padding);
+  declare_epilogue(schema);
   const auto side = [&](int axis) {
     return schema.axis(args.x, axis, [](const Args& given) { return given.padding == 0 ? -2 : 0; });
   };
@@ -86,6 +109,7 @@ Declaration declare() {
   schema.autocast(Autocast::low, args.x);
   schema.autocast(Autocast::weight, args.weight, args.bias);
   schema.check(check);
+  schema.declines(why_the_host_is_faster);
   schema.tile({"tiles", 48, {24, 48, 72, 96, 144}});
   schema.tile({"channels", 128, {32, 64, 128, 256, 512}});
   schema.cost(cost);

@@ -16,6 +16,13 @@ inline int64_t side_of(const Args& args, int axis) {
   return args.x.shape[axis] + 2 * args.padding - 2;
 }
 
+// Of 4 x 4 pixels, in the whole batch's result.
+int64_t tiles_of(const Args& args);
+
+// Whether packed weights would make such calls enough faster to be worth four times the memory. It
+// takes unpacked weights, and reads only types and shapes.
+bool repays_packing(const Args& args);
+
 void reference(const Args& args);
 size_t cpu_workspace(const Args& args, const Context& context);
 void run_on_cpu(const Args& args, const Context& context);

@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "cpu/dispatch.h"
+#include "latentops/nonlinearity.h"
 #include "latentops/tensor.h"
 
 namespace latentops::cpu {
@@ -26,14 +27,17 @@ struct PatchJob {
   int64_t stride = 0;
 };
 
-// The reverse, for at most a panel of channels. A null pixel is left out.
+// The reverse, for at most a panel of channels, and then the epilogue. A null pixel is left out.
 struct TileJob {
   const float* from = nullptr;
   int64_t stride = 0;
   const float* bias = nullptr;
   std::array<std::byte*, size_t{kTileSide} * kTileSide> pixels{};
-  int64_t first = 0;  // channel of the pixels
+  std::array<std::byte*, size_t{kTileSide} * kTileSide> residuals{};  // all null if there is none
+  int64_t residual_stride = 1;  // from one channel to the next
+  int64_t first = 0;            // channel of the pixels
   int64_t channels = 0;
+  Nonlinearity nonlinearity = Nonlinearity::none;
 };
 
 // Nine rows of kMaxPanel taps become 36 rows of `channels` values.

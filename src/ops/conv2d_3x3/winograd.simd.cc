@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cpu/gemm.h"
-#include "cpu/simd/simd.h"
+#include "cpu/simd/functions.h"
 #include "ops/conv2d_3x3/winograd.h"
 
 LATENTOPS_ISA_BEGIN
@@ -107,34 +107,68 @@ void transform_patch(const PatchJob& job) {
   transform_vectors<T>(rest, kLanes);
 }
 
-// Sixteen rows of gemm::kMaxPanel results.
-[[gnu::noinline, maybe_unused]] void find_results(const TileJob& job, float* results) {
-  for (int64_t channel = 0; channel < round_up(job.channels, 2 * kLanes); channel += kLanes) {
-    const Spaced<float> pixels{results + channel, gemm::kMaxPanel};
+// A tile's results before they are rounded: a row of whole vectors for each pixel.
+struct Results {
+  static constexpr int kPixels = kTileSide * kTileSide;
+
+  alignas(Vec) float values[kPixels * gemm::kMaxPanel];
+  int64_t pitch;
+
+  float* row(int pixel) { return values + pixel * pitch; }
+};
+
+struct Biased {
+  Spaced<float> pixels;
+  Vec bias;
+
+  LATENTOPS_INLINE void set(int i, Vec value) const { pixels.set(i, value + bias); }
+};
+
+// These two serve every type, and are kept out of line so that they are compiled only once.
+[[gnu::noinline, maybe_unused]] void find_results(const TileJob& job, Results& results) {
+  results.pitch = round_up(job.channels, kLanes);
+  for (int64_t channel = 0; channel < job.channels; channel += kLanes) {
+    const Biased pixels{{results.values + channel, results.pitch}, load(job.bias + channel)};
     both_ways<6, 4, of_products>(Spaced<const float>{job.from + channel, job.stride}, pixels);
+  }
+}
+
+[[gnu::noinline, maybe_unused]] void activate_results(Nonlinearity nonlinearity, Results& results) {
+  for (int64_t at = 0; at < Results::kPixels * results.pitch; at += kRealLanes)
+    store_real(results.values, at, Whole{},
+               activate(nonlinearity, load_real(results.values, at, Whole{})));
+}
+
+template <class T>
+void add_residuals(const TileJob& job, Results& results) {
+  const int64_t stride = job.residual_stride;
+  const int64_t whole = stride == 1 ? job.channels & -kLanes : 0;
+  for (int i = 0; i < Results::kPixels; ++i) {
+    if (job.residuals[i] == nullptr) continue;
+    const T* const from = reinterpret_cast<const T*>(job.residuals[i]) + job.first * stride;
+    float* const row = results.row(i);
+    for (int64_t c = 0; c < whole; c += kLanes) store(row + c, load(row + c) + load(from + c));
+    for (int64_t c = whole; c < job.channels; ++c) row[c] += to_float(from[c * stride]);
   }
 }
 
 template <class T>
 void transform_tile(const TileJob& job) {
-  alignas(Vec) float results[kTileSide * kTileSide * gemm::kMaxPanel];
+  Results results;
   find_results(job, results);
-  for (int64_t channel = 0; channel < job.channels; channel += 2 * kLanes) {
-    const Two bias = load_two(job.bias, channel, Whole{});
-    const int64_t count = std::min(job.channels - channel, 2 * kLanes);
-    for (size_t i = 0; i < job.pixels.size(); ++i) {
+  // A tile's first pixel is always inside the image.
+  if (job.residuals[0] != nullptr) add_residuals<T>(job, results);
+  if (job.nonlinearity != Nonlinearity::none) activate_results(job.nonlinearity, results);
+  constexpr int64_t kStep = kVectorBytes / sizeof(T);
+  for (int64_t c = 0; c < job.channels; c += kStep) {
+    const int64_t count = std::min(job.channels - c, kStep);
+    const int64_t second = count > kLanes ? kLanes : 0;
+    for (int i = 0; i < Results::kPixels; ++i) {
       if (job.pixels[i] == nullptr) continue;
-      const Two found = load_two(results + i * gemm::kMaxPanel, channel, Whole{});
-      const Two values = {found.a + bias.a, found.b + bias.b};
-      T* const to = reinterpret_cast<T*>(job.pixels[i]) + job.first + channel;
-      if constexpr (std::is_same_v<T, float>) {
-        const Vec both[2] = {values.a, values.b};
-        count == 2 * kLanes ? (store(to, values.a), store(to + kLanes, values.b))
-                            : static_cast<void>(std::memcpy(to, both, count * sizeof(T)));
-      } else {
-        count == 2 * kLanes ? store(to, pack<T>(values))
-                            : store_first(to, pack<T>(values), count * int64_t{sizeof(T)});
-      }
+      const Two values = {load(results.row(i) + c), load(results.row(i) + c + second)};
+      const Packed rounded = std::is_same_v<T, float> ? Packed(values.a) : pack<T>(values);
+      T* const to = reinterpret_cast<T*>(job.pixels[i]) + job.first + c;
+      count == kStep ? store(to, rounded) : store_first(to, rounded, count * int64_t{sizeof(T)});
     }
   }
 }
