@@ -99,6 +99,26 @@ def small_text_encoder():
     return randomised(transformers.CLIPTextModel(config))
 
 
+SMALL_DECODER = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "vocab_size": 99,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+
+def small_llama(attention="sdpa"):
+    config = transformers.LlamaConfig(**SMALL_DECODER, attn_implementation=attention)
+    return randomised(transformers.LlamaForCausalLM(config))
+
+
+def small_bert():
+    config = transformers.BertConfig(**SMALL_DECODER, max_position_embeddings=1100)
+    return randomised(transformers.BertModel(config))
+
+
 def small_unet():
     model = diffusers.UNet2DConditionModel(
         sample_size=16,
@@ -125,6 +145,10 @@ def operators_run(call):
     with lo.profile() as profile:
         call()
     return [each.op for each in profile.calls]
+
+
+def plans_of(fast):
+    return fast._planner.plans_made
 
 
 def step_fused(model):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 from torch.nn import functional
 
 import latentops as lo
@@ -26,12 +27,13 @@ pytestmark = pytest.mark.usefixtures("seeded_inference")
 
 def test_the_report(block):
     report = check(block, *block_inputs())
-    assert report.replaced == {"conv2d_3x3": 2, "group_norm_silu": 2}
-    assert (report.operators, report.native_calls, report.folded) == (4, 1, 2)
-    image = 2 * 32 * 16 * 16 * 4
-    assert (report.bytes_before, report.bytes_after) == (4 * image, 2 * image)
+    assert report.replaced == {"conv2d_3x3": 2, "group_norm_silu": 2, "linear": 1}
+    assert (report.operators, report.native_calls, report.folded) == (5, 2, 2)
+    image, projected = 2 * 32 * 16 * 16 * 4, 2 * 32 * 4
+    assert (report.bytes_before, report.bytes_after) == (4 * image + projected, 2 * image)
+    assert (report.share, report.bytes_folded) == (1, 2 * 32 * 33 * 36 * 4)
     assert "2 x conv2d_3x3" in str(report)
-    assert "256.0 KiB before, 128.0 KiB after" in str(report)
+    assert "256.2 KiB each on its own, 128.0 KiB as planned" in str(report)
     assert report.graphviz.startswith("digraph {")
     assert r'"conv2d_3x3\nconvs.1"' in report.graphviz
 
@@ -282,7 +284,7 @@ def test_inductor_compiles_the_rest(block):
             return y.tanh()
 
     report = check(Writing().eval(), *block_inputs(), inductor=True, constant=["prompt"])
-    assert report.replaced == {"conv2d_3x3": 2, "group_norm_silu": 2}
+    assert report.replaced == {"conv2d_3x3": 2, "group_norm_silu": 2, "linear": 1}
 
 
 @pytest.mark.parametrize(
@@ -297,6 +299,13 @@ def test_inductor_compiles_the_rest(block):
         ({"force": "yes"}, TypeError, "force: expected True or False"),
         ({"constant": "x"}, TypeError, "constant: expected a list of names"),
         ({"constant": ["y"]}, ValueError, "constant: expected one of the model's arguments"),
+        ({"weights": "q6_k"}, ValueError, "weights: expected None or one of"),
+        ({"weights": "q8_0", "passes": []}, ValueError, "weights: expected None, without"),
+        ({"dynamic_shapes": 3}, TypeError, "dynamic_shapes: expected a dict or a tuple"),
+        ({"dynamic_shapes": {"y": None}}, ValueError, "dynamic_shapes: expected one of the model"),
+        ({"dynamic_shapes": ({0: "n"},)}, ValueError, "dynamic_shapes: expected a torch.export"),
+        ({"dynamic_shapes": ({1: Dim.AUTO},)}, ValueError, "expected one of the 1 axes of argum"),
+        ({"dynamic_shapes": (Dim.AUTO,)}, ValueError, "dynamic_shapes: expected a dict or a tuple"),
         ({"passes": ["fuze"]}, ValueError, "passes: expected cancel_transposes, fuse"),
         ({"passes": ["reuse_memory", "fuse"]}, ValueError, "passes: expected none after"),
     ],

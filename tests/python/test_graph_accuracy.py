@@ -117,9 +117,10 @@ def test_through_torch_compile(breaks):
 @pytest.mark.parametrize(
     ("excluded", "left"),
     [
-        ("conv2d_3x3", {"group_norm_silu"}),
-        ("silu", {"conv2d_3x3", "group_norm"}),
-        ("group_norm_silu", {"conv2d_3x3", "group_norm", "silu"}),
+        ("conv2d_3x3", {"group_norm_silu", "linear"}),
+        ("linear", {"group_norm_silu", "conv2d_3x3"}),
+        ("silu", {"conv2d_3x3", "group_norm", "linear"}),
+        ("group_norm_silu", {"conv2d_3x3", "group_norm", "linear", "silu"}),
     ],
 )
 def test_any_operator_may_be_left_out(block, excluded, left):

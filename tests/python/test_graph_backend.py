@@ -18,10 +18,11 @@ def _fresh_compiler(seeded_inference):
 
 def test_each_layer_keeps_its_weights_and_gradients():
     blocks, inputs = [randomised(Block()) for _ in range(2)], block_inputs(4)
+    expected = ["linear", *["group_norm_silu", "conv2d_3x3"] * 2]
     for block in blocks:
         compiled = torch.compile(block, backend="latentops", options={"force": True})
         assert_same(compiled(*inputs), block(*inputs))
-        assert operators_run(lambda: compiled(*inputs)) == ["group_norm_silu", "conv2d_3x3"] * 2  # noqa: B023
+        assert operators_run(lambda: compiled(*inputs)) == expected  # noqa: B023
     with torch.enable_grad(), pytest.warns(UserWarning, match="gradients are on"):
         compiled(*inputs).sum().backward()
     assert block.project.weight.grad.any()

@@ -3,10 +3,9 @@
 import diffusers
 import pytest
 import torch
-import transformers
 
 import latentops as lo
-from graph_models import assert_same, check, randomised, small_text_encoder, small_unet, small_vae
+from graph_models import assert_same, check, small_llama, small_text_encoder, small_unet, small_vae
 from latentops.transformers import patch
 from models import small_model
 
@@ -27,10 +26,14 @@ def is_3x3(conv):
     return conv.kernel_size == (3, 3) and conv.stride == (1, 1)
 
 
+def is_1x1(conv):
+    return conv.kernel_size == (1, 1)
+
+
 def test_stable_diffusions_text_encoder():
     model = small_text_encoder()
     report = check(model, torch.randint(99, (2, 77)))
-    assert report.replaced == {"attention": 2, "layer_norm": 5}
+    assert report.replaced == {"attention": 2, "layer_norm": 5, "linear": 12}
 
 
 def test_stable_diffusions_unet():
@@ -47,7 +50,8 @@ def test_stable_diffusions_unet():
         "group_norm": blocks,
         "group_norm_silu": 2 * resnets + 1,
         "layer_norm": 3 * blocks,
-        "silu": resnets + 1,
+        "linear": count(model, torch.nn.Linear) + count(model, torch.nn.Conv2d, is_1x1),
+        "silu": resnets,
     }
     # The weights of each convolution, and the prompt's keys and values.
     assert report.folded >= report.replaced["conv2d_3x3"] + 2 * blocks
@@ -63,22 +67,15 @@ def test_stable_diffusions_vae():
         "attention": 1,
         "conv2d_3x3": count(model.decoder, torch.nn.Conv2d, is_3x3) - 1,  # not from 4 channels
         "group_norm_silu": 2 * resnets + 1,
+        "linear": 5,  # the attention's four, and the 1 x 1 convolution of the latents
     }
-
-
-def small_llama(attention):
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 99}
-    config = transformers.LlamaConfig(
-        **sizes, num_attention_heads=4, num_key_value_heads=2, attn_implementation=attention
-    )
-    return randomised(transformers.LlamaForCausalLM(config))
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_llama_and_the_cache_that_it_returns(attention):
     model = small_llama(attention)
     fast = lo.graph.optimize(model, torch.randint(99, (2, 20)))
-    expected = {"add_rms_norm": 4, "attention": 2, "rms_norm": 1, "rope": 4}
+    expected = {"attention": 2, "linear": 15, "rms_norm": 5, "rope": 4}
     assert fast.report.replaced == expected
     with torch.no_grad():
         ids = torch.randint(99, (2, 33))  # a longer prompt
@@ -101,7 +98,7 @@ def test_generation_through_the_compile_back_end():
     model.compile(backend="latentops")
     with lo.profile() as profile:
         assert torch.equal(model.generate(ids, max_new_tokens=3, do_sample=False), expected)
-    assert sum(call.op == "add_rms_norm" for call in profile.calls) == 3 * 4
+    assert sum(call.op == "rms_norm" for call in profile.calls) == 3 * 5
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 3e-2), ("fp16", 4e-3)])

@@ -128,14 +128,14 @@ def test_attention_is_the_same_from_us_and_from_the_host(name, passes):
 
 
 @pytest.mark.parametrize(
-    ("queries", "key_heads", "reason"), [(1, 2, ""), (16, 8, ""), (1, 8, "below 16 queries")]
+    ("width", "key_heads", "reason"), [(32, 2, ""), (192, 8, ""), (256, 8, "wider than 192")]
 )
-def test_decode_is_claimed_where_heads_share_their_keys(queries, key_heads, reason):
+def test_attention_is_claimed_unless_its_heads_are_wide(width, key_heads, reason):
     def attend(q, k, v):
         return functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
 
-    k, v = torch.randn(2, 1, key_heads, 40, 32).unbind()
-    report = check(attend, torch.randn(1, 8, queries, 32), k.clone(), v.clone())
+    k, v = torch.randn(2, 1, key_heads, 40, width).unbind()
+    report = check(attend, torch.randn(1, 8, 1, width), k.clone(), v.clone())
     assert report.replaced == ({} if reason else {"attention": 1})
     assert reason in reasons(report, "attention")
 
@@ -154,8 +154,8 @@ def test_a_written_cache_is_read_unrepeated_unless_it_is_written_again(repeat, w
     q, token = torch.randn(1, 4, 1, 64), torch.randn(1, 2, 1, 64)
     keys, values = torch.randn(1, 2, 512, 64), torch.randn(1, 2, 512, 64)
     report = check(step, q, keys, values, token, torch.tensor([5]))
-    # In fp32, one query is ours only if its heads are seen to share their keys.
-    assert ("attention" in report.replaced) != writes_again
+    assert report.replaced == {"attention": 1}
+    assert ('label="fp32 [1, 512, 2, 64]"' in report.graphviz) != writes_again
 
 
 def test_attention_that_ours_would_change_is_left_alone():
@@ -286,7 +286,7 @@ def test_an_mla_layer_writes_its_buffers_in_one_operator(rotate, dtype):
     model, (cos, sin) = MlaWrite(rotate).to(dtype).eval(), torch.randn(2, 3, 2, 8).to(dtype)
     inputs = torch.randn(3, 2, 32).to(dtype), cos, sin, torch.tensor([[5, 1], [9, -2], [0, 3]])
     report = check(model, *inputs, tolerance=2e-5 if dtype == torch.float32 else 8e-3)
-    assert report.replaced == {"cache_write": 1}
+    assert report.replaced == {"cache_write": 1, "linear": 1}
 
 
 @pytest.mark.parametrize("slot", [24, -25])
