@@ -21,7 +21,7 @@ Dims packed_shape(std::string_view name, const Format& format, int64_t experts, 
 
 namespace {
 
-void check_plain(std::string_view name, const PackedWeight& weight) {
+void check_plain(std::string_view name, const PackedWeight& weight, bool may_be_column_major) {
   const Tensor& data = weight.data;
   if (data.dtype == DType::uint8) refuse(ErrorKind::type, name, "fp16, bf16 or fp32", "uint8");
   require(data.rank() == 2 || data.rank() == 3, name, "shape [N, K] or [E, N, K]", data.shape);
@@ -31,14 +31,25 @@ void check_plain(std::string_view name, const PackedWeight& weight) {
   }
   packed_shape(name, format_of(weight), matrix_count(weight), weight.rows, weight.columns);
   const bool runs_forwards = std::ranges::all_of(data.strides, [](int64_t s) { return s >= 0; });
-  require(data.elements() == 0 || (runs_forwards && (weight.columns == 1 || data.strides[-1] == 1)),
-          name, "a dense last axis, and no negative stride", data.strides);
+  const auto is_dense = [&](int axis) { return data.shape[axis] == 1 || data.strides[axis] == 1; };
+  require(data.elements() == 0 ||
+              (runs_forwards && (is_dense(-1) || (may_be_column_major && is_dense(-2)))),
+          name,
+          may_be_column_major ? "dense rows or dense columns, and no negative stride"
+                              : "a dense last axis, and no negative stride",
+          data.strides);
+}
+
+void check_is_one(std::string_view name, const PackedWeight& weight) {
+  if (matrix_count(weight) != 1)
+    refuse(ErrorKind::value, name, "one matrix", text(matrix_count(weight), " of them"));
 }
 
 }  // namespace
 
 void check_weight(std::string_view name, const PackedWeight& weight) {
-  if (weight.format == WeightFormat::plain) return check_plain(name, weight);
+  if (weight.format == WeightFormat::plain)
+    return check_plain(name, weight, /*may_be_column_major=*/false);
   const Tensor& data = weight.data;
   check_type(name, data, DType::uint8);
   check_rank(name, data, 3, "[E, panels, bytes], as it was packed");
@@ -54,8 +65,13 @@ void check_weight(std::string_view name, const PackedWeight& weight) {
 
 void check_matrix(std::string_view name, const PackedWeight& weight) {
   check_weight(name, weight);
-  if (matrix_count(weight) != 1)
-    refuse(ErrorKind::value, name, "one matrix", text(matrix_count(weight), " of them"));
+  check_is_one(name, weight);
+}
+
+void check_matrix_in_either_order(std::string_view name, const PackedWeight& weight) {
+  if (weight.format != WeightFormat::plain) return check_matrix(name, weight);
+  check_plain(name, weight, /*may_be_column_major=*/true);
+  check_is_one(name, weight);
 }
 
 void check_head_weights(std::string_view name, const PackedWeight& weight, int64_t heads) {

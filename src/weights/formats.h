@@ -86,6 +86,7 @@ struct Format {
   int code_offset = 0;
   int gguf_bytes = 0;  // of GGUF's block of column_step() values; 0 if GGUF has no such format
   bool is_plain = false;
+  bool is_column_major = false;  // Only a plain weight can be: its first axis is the dense one.
 
   constexpr bool has_codes() const { return floats == DType::none; }
   constexpr Coding coding() const {
@@ -138,11 +139,26 @@ constexpr const Format& format_of(WeightFormat format) {
   return kFormats.at(static_cast<size_t>(format));
 }
 
-// WeightFormat::plain, for each type that its tensor may have.
-inline constexpr std::array<Format, 3> kPlainFormats = {{
+// WeightFormat::plain, for each type and order that its tensor may have.
+inline constexpr std::array<Format, 6> kPlainFormats = {{
     {.name = "plain", .sources = 0, .floats = DType::fp32, .is_plain = true},
     {.name = "plain", .sources = 0, .floats = DType::fp16, .is_plain = true},
     {.name = "plain", .sources = 0, .floats = DType::bf16, .is_plain = true},
+    {.name = "plain",
+     .sources = 0,
+     .floats = DType::fp32,
+     .is_plain = true,
+     .is_column_major = true},
+    {.name = "plain",
+     .sources = 0,
+     .floats = DType::fp16,
+     .is_plain = true,
+     .is_column_major = true},
+    {.name = "plain",
+     .sources = 0,
+     .floats = DType::bf16,
+     .is_plain = true,
+     .is_column_major = true},
 }};
 
 // A plain weight's panel is 16 of its rows, as they lie. Nothing is padded.
@@ -152,7 +168,8 @@ struct PlainRows {
     return number * pitch < last - panel ? panel + number * pitch : last;
   }
 
-  int64_t pitch = 0;  // in bytes
+  int64_t pitch = 0;  // in bytes, as is the next
+  int64_t column_pitch = 0;
   int64_t columns = 0;
   const std::byte* last = nullptr;
 };

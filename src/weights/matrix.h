@@ -49,7 +49,10 @@ Dims packed_shape(std::string_view name, const Format& format, int64_t experts, 
 void check_weight(std::string_view name, const PackedWeight& weight);
 // The same, for one that must be a single matrix.
 void check_matrix(std::string_view name, const PackedWeight& weight);
-// The same, for one that has a matrix, or an equal share of one's rows, for each of x's heads.
+// As check_matrix, but a plain one may also be column-major.
+void check_matrix_in_either_order(std::string_view name, const PackedWeight& weight);
+// As check_weight, for one that has a matrix, or an equal share of one's rows, for each of x's
+// heads.
 void check_head_weights(std::string_view name, const PackedWeight& weight, int64_t heads);
 // Throws Error unless a weight that has been checked is `sizes`: [matrices, rows, columns].
 void check_sizes(std::string_view name, const PackedWeight& weight, const Dims& sizes);
@@ -67,7 +70,10 @@ inline int64_t matrix_count(const PackedWeight& weight) {
 
 inline const Format& format_of(const PackedWeight& weight) {
   if (weight.format != WeightFormat::plain) return format_of(weight.format);
-  return *std::ranges::find(kPlainFormats, weight.data.dtype, &Format::floats);
+  const bool is_column_major = weight.columns > 1 && weight.data.strides[-1] != 1;
+  return *std::ranges::find_if(kPlainFormats, [&](const Format& each) {
+    return each.floats == weight.data.dtype && each.is_column_major == is_column_major;
+  });
 }
 
 // The sizes and addresses of a weight that has been checked.
@@ -83,7 +89,8 @@ struct Matrices {
         panel_pitch_(byte_stride(weight.data, -2)) {
     if (!format.is_plain || data_ == nullptr || weight.data.elements() == 0) return;
     const int64_t pitch = rows > 1 ? panel_pitch_ : 0;
-    layout.plain = {pitch, columns, data_ + (experts - 1) * matrix_pitch_ + (rows - 1) * pitch};
+    layout.plain = {pitch, columns > 1 ? byte_stride(weight.data, -1) : 0, columns,
+                    data_ + (experts - 1) * matrix_pitch_ + (rows - 1) * pitch};
     panel_pitch_ = pitch * kPanelRows;
   }
 

@@ -46,10 +46,9 @@ float value_at(const Matrices& matrices, int64_t expert, int64_t row, int64_t co
   const Format& format = matrices.format;
   const std::byte* const panel = matrices.panel(expert, row / kPanelRows);
   if (format.is_plain) {
-    const std::byte* const values = matrices.layout.plain.row(panel, row % kPanelRows);
-    return format.floats == DType::fp32   ? entry_of<float>(values, column)
-           : format.floats == DType::fp16 ? entry_of<Fp16>(values, column)
-                                          : entry_of<Bf16>(values, column);
+    const PlainRows& plain = matrices.layout.plain;
+    const std::byte* const value = plain.row(panel, row % kPanelRows) + column * plain.column_pitch;
+    return visit_float(format.floats, [&]<class T>(T) { return entry_of<T>(value, 0); });
   }
   const std::byte* const header = panel + matrices.layout.header(column / kBlockColumns);
   const std::byte* const block = panel + matrices.layout.block(column / kBlockColumns);

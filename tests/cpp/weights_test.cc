@@ -261,6 +261,25 @@ TEST_P(Weights, LinearIsNearTheReference) {
   });
 }
 
+// The weight's last column, and x's last row, end at guard pages.
+TEST_P(Weights, LinearReadsAColumnMajorWeight) {
+  for_each_seed(12, [](Random& random) {
+    const int64_t rows = random.between(20, 150);
+    const int64_t columns = random.pick({int64_t{64}, random.between(2, 150)});
+    const Array memory = random_array(kFloats.at(random.between(0, 2)), {columns, rows}, random);
+    PackedWeight weight{memory, WeightFormat::plain, rows, columns};
+    weight.data.shape = {rows, columns};
+    weight.data.strides = {1, rows};
+    for (const int64_t tokens : {int64_t{1}, random.between(2, 32), random.between(33, 40)}) {
+      const DType type = kFloats.at(random.between(0, 2));
+      const Array x = random_array(type, {tokens, columns}, random);
+      const Array residual = random_array(type, {tokens, rows}, random);
+      expect_near_reference(LinearArgs{.x = x, .weight = weight, .residual = residual},
+                            bound_for(type), random);
+    }
+  });
+}
+
 // Row r has r in every byte of its codes, and x is all 1 or all -1.
 TEST_P(Weights, TheLargestIntegerSumsDoNotOverflow) {
   Random random(0);
@@ -360,6 +379,19 @@ TEST_P(Weights, BitsDoNotDependOnTheThreads) {
                 random_array(DType::fp32, {tokens, 2}, random)},
         tokens > 3 ? 8 : 2);
   });
+}
+
+TEST_P(Weights, BitsOfAColumnMajorProductDoNotDependOnTheThreads) {
+  Random random(4);
+  const Array memory = random_array(DType::fp32, {99, 700}, random);
+  PackedWeight weight{memory, WeightFormat::plain, 700, 99};
+  weight.data.shape = {700, 99};
+  weight.data.strides = {1, 700};
+  for (const int64_t tokens : {1, 19, 70}) {
+    const Array x = random_array(DType::fp32, {tokens, 99}, random);
+    expect_the_same_bits_on_any_threads(
+        LinearArgs{.x = x, .weight = weight, .nonlinearity = Nonlinearity::gelu}, 4);
+  }
 }
 
 TEST_P(Weights, BitsOfSeveralWavesDoNotDependOnTheThreads) {

@@ -19,7 +19,7 @@ Heads heads_of(const HeadLinearArgs& args) {
 }
 
 void check_linear(const LinearArgs& args) {
-  weights::check_matrix("weight", args.weight);
+  weights::check_matrix_in_either_order("weight", args.weight);
   weights::check_width(args.x, "weight", args.weight);
   Dims shape = args.x.shape;
   shape[args.x.rank() - 1] = args.weight.rows;

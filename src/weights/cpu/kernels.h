@@ -9,6 +9,7 @@
 
 #include "cpu/dispatch.h"
 #include "latentops/nonlinearity.h"
+#include "weights/cpu/tiling.h"
 #include "weights/formats.h"
 
 namespace latentops::weights {
@@ -55,6 +56,21 @@ struct StripJob {
 };
 using MultiplyStrip = void (*)(const StripJob& job);
 
+// The same for a band of neighbouring strips of a column-major weight, each of kStripRows.
+struct BandJob {
+  const std::byte* first;  // the band's first row, in the first column
+  int64_t pitch;           // in bytes, from one column to the next
+  int64_t rows;
+  int64_t columns;
+  const float* x;
+  int64_t x_bytes;
+  int tokens;
+  float* sums;
+
+  float* sums_of(int64_t strip) const { return sums + strip * tokens * kSumsPitch; }
+};
+using MultiplyBand = void (*)(const BandJob& job);
+
 // Multiplies codes by rounded x. A block's integer sum is exact, and all of these kernels scale and
 // add the blocks in the same way. So it makes no difference to the bits which one is chosen.
 struct IntegerKernel {
@@ -77,6 +93,8 @@ struct DecodeJob {
   int64_t pitch;
   int64_t ahead = 0;  // Unless it is 0, each block prefetches the one so many bytes after it.
   const float* x = nullptr;  // for accumulate_transposed: a value for each row
+  // Otherwise the decoder of a plain weight prefetches the blocks that follow the job's.
+  bool caller_prefetches = false;
 };
 using DecodePanel = void (*)(const DecodeJob& job);
 
@@ -99,6 +117,8 @@ struct Kernels {
 
   // The rest are null in a bf16 set.
 
+  // In place of `stream`, for a column-major format.
+  MultiplyBand (*stream_band)(const Format& format) = nullptr;
   // These two multiply x by a weight's transpose. The first adds each row times its x to `to`,
   // which has a vector for each column. The second sums the lanes of such vectors, and clears them.
   DecodePanel (*accumulate_transposed)(const Format& format) = nullptr;
@@ -115,6 +135,8 @@ struct Kernels {
                 std::byte* to) = nullptr;
   // The same for several tokens' sums.
   void (*store_patch)(const float* sums, const float* bias, const Patch& to) = nullptr;
+  // sums = patch, which is whole vectors of fp32.
+  void (*copy_patch)(const Patch& patch, float* sums) = nullptr;
   // sums += patch.
   void (*add_patch)(const Patch& patch, float* sums) = nullptr;
   // sums = nonlinearity(sums + bias), in so many columns of each token.

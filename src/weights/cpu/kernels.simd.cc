@@ -49,12 +49,14 @@ const weights::Kernels& compiled<weights::Kernels, Isa::LATENTOPS_ISA_NAME>() {
       .stream = isa::pick_stream_product,
 #endif
 #if !defined(LATENTOPS_BF16_PRODUCTS)
+      .stream_band = isa::pick_band_product,
       .accumulate_transposed = isa::pick_panel_decoder<isa::AddingSink>,
       .take_lane_sums = isa::take_lane_sums,
       .round = isa::round_blocks,
       .gate = isa::apply_gate,
       .store = isa::store_sums_in,
       .store_patch = isa::store_patch,
+      .copy_patch = isa::copy_patch,
       .add_patch = isa::add_patch,
       .activate = isa::activate_sums,
 #endif

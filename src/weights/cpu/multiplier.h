@@ -13,6 +13,9 @@ namespace latentops::weights {
 // The most tokens that are multiplied at once. Their sums stay in L1.
 inline constexpr int kMostRoundedTokens = 64;
 inline constexpr int kMostTileTokens = 96;
+// Up to this K, twice as many tokens' x still stays in L2, and weights are decoded half as often.
+inline constexpr int64_t kMostNarrowColumns = 1024;
+inline constexpr int kMostNarrowTileTokens = 2 * kMostTileTokens;
 
 // Some tokens' x, in the form that their kernel reads.
 struct TokenTile {
@@ -21,6 +24,11 @@ struct TokenTile {
   // All the tokens that meet these weights. This alone decides the kernel, so that bits do not
   // depend on how the tokens are cut into tiles.
   int64_t batch = 0;
+  // If it is not 0, `data` is x itself, with tokens so many bytes apart; see
+  // Product::reads_in_place.
+  int64_t stride = 0;
+  // What the store will read and write. The blocked product prefetches it as it computes.
+  std::span<const Patch> upcoming{};
 };
 
 // Adds the panels that hold these rows. Returns the first row's column in the strip's sums.
@@ -33,6 +41,8 @@ void make_even(Strip& strip);
 struct PlacedStrip : Strip {
   void place(const Matrices& matrices, int64_t expert, int64_t first_row, const Strips& strips,
              int64_t number, int tokens);
+  // For sums that were made without the panels' addresses: one run, of at most kStripRows.
+  void place(int64_t first_row, int64_t rows);
 
   struct Run : Strips::Run {
     int column;  // in the sums
@@ -57,7 +67,14 @@ class Product {
   const Matrices& matrices() const { return matrices_; }
   const Kernels& kernels() const { return kernels_; }
   bool is_integer() const { return rounds_ && matrices_.format.has_codes(); }
-  int most_tile_tokens() const { return is_integer() ? kMostRoundedTokens : kMostTileTokens; }
+  // Whether so many tokens are for Kernels::stream_band, in place of a Multiplier.
+  bool streams_bands(int64_t batch) const {
+    return matrices_.format.is_column_major && streams(batch);
+  }
+  int most_tile_tokens() const {
+    if (is_integer()) return kMostRoundedTokens;
+    return matrices_.columns <= kMostNarrowColumns ? kMostNarrowTileTokens : kMostTileTokens;
+  }
 
   // These two hold for every instruction set.
   int64_t token_bytes() const;
@@ -65,6 +82,8 @@ class Product {
     return tokens * token_bytes() + kRoundedSlack * int64_t{sizeof(RoundedBlock)};
   }
 
+  // Whether a call's tiles can be x itself.
+  bool reads_in_place(const Tensor& x, int64_t batch) const;
   // Sets blocks of a token from fp32 values, which it may overwrite.
   void write_blocks(const TokenTile& tile, int token, int64_t first_block, int64_t blocks,
                     float* values) const;
@@ -84,6 +103,9 @@ class Product {
     return streams(batch) && !streams_in_bf16_ ? DType::fp32 : gemm_.operand;
   }
   const Kernels& kernels_for(DType operand) const;
+  // As write_blocks, but it rounds only for an integer product.
+  void put_blocks(const TokenTile& tile, int token, int64_t first_block, int64_t blocks,
+                  const float* values) const;
 
   Matrices matrices_;
   bool rounds_;
@@ -111,9 +133,12 @@ class Multiplier {
  private:
   MultiplyStrip integer_kernel(int tokens) const;
   void multiply_into(const Strip& strip, const Strip& next, const TokenTile& tile, float* sums);
-  void multiply_blocked(const Strip& strip, const Strip& next, const TokenTile& tile, float* sums);
+  void multiply_blocked(const Strip& strip, const Strip& next, const TokenTile& tile);
   void decode(const Strip& strip, int first_row, int64_t first_block, int64_t blocks) const;
   void list_next_piece(const Strip& strip, int first_row, int64_t first_block, int64_t blocks);
+  void list_ranges(const std::byte* first, int64_t count, int64_t pitch, int64_t bytes);
+  void list_upcoming(const TokenTile& tile, int64_t piece, int64_t pieces);
+  void list_plain_piece(const Strip& strip, int first_row, int64_t first_block, int64_t blocks);
 
   const Product& product_;
   float* sums_;

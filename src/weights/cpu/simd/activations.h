@@ -112,6 +112,15 @@ inline void store_sums_in(const float* sums, const float* bias, int64_t count, D
   store_patch(sums, bias, {type, to, 0, 1, count});
 }
 
+inline void copy_patch(const weights::Patch& given, float* sums) {
+  const weights::Patch patch = given;  // The stores cannot alias a copy.
+  for (int64_t at = 0; at < patch.columns; at += kLanes) {
+    const auto* const from = reinterpret_cast<const float*>(patch.data) + at;
+    for (int64_t t = 0; t < patch.tokens; ++t)
+      store(sums + t * weights::kSumsPitch + at, load(bytes_after(from, t * patch.stride)));
+  }
+}
+
 template <class T>
 void add_patch_of(const weights::Patch& given, float* sums) {
   const weights::Patch patch = given;  // The stores cannot alias a copy.
@@ -129,8 +138,8 @@ inline void add_patch(const weights::Patch& patch, float* sums) {
   visit_float(patch.type, []<class T>(T) { return add_patch_of<T>; })(patch, sums);
 }
 
-// `columns` is a whole number of pairs of panels, so a Real is half of one token and half of the
-// next.
+// `columns` is a whole number of pairs of panels, which may be only half a Real. So a Real takes
+// its vectors from two tokens.
 inline void activate_sums(Nonlinearity nonlinearity, const float* bias, int tokens, int64_t columns,
                           float* sums) {
   for (int t = 0; t < tokens; t += 2) {

@@ -1,6 +1,7 @@
 // Decodes blocks of any format, two columns at a time. A sink says what becomes of them.
 #pragma once
 
+#include "weights/cpu/simd/column_major.h"
 #include "weights/cpu/simd/float_blocks.h"
 #include "weights/cpu/simd/plain.h"
 
@@ -129,6 +130,8 @@ void decode_panel(const weights::DecodeJob& given) {
 
 template <class Sink>
 weights::DecodePanel pick_panel_decoder(const weights::Format& format) {
+  if (format.is_column_major)
+    return visit_float(format.floats, []<class T>(T) { return decode_column_major<T, Sink>; });
   if (format.is_plain)
     return visit_float(format.floats, []<class T>(T) { return decode_plain<T, Sink>; });
   if (!format.has_codes())

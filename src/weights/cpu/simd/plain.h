@@ -123,7 +123,7 @@ void decode_plain(const weights::DecodeJob& given) {
         LATENTOPS_UNROLLED
         for (int i = 0; i < kLanes; ++i) {
           square[i] = load_operands<Operand>(rows[i], at, Whole{});
-          prefetch<1>(rows[i], (at + count) * int64_t{sizeof(T)});  // for the job that follows
+          if (!job.caller_prefetches) prefetch<1>(rows[i], (at + count) * int64_t{sizeof(T)});
         }
       } else {
         for (int i = 0; i < kLanes; ++i) square[i] = load_operands<Operand>(rows[i], at, columns);
