@@ -5,8 +5,10 @@
 #include <cmath>
 #include <cstring>
 
+#include "cpu/isa.h"
 #include "latentops/latentops.h"
 #include "latentops/layer_ops.h"
+#include "ops/linear/op.h"
 #include "support.h"
 #include "weights/matrix.h"
 
@@ -261,15 +263,13 @@ TEST_P(Weights, LinearIsNearTheReference) {
   });
 }
 
-// The weight's last column, and x's last row, end at guard pages.
+// The weight's last column ends at a guard page.
 TEST_P(Weights, LinearReadsAColumnMajorWeight) {
   for_each_seed(12, [](Random& random) {
     const int64_t rows = random.between(20, 150);
     const int64_t columns = random.pick({int64_t{64}, random.between(2, 150)});
-    const Array memory = random_array(kFloats.at(random.between(0, 2)), {columns, rows}, random);
-    PackedWeight weight{memory, WeightFormat::plain, rows, columns};
-    weight.data.shape = {rows, columns};
-    weight.data.strides = {1, rows};
+    RandomWeight weight(WeightFormat::plain, 1, rows, columns, random);
+    weight.data.strides = {0, 1, rows};
     for (const int64_t tokens : {int64_t{1}, random.between(2, 32), random.between(33, 40)}) {
       const DType type = kFloats.at(random.between(0, 2));
       const Array x = random_array(type, {tokens, columns}, random);
@@ -383,12 +383,10 @@ TEST_P(Weights, BitsDoNotDependOnTheThreads) {
 
 TEST_P(Weights, BitsOfAColumnMajorProductDoNotDependOnTheThreads) {
   Random random(4);
-  const Array memory = random_array(DType::fp32, {99, 700}, random);
-  PackedWeight weight{memory, WeightFormat::plain, 700, 99};
-  weight.data.shape = {700, 99};
-  weight.data.strides = {1, 700};
+  RandomWeight weight(WeightFormat::plain, 1, 700, 199, random);
+  weight.data.strides = {0, 1, 700};
   for (const int64_t tokens : {1, 19, 70}) {
-    const Array x = random_array(DType::fp32, {tokens, 99}, random);
+    const Array x = random_array(DType::fp32, {tokens, 199}, random);
     expect_the_same_bits_on_any_threads(
         LinearArgs{.x = x, .weight = weight, .nonlinearity = Nonlinearity::gelu}, 4);
   }
@@ -422,6 +420,20 @@ TEST(WeightsOnManyThreads, GiveTheBitsOfOne) {
     EXPECT_EQ(pool.workers, threads);
     EXPECT_EQ(out.bytes(), alone.bytes());
   }
+}
+
+TEST(LinearInAGraph, IsDeclinedOnlyForAMatrixUnit) {
+  const auto is_declined = [](DType type, int64_t tokens, WeightFormat format) {
+    Random random(5);
+    const LinearArgs args{.x = Tensor(nullptr, type, {tokens, 32}),
+                          .weight = RandomWeight(format, 1, 16, 32, random)};
+    return !ops::linear::declare().declines(&args, {}).empty();
+  };
+  EXPECT_EQ(is_declined(DType::bf16, 17, WeightFormat::plain),
+            cpu::includes(cpu::cpu_features(), cpu::kAmx));
+  EXPECT_FALSE(is_declined(DType::bf16, 16, WeightFormat::plain));
+  EXPECT_FALSE(is_declined(DType::fp32, 17, WeightFormat::plain));
+  EXPECT_FALSE(is_declined(DType::bf16, 17, WeightFormat::q8_0));
 }
 
 TEST(WeightsOnAGpu, AreRefused) {

@@ -103,8 +103,8 @@ class Product {
     return streams(batch) && !streams_in_bf16_ ? DType::fp32 : gemm_.operand;
   }
   const Kernels& kernels_for(DType operand) const;
-  // As write_blocks, but it rounds only for an integer product.
-  void put_blocks(const TokenTile& tile, int token, int64_t first_block, int64_t blocks,
+  // As write_blocks, for an integer product.
+  void round_into(const TokenTile& tile, int token, int64_t first_block, int64_t blocks,
                   const float* values) const;
 
   Matrices matrices_;

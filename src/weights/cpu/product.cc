@@ -136,35 +136,37 @@ bool Product::reads_in_place(const Tensor& x, int64_t batch) const {
   return walk.run() == batch && walk.stride(0) % 2048 != 0;
 }
 
-void Product::put_blocks(const TokenTile& tile, int token, int64_t first_block, int64_t blocks,
+void Product::round_into(const TokenTile& tile, int token, int64_t first_block, int64_t blocks,
                          const float* values) const {
-  if (is_integer()) {
-    auto* const to = reinterpret_cast<RoundedBlock*>(tile.data) + first_block * tile.size + token;
-    return kernels_.round(values, blocks, matrices_.format.coding(), to, tile.size);
+  auto* const to = reinterpret_cast<RoundedBlock*>(tile.data) + first_block * tile.size + token;
+  kernels_.round(values, blocks, matrices_.format.coding(), to, tile.size);
+}
+
+void Product::write_blocks(const TokenTile& tile, int token, int64_t first_block, int64_t blocks,
+                           float* values) const {
+  if (is_integer()) return round_into(tile, token, first_block, blocks, values);
+  for (int64_t block = 0; rounds_ && block < blocks; ++block) {
+    float* const first = values + block * kBlockColumns;
+    RoundedBlock rounded;
+    kernels_.round(first, 1, {}, &rounded, 1);
+    std::ranges::transform(rounded.codes, first, [&](float code) { return code * rounded.scale; });
   }
   const DType type = operand(tile.batch);
   kernels_.store(values, nullptr, blocks * kBlockColumns, type,
                  tile.data + token * token_bytes() + first_block * kBlockColumns * size_of(type));
 }
 
-void Product::write_blocks(const TokenTile& tile, int token, int64_t first_block, int64_t blocks,
-                           float* values) const {
-  for (int64_t block = 0; rounds_ && !is_integer() && block < blocks; ++block) {
-    float* const first = values + block * kBlockColumns;
-    RoundedBlock rounded;
-    kernels_.round(first, 1, {}, &rounded, 1);
-    std::ranges::transform(rounded.codes, first, [&](float code) { return code * rounded.scale; });
-  }
-  put_blocks(tile, token, first_block, blocks, values);
-}
-
 void Product::write_token(const TokenTile& tile, int token, const Tensor& x,
                           const std::byte* row) const {
-  // Whole blocks of dense fp32 need no conversion, and no padding.
-  if (x.dtype == DType::fp32 && x.strides[-1] == 1 && matrices_.columns % kBlockColumns == 0) {
-    const auto* const given = reinterpret_cast<const float*>(row);
-    if (is_integer() || !rounds_)
-      return put_blocks(tile, token, 0, matrices_.layout.blocks(), given);
+  // A dense row of whole blocks needs no padding, and so in the right type no buffer either.
+  if (x.strides[-1] == 1 && matrices_.columns % kBlockColumns == 0) {
+    if (is_integer() && x.dtype == DType::fp32)
+      return round_into(tile, token, 0, matrices_.layout.blocks(),
+                        reinterpret_cast<const float*>(row));
+    if (!rounds_ && x.dtype == operand(tile.batch)) {
+      std::copy_n(row, matrices_.columns * size_of(x.dtype), tile.data + token * token_bytes());
+      return;
+    }
   }
   constexpr int64_t kPiece = 2048;
   alignas(cpu::kLineBytes) std::array<float, kPiece> values;

@@ -61,6 +61,15 @@ inline weights::MultiplyBand pick_band_product(const weights::Format& format) {
   return visit_float(format.floats, []<class T>(T) { return BandProduct<T>::multiply; });
 }
 
+template <class T, class Sink>
+LATENTOPS_INLINE void put_columns(Sink& sink, Vec even, Vec odd) {
+  if constexpr (Sink::kTakesBf16 && std::is_same_v<T, Bf16>) {
+    sink.put(Words(even) >> 16 | Words(odd));  // They came from bf16, so there is nothing to round.
+  } else {
+    sink.put(Two{even, odd});
+  }
+}
+
 // As decode_panel.
 template <class T, class Sink>
 void decode_column_major(const weights::DecodeJob& given) {
@@ -75,10 +84,10 @@ void decode_column_major(const weights::DecodeJob& given) {
     int64_t at = job.first_block * kBlockColumns;
     for (const int64_t whole = rows_left < kLanes ? 0 : std::min(end, plain.columns);
          at + 2 <= whole; at += 2)
-      sink.put(Two{load(first + at * pitch), load(first + (at + 1) * pitch)});
+      put_columns<T>(sink, load(first + at * pitch), load(first + (at + 1) * pitch));
     for (; at < end; at += 2)
-      sink.put(Two{at < plain.columns ? load(first + at * pitch, 0, rows_left) : Vec{},
-                   at + 1 < plain.columns ? load(first + (at + 1) * pitch, 0, rows_left) : Vec{}});
+      put_columns<T>(sink, at < plain.columns ? load(first + at * pitch, 0, rows_left) : Vec{},
+                     at + 1 < plain.columns ? load(first + (at + 1) * pitch, 0, rows_left) : Vec{});
   }
 }
 
