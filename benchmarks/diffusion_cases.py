@@ -112,7 +112,13 @@ def norms() -> Iterator[Case]:
 
 
 def _convolution(
-    group: str, side: int, inputs: int, outputs: int, dtype: torch.dtype = torch.float32
+    group: str,
+    side: int,
+    inputs: int,
+    outputs: int,
+    dtype: torch.dtype = torch.float32,
+    *,
+    packs: bool = False,
 ) -> Case:
     x, bias = torch.randn(1, side, side, inputs).to(dtype), torch.randn(outputs).to(dtype)
     weight = (torch.randn(outputs, inputs, 3, 3) / (3 * inputs**0.5)).to(dtype)
@@ -127,7 +133,7 @@ def _convolution(
         ).permute(0, 2, 3, 1),
         "eager": lambda: functional.conv2d(last, weight_last, bias, padding=1).permute(0, 2, 3, 1),
     }
-    ours = partial(lo.conv2d_3x3, x, lo.pack_conv2d_3x3(weight), bias)
+    ours = partial(lo.conv2d_3x3, x, lo.pack_conv2d_3x3(weight) if packs else weight, bias)
     exact = functional.conv2d(last.double(), weight.double(), bias.double(), padding=1)
     case = Case(group, f"{side} x {side}, {inputs} to {outputs}", ours, peers)
     return checked(case, exact.permute(0, 2, 3, 1), max(1e-4, _TOLERANCES[dtype]))
@@ -138,11 +144,14 @@ def convolutions() -> Iterator[Case]:
         if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
             continue  # There is no peer: oneDNN refuses it on this CPU.
         for side, channels in ((64, 320), (64, 512), (256, 128)):
-            yield _convolution(f"Winograd, {name}", side, channels, channels, dtype)
+            yield _convolution(f"Winograd, {name}", side, channels, channels, dtype, packs=True)
+        # Stable Diffusion's UNet and ResNet-50, where the optimiser does not pack.
+        for side, channels in ((32, 640), (16, 1280), (28, 128), (14, 256), (7, 512)):
+            yield _convolution(f"Unpacked convolution, {name}", side, channels, channels, dtype)
 
 
 def crossover() -> Iterator[Case]:
-    """Where the direct form wins."""
+    """Few channels and small images, where the optimiser's rules come from. Nothing is packed."""
     few_channels = (64, 4, 320), (64, 16, 16), (64, 32, 32), (64, 320, 4), (256, 128, 3)
     small_images = (8, 64, 64), (16, 64, 64), (8, 320, 320), (8, 1280, 1280), (16, 1280, 1280)
     for side, inputs, outputs in (*few_channels, *small_images):

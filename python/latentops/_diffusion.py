@@ -97,7 +97,10 @@ def group_norm_silu(
 
 
 def pack_conv2d_3x3(weight: T, *, out: T | None = None) -> T:
-    """Transform weights [Cout, Cin, 3, 3] for `conv2d_3x3`, on the instruction set in use."""
+    """Transform weights [Cout, Cin, 3, 3] for `conv2d_3x3`, on the instruction set in use.
+
+    The result is four times the size, and saves time only on large images.
+    """
     result: T = _pack_conv2d_3x3(weight, out)
     return result
 

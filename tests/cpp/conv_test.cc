@@ -1,6 +1,8 @@
 #include <numbers>
 
+#include "core/operator.h"
 #include "differences.h"
+#include "ops/conv2d_3x3/op.h"
 
 namespace latentops::test {
 namespace {
@@ -83,30 +85,106 @@ TEST_P(Convolution, TakesAnyImageChannelsAndStrides) {
   });
 }
 
+// Dense, as torch has them: contiguous, or in its channels_last format.
+Array torch_weights(DType type, int64_t outputs, int64_t inputs, bool is_channels_last,
+                    Random& random) {
+  Array weight(type, {outputs, inputs, 3, 3});
+  if (is_channels_last) weight.strides = {9 * inputs, 1, 3 * inputs, inputs};
+  return weight.fill([&](int64_t) { return random.real(-1, 1); });
+}
+
+// One tile takes the direct form, and four do if the CPU multiplies in bf16. Channels end inside a
+// vector, a panel and a slice, or just at the end of one.
+TEST_P(Convolution, ReadsBothOfTorchsLayoutsInEachForm) {
+  for_each_seed(36, [](Random& random) {
+    const DType type = random.pick({DType::fp32, DType::fp16, DType::bf16, DType::bf16});
+    const Dims shape = {1, random.pick({3, 4, 5}), random.pick({2, 4, 7, 9}),
+                        random.pick({3, 16, 32, 37, 50})};
+    const int64_t inputs = random.pick({16, 33, 128, 129, 160, 275});
+    const Array x = random_array(type, {1, shape[1], shape[2], inputs}, random);
+    const Array weight = torch_weights(type, shape[3], inputs, random.one_in(2), random);
+    const Array out(type, shape);
+    run_in_exact_workspace(Conv2d3x3Args{x, weight, {}, 1, out}, context());
+    expect_right(out, exact_convolution(x, weight, {}, shape, 1));
+  });
+}
+
 TEST_P(Convolution, GivesTheSameBitsWithAnyThreadsAndTiles) {
   Random random(1);
-  for (const Dims& shape : {Dims{1, 45, 41, 20}, Dims{1, 5, 7, 170}}) {
-    const Array x = random_array(DType::fp32, shape, random);
-    const Array weight = random_array(DType::fp32, {shape[3], shape[3], 3, 3}, random);
-    const Array alone(DType::fp32, shape);
-    run_in_exact_workspace(Conv2d3x3Args{x, weight, {}, 1, alone}, context());
-    expect_right(alone, exact_convolution(x, weight, {}, shape, 1));
-    Context other = context(3);
-    other.tiles = {24, 32};
-    const Array shared(DType::fp32, shape);
-    run_in_exact_workspace(Conv2d3x3Args{x, weight, {}, 1, shared}, other);
-    EXPECT_TRUE(shared.bytes() == alone.bytes());
+  for (const DType type : {DType::fp32, DType::bf16}) {
+    for (const Dims& shape : {Dims{1, 45, 41, 20}, Dims{1, 5, 7, 170}}) {
+      const Array x = random_array(type, shape, random);
+      const Array weight = random_array(type, {shape[3], shape[3], 3, 3}, random);
+      const Array alone(type, shape);
+      run_in_exact_workspace(Conv2d3x3Args{x, weight, {}, 1, alone}, context());
+      expect_right(alone, exact_convolution(x, weight, {}, shape, 1));
+      Context other = context(3);
+      other.tiles = {24, 32};
+      const Array shared(type, shape);
+      run_in_exact_workspace(Conv2d3x3Args{x, weight, {}, 1, shared}, other);
+      EXPECT_TRUE(shared.bytes() == alone.bytes());
+    }
   }
 }
 
-TEST(ConvolutionWorkspace, DoesNotGrowWithTheImage) {
-  const auto bytes_at = [](int64_t side) {
-    return workspace_size(Conv2d3x3Args{{nullptr, DType::fp32, {1, side, side, 128}},
-                                        {nullptr, DType::fp32, {128, 129, 36}}},
-                          {.threads = 2});
+// Shapes and types, with no data.
+Conv2d3x3Args described(int64_t batch, int64_t side, int64_t inputs, int64_t outputs,
+                        DType type = DType::fp32) {
+  return {{nullptr, type, {batch, side, side, inputs}}, {nullptr, type, {outputs, inputs, 3, 3}}};
+}
+
+TEST_P(Convolution, MultipliesInBf16OnlyWhereThatRoundsNothing) {
+  if (GetParam() == "reference") return;
+  using cpu::conv::Form;
+  const auto form = [](const Conv2d3x3Args& args) {
+    return ops::conv2d_3x3::choose_form(args, cpu::active_level());
   };
-  EXPECT_EQ(bytes_at(64), bytes_at(4096));
-  EXPECT_LT(bytes_at(64), size_t{4} << 20);
+  const bool has_unit = GetParam() == "amx" || GetParam() == "neon_bf16";
+  const bool has_bf16 = has_unit || GetParam() == "avx512_bf16";
+  EXPECT_EQ(form(described(1, 4, 64, 64)), Form::direct);
+  EXPECT_EQ(form(described(1, 8, 64, 64, DType::bf16)),
+            has_bf16 ? Form::direct_bf16 : Form::winograd);
+  Conv2d3x3Args large = described(1, 64, 64, 64, DType::bf16);
+  EXPECT_EQ(form(large), has_unit ? Form::direct_bf16 : Form::winograd);
+  EXPECT_EQ(ops::conv2d_3x3::repays_packing(large), !has_unit);
+  large.weight.dtype = DType::fp32;
+  EXPECT_EQ(form(large), Form::winograd);
+}
+
+TEST(ConvolutionRules, PackOnlyWeightsThatAreSmallBesideTheImages) {
+  using ops::conv2d_3x3::repays_packing;
+  EXPECT_TRUE(repays_packing(described(2, 64, 320, 320)));
+  EXPECT_TRUE(repays_packing(described(1, 56, 64, 64)));
+  EXPECT_FALSE(repays_packing(described(2, 32, 640, 640)));
+  EXPECT_FALSE(repays_packing(described(8, 7, 512, 512)));
+  EXPECT_FALSE(repays_packing(described(1, 512, 128, 3)));
+}
+
+TEST(ConvolutionRules, SayWhereTheHostIsFaster) {
+  const auto reason = [](const Conv2d3x3Args& args) {
+    return find_operator("conv2d_3x3").declines(&args, {});
+  };
+  EXPECT_EQ(reason(described(1, 7, 512, 512)), "");
+  EXPECT_EQ(reason(described(1, 512, 128, 3)), "");
+  EXPECT_TRUE(reason(described(2, 64, 4, 320)).ends_with("input channels"));
+  EXPECT_TRUE(reason(described(1, 4, 64, 64)).ends_with("4 tiles of 4 x 4 pixels"));
+  EXPECT_TRUE(reason(described(64, 1, 64, 64)).starts_with("the images fill less"));
+}
+
+TEST(ConvolutionWorkspace, DoesNotGrowWithTheImage) {
+  for (const Dims& weight : {Dims{128, 129, 36}, Dims{128, 128, 3, 3}}) {
+    const auto bytes_at = [&](int64_t side) {
+      return workspace_size(Conv2d3x3Args{{nullptr, DType::fp32, {1, side, side, 128}},
+                                          {nullptr, DType::fp32, weight}},
+                            {.threads = 2});
+    };
+    EXPECT_EQ(bytes_at(64), bytes_at(4096));
+    EXPECT_LT(bytes_at(64), size_t{weight.rank() == 3 ? 4U : 7U} << 20);
+  }
+}
+
+TEST(ConvolutionWorkspace, HoldsNoCopyOfTheWeights) {
+  EXPECT_LT(workspace_size(described(2, 8, 1280, 1280), {.threads = 1}), size_t{3} << 20);
 }
 
 TEST(PackedWeights, AreRefusedFromAnotherInstructionSetOrCut) {

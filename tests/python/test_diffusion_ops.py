@@ -43,7 +43,18 @@ def test_a_wide_convolution_is_accurate(isa, dtype, bound):
     exact = functional.conv2d(x.double().permute(0, 3, 1, 2), weight.double(), padding=1)
     got = lo.conv2d_3x3(x, lo.pack_conv2d_3x3(weight))
     assert relative_error(got, exact.permute(0, 2, 3, 1)) < bound
-    assert torch.equal(got, lo.conv2d_3x3(x, weight))
+    # fp32 weights keep to Winograd's form on a matrix unit too.
+    assert torch.equal(got, lo.conv2d_3x3(x, weight.float()))
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-4), (torch.bfloat16, 3e-3)])
+@pytest.mark.parametrize("side", [4, 8, 10])
+def test_a_convolution_is_accurate_in_each_form_with_either_layout(isa, dtype, bound, side):
+    x, weight = (sample(1, side, side, 1280) + 1).to(dtype), sample(40, 1280, 3, 3).to(dtype)
+    exact = functional.conv2d(x.double().permute(0, 3, 1, 2), weight.double(), padding=1)
+    got = lo.conv2d_3x3(x, weight)
+    assert relative_error(got, exact.permute(0, 2, 3, 1)) < bound
+    assert torch.equal(got, lo.conv2d_3x3(x, weight.contiguous(memory_format=torch.channels_last)))
 
 
 NONLINEARITIES = {

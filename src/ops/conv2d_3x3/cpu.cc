@@ -1,105 +1,47 @@
-// A worker transforms a block of tiles, and then for each block of output channels takes the 36
-// products and transforms them back. So its memory does not grow with the image.
-#include "core/interrupt.h"
+// A worker prepares the patches of a block of tiles. For each block of output channels it then
+// takes the products, and stores the tiles. So its memory does not grow with the image.
+//
+// Weights that are not packed are prepared as they are needed, a slice of a panel at a time. So
+// they are read from memory at their own size, and never exist whole in any other form.
+#include <optional>
+
 #include "cpu/parallel.h"
-#include "ops/conv2d_3x3/op.h"
-#include "ops/conv2d_3x3/packed.h"
-#include "rows/cpu/float_rows.h"
+#include "ops/conv2d_3x3/tile_block.h"
 
 namespace latentops::ops::conv2d_3x3 {
 namespace {
 
 using namespace cpu;
-
-// Fewer multiplications are done sooner than another thread could be woken for them.
-constexpr double kCostPerWorker = 2e6;
-
-// Tiles are multiplied in steps of this, which is the fp32 matrix kernel's `mr`. It is fastest on
-// multiples of its tallest micro-kernel.
-constexpr int kTileStep = 4;
-constexpr int kBestTileStep = 12;
-
-// A pitch of an odd number of cache lines spreads rows over all of a cache's sets.
-int64_t spread(int64_t floats) { return (ceil_div(floats, gemm::kMaxLanes) | 1) * gemm::kMaxLanes; }
-
-struct Plan {
-  Plan(const Args& given, const Context& context, Arena& arena)
-      : args(given),
-        inputs(given.x.shape[3]),
-        outputs(given.weight.shape[0]),
-        across(ceil_div(side_of(given, 2), kTileSide)),
-        down(ceil_div(side_of(given, 1), kTileSide)),
-        tiles(given.x.shape[0] * down * across),
-        block(std::min(context.tiles[0], round_up(tiles, kTileStep))),
-        channels(std::min(context.tiles[1], round_up(outputs, gemm::kMaxPanel))),
-        bias(arena.take<float>(padded_width(outputs))),
-        zeros(arena.take<float>(inputs)),
-        transformed(
-            arena.take<float>(is_packed(given.weight) ? 0 : outputs * (inputs + 1) * kPoints)) {
-    const double cost =
-        static_cast<double>(tiles) * static_cast<double>((inputs + 16) * (outputs + 16) * kPoints);
-    const auto workers =
-        static_cast<int64_t>(std::clamp<double>(cost / kCostPerWorker, 1, context.threads));
-    // Each worker that shares the tiles reads all the weights, so few tiles are shared by channels.
-    by_tiles = std::clamp<int64_t>(tiles / block, 1, workers);
-    by_channels = std::min(workers / by_tiles, ceil_div(outputs, gemm::kMaxPanel));
-    if (by_tiles * by_channels < workers && by_channels == ceil_div(outputs, gemm::kMaxPanel))
-      by_tiles = std::min(workers / by_channels, ceil_div(tiles, kTileStep));
-  }
-
-  int workers() const { return static_cast<int>(by_tiles * by_channels); }
-
-  const Args& args;
-  int64_t inputs;
-  int64_t outputs;
-  int64_t across;
-  int64_t down;
-  int64_t tiles;
-  int64_t block;     // of tiles
-  int64_t channels;  // in a block
-  float* bias;
-  float* zeros;        // a pixel outside the image
-  float* transformed;  // the weights, unless they come packed
-  int64_t by_tiles;
-  int64_t by_channels;
-  InterruptCheck check_interrupt;
-};
+using conv::kPoints;
 
 class Worker {
  public:
   Worker(const Plan& plan, Arena& arena)
       : plan_(plan),
-        pitch_(spread(plan.inputs)),
-        patch_stride_(spread(plan.block * pitch_)),
-        product_stride_(spread(plan.block * plan.channels)),
-        patches_(arena.take<float>(kPoints * patch_stride_)),
-        products_(arena.take<float>(kPoints * product_stride_)),
-        rows_(arena.take<const std::byte*>(plan.block)),
-        widened_(arena.take<float>(plan.inputs * gemm::kMaxPanel)),
-        gathered_(arena.take<float>(is_dense_ ? 0 : kPoints * plan.inputs)),
+        tiles_(plan, arena),
+        point_stride_(spread(plan.block * plan.channels)),
+        sums_(arena.take<float>(kPoints * point_stride_)),
+        taps_(arena.take<float>(
+            (is_packed(plan.args.weight) ? 1 : kPoints) *
+            spread(round_up(plan.inputs_in(0), gemm::kMaxLanes) * gemm::kMaxPanel))),
         ahead_(arena) {}
 
-  void run(const PackedWeights& weights, int64_t number) {
-    weights_ = &weights;
-    kernel_ = &weights.kernel();
-    if (kTileStep % kernel_->mr != 0 || kernel_->enter != nullptr) no_kernel_for("the convolution");
+  void run(int64_t number) {
+    setup_.use(*plan_.gemm);
+    if (plan_.inputs == 0) std::fill_n(sums_, kPoints * point_stride_, 0);
     const auto share = [](int64_t items, int64_t part, int64_t parts) {
       return items * part / parts;
     };
     const int64_t tile_part = number / plan_.by_channels;
     const int64_t channel_part = number % plan_.by_channels;
-    const int64_t first_panel = share(weights.panels(), channel_part, plan_.by_channels);
-    const int64_t end_panel = share(weights.panels(), channel_part + 1, plan_.by_channels);
+    const int64_t panels = ceil_div(plan_.outputs, plan_.gemm->max_n);
     const int64_t end = share(plan_.tiles, tile_part + 1, plan_.by_tiles);
-    for (first_ = share(plan_.tiles, tile_part, plan_.by_tiles); first_ < end; first_ += count_) {
-      count_ = std::min(end - first_, even_share(end - first_, plan_.block, kBestTileStep));
-      transform_patches();
-      for (int64_t panel = first_panel, panels = 0; panel < end_panel; panel += panels) {
-        plan_.check_interrupt();
-        panels = even_share(end_panel - panel, plan_.channels / kernel_->max_n, 1);
-        multiply(panel, panels, panel + panels < end_panel ? panel + panels : first_panel);
-        transform_products(panel, panels);
-      }
+    for (int64_t first = share(plan_.tiles, tile_part, plan_.by_tiles), count = 0; first < end;
+         first += count) {
+      count = std::min(end - first, even_share(end - first, plan_.block, kBestTileStep));
+      tiles_.load(first, count);
+      convolve_block(share(panels, channel_part, plan_.by_channels),
+                     share(panels, channel_part + 1, plan_.by_channels));
     }
   }
 
@@ -109,131 +51,145 @@ class Worker {
     return std::min(most, round_up(ceil_div(left, ceil_div(left, most)), step));
   }
 
-  // The pixels of a square that starts `margin` before a tile. Those outside the tensor are null.
-  template <int kSide>
-  auto pixels_of(const Tensor& tensor, int64_t tile, int64_t margin) const {
-    const int64_t top = tile / plan_.across % plan_.down * kTileSide - margin;
-    const int64_t left = tile % plan_.across * kTileSide - margin;
-    const int64_t image = tile / plan_.across / plan_.down * tensor.strides[0];
-    std::array<std::byte*, size_t{kSide} * kSide> pixels{};
-    for (int64_t y = std::max<int64_t>(top, 0); y < std::min(top + kSide, tensor.shape[1]); ++y) {
-      for (int64_t x = std::max<int64_t>(left, 0); x < std::min(left + kSide, tensor.shape[2]);
-           ++x) {
-        pixels[(y - top) * kSide + x - left] =
-            static_cast<std::byte*>(tensor.data) +
-            (image + y * tensor.strides[1] + x * tensor.strides[2]) * size_of(tensor.dtype);
-      }
+  void convolve_block(int64_t first_panel, int64_t end_panel) {
+    const int64_t most = plan_.channels / plan_.gemm->max_n;
+    for (int64_t panel = first_panel, panels = 0; panel < end_panel; panel += panels) {
+      if (plan_.check_interrupt()) setup_.renew();
+      panels = even_share(end_panel - panel, most, 1);
+      const int64_t next = panel + panels < end_panel ? panel + panels : first_panel;
+      plan_.packed != nullptr ? multiply_packed(panel, panels, next)
+                              : multiply_unpacked(panel, panels, next);
+      for (int64_t p = 0; p < panels; ++p) tiles_.store(sums_of(p), point_stride_, panel + p);
     }
-    return pixels;
   }
 
-  void transform_patches() {
-    const Tensor& x = plan_.args.x;
-    const TransformPatch kernel =
-        kernels_for<WinogradKernels>(weights_->isa()).patch(is_dense_ ? x.dtype : DType::fp32);
-    for (int64_t t = 0; t < count_ && plan_.inputs > 0; ++t) {
-      PatchJob job{.channels = plan_.inputs, .to = patches_ + t * pitch_, .stride = patch_stride_};
-      const auto pixels = pixels_of<kPatchSide>(x, first_ + t, plan_.args.padding);
-      for (int i = 0; i < kPoints; ++i) {
-        job.pixels[i] =
-            pixels[i] != nullptr ? pixels[i] : reinterpret_cast<const std::byte*>(plan_.zeros);
-        if (is_dense_ || pixels[i] == nullptr) continue;
-        read_floats(x, pixels[i], gathered_ + i * plan_.inputs);
-        job.pixels[i] = reinterpret_cast<const std::byte*>(gathered_ + i * plan_.inputs);
-      }
-      kernel(job);
-    }
+  // A panel's sums for the first point.
+  float* sums_of(int64_t panel_in_block) const {
+    const int64_t rows = plan_.block * (plan_.is_direct() ? conv::kTilePixels : 1);
+    return sums_ + panel_in_block * rows * plan_.gemm->max_n;
+  }
+
+  void multiply(gemm::Rows a, const float* b, gemm::Panel c, int64_t k, bool adds) {
+    plan_.gemm->gemm_nt({a, b, c, tiles_.row_count(), {0, c.width}, k, adds}, ahead_);
   }
 
   // The micro-kernel needs whole vectors, which the last panel may lack.
-  const float* panel_at(int64_t panel, int64_t point) const {
-    const int64_t channels = weights_->channels_in(panel);
-    const int width = kernel_->max_n;
-    float* const stored = weights_->at(panel, point);
+  const float* packed_slice(int64_t panel, int64_t point, int64_t slice) const {
+    const int64_t channels = plan_.channels_in(panel);
+    const int width = plan_.width_of(panel);
+    const float* const stored = plan_.packed->at(panel, point) + slice * kSliceDepth * channels;
     if (channels == width) return stored;
-    std::fill_n(widened_, plan_.inputs * width, 0);
-    for (int64_t c = 0; c < plan_.inputs; ++c)
-      std::copy_n(stored + c * channels, channels, widened_ + c * width);
-    return widened_;
+    std::fill_n(taps_, plan_.inputs_in(slice) * width, 0);
+    for (int64_t c = 0; c < plan_.inputs_in(slice); ++c)
+      std::copy_n(stored + c * channels, channels, taps_ + c * width);
+    return taps_;
   }
 
-  // While one product is taken, the next one's weights arrive, and a share of the next point's
-  // tiles.
-  void multiply(int64_t first_panel, int64_t panels, int64_t next_block) {
-    const int width = kernel_->max_n;
-    const auto rows = static_cast<int>(round_up(count_, kTileStep));
+  // While one panel is multiplied, the next one's weights arrive, and a share of the next point's
+  // patches.
+  void multiply_packed(int64_t first_panel, int64_t panels, int64_t next_block) {
     for (int64_t point = 0; point < kPoints; ++point) {
-      for (int r = 0; r < rows; ++r)
-        rows_[r] = reinterpret_cast<const std::byte*>(
-            r < count_ ? patches_ + point * patch_stride_ + r * pitch_ : plan_.zeros);
       const int64_t next_point = (point + 1) % kPoints;
       for (int64_t p = 0; p < panels; ++p) {
         const int64_t next = p + 1 < panels   ? first_panel + p + 1
                              : next_point > 0 ? first_panel
                                               : next_block;
         ahead_.clear();
-        ahead_.add(weights_->at(next, p + 1 < panels ? point : next_point),
-                   plan_.inputs * weights_->channels_in(next) * gemm::kWordBytes);
-        const int64_t share = count_ * pitch_ / panels;
-        ahead_.add(patches_ + next_point * patch_stride_ + p * share, share * gemm::kWordBytes);
-        const gemm::Panel products{products_ + point * product_stride_ + p * plan_.block * width,
-                                   width};
-        if (plan_.inputs == 0) std::fill_n(products.data, rows * width, 0);
-        kernel_->gemm_nt({.a = {rows_},
-                          .b = panel_at(first_panel + p, point),
-                          .c = products,
-                          .m = rows,
-                          .n = {0, width},
-                          .k = plan_.inputs},
-                         ahead_);
+        ahead_.add(plan_.packed->at(next, p + 1 < panels ? point : next_point),
+                   plan_.inputs * plan_.channels_in(next) * gemm::kWordBytes);
+        tiles_.ask_for(0, next_point, ahead_, p, panels);
+        for (int64_t slice = 0; slice < plan_.slices(); ++slice) {
+          multiply(tiles_.rows(slice, point), packed_slice(first_panel + p, point, slice),
+                   {sums_of(p) + point * point_stride_, plan_.width_of(first_panel + p)},
+                   plan_.inputs_in(slice), slice > 0);
+        }
       }
     }
   }
 
-  void transform_products(int64_t first_panel, int64_t panels) const {
-    const Tensor& out = plan_.args.out;
-    const TransformTile kernel = kernels_for<WinogradKernels>(weights_->isa()).tile(out.dtype);
-    const int64_t width = kernel_->max_n;
-    for (int64_t t = 0; t < count_; ++t) {
-      TileJob job{.stride = product_stride_,
-                  .pixels = pixels_of<kTileSide>(out, first_ + t, 0),
-                  .nonlinearity = plan_.args.nonlinearity};
-      if (const Tensor& residual = plan_.args.residual) {
-        job.residuals = pixels_of<kTileSide>(residual, first_ + t, 0);
-        job.residual_stride = residual.strides[3];
-      }
+  // Lists some of a slice's weights. In both of torch's layouts an output channel has nine runs of
+  // them. Four channels' runs arrive side by side, so a panel has at most 72 such groups.
+  static constexpr int64_t kGroups = int64_t{gemm::kMaxPanel} / 4 * conv::kTaps;
+  void ask_for_taps(int64_t panel, int64_t slice, int64_t first_group, int64_t groups) {
+    const Tensor& weight = plan_.args.weight;
+    const int64_t pitch = byte_stride(weight, 0);
+    const int64_t bytes = plan_.inputs_in(slice) * size_of(weight.dtype);
+    const int64_t step = weight.strides[1] == 1 ? byte_stride(weight, 3) : bytes;
+    const uintptr_t first = reinterpret_cast<uintptr_t>(weight.data) +
+                            panel * plan_.gemm->max_n * pitch +
+                            slice * kSliceDepth * byte_stride(weight, 1);
+    for (int64_t group = first_group; group < first_group + groups; ++group) {
+      const int64_t channel = group / conv::kTaps * 4;
+      if (channel >= plan_.channels_in(panel)) return;
+      ahead_.add(
+          reinterpret_cast<const void*>(first + channel * pitch + group % conv::kTaps * step),
+          bytes, 2 * pitch, pitch);
+    }
+  }
+
+  struct Step {
+    int64_t panel;
+    int64_t slice;
+  };
+
+  // A slice of the patches serves all of the block's panels while it is in the cache.
+  void multiply_unpacked(int64_t first_panel, int64_t panels, int64_t next_block) {
+    for (int64_t slice = 0; slice < plan_.slices(); ++slice) {
       for (int64_t p = 0; p < panels; ++p) {
-        job.from = products_ + (p * plan_.block + t) * width;
-        job.first = (first_panel + p) * width;
-        job.bias = plan_.bias + job.first;
-        job.channels = weights_->channels_in(first_panel + p);
-        kernel(job);
+        const Step next = p + 1 < panels               ? Step{first_panel + p + 1, slice}
+                          : slice + 1 < plan_.slices() ? Step{first_panel, slice + 1}
+                                                       : Step{next_block, 0};
+        multiply_slice({first_panel + p, slice}, next, sums_of(p));
+      }
+    }
+  }
+
+  // While one product is taken, a share of the next step's weights arrives, and the next product's
+  // patches.
+  void multiply_slice(Step step, Step next, float* sums) {
+    const auto [panel, slice] = step;
+    const int width = plan_.width_of(panel);
+    const int parts = plan_.is_direct() ? 3 : kPoints;
+    const int64_t groups = kGroups / parts;
+    const int64_t depth = plan_.depth_of(slice);
+    const int64_t stride =
+        plan_.is_direct() ? plan_.words_in(slice) * width : spread(depth * width);
+    plan_.kernels->taps({.form = plan_.form,
+                         .weight = &plan_.args.weight,
+                         .first_output = panel * plan_.gemm->max_n,
+                         .outputs = plan_.channels_in(panel),
+                         .first_input = slice * kSliceDepth,
+                         .inputs = depth,
+                         .to = taps_,
+                         .width = width,
+                         .stride = stride});
+    for (int64_t part = 0; part < parts; ++part) {
+      ahead_.clear();
+      ask_for_taps(next.panel, next.slice, part * groups, groups);
+      const gemm::Rows a = tiles_.rows(slice, part);
+      if (plan_.is_direct()) {
+        float* const b = taps_ + 3 * part * stride;
+        if (plan_.gemm->reorder_b != nullptr) plan_.gemm->reorder_b(b, width, 3 * depth, b);
+        multiply(a, b, {sums, width}, 3 * depth, slice + part > 0);
+      } else {
+        part + 1 < parts ? tiles_.ask_for(slice, part + 1, ahead_)
+                         : tiles_.ask_for(next.slice, 0, ahead_);
+        multiply(a, taps_ + part * stride, {sums + part * point_stride_, width}, depth, slice > 0);
       }
     }
   }
 
   const Plan& plan_;
-  int64_t pitch_;
-  int64_t patch_stride_;
-  int64_t product_stride_;
-  bool is_dense_ = plan_.inputs <= 1 || plan_.args.x.strides[3] == 1;
-  float* patches_;   // [36, tiles, Cin]
-  float* products_;  // [36, panels, tiles, a panel]
-  const std::byte** rows_;
-  float* widened_;
-  float* gathered_;
+  TileBlock tiles_;
+  int64_t point_stride_;
+  // [36 points][panels][tiles][a panel], or the direct forms' [panels][16 pixels][tiles][a panel]
+  float* sums_;
+  float* taps_;  // B, where it is not read in place
   PrefetchList ahead_;
-
-  const PackedWeights* weights_ = nullptr;
-  const gemm::Kernel* kernel_ = nullptr;
-  int64_t first_ = 0;  // the block of tiles
-  int64_t count_ = 0;
+  gemm::ThreadSetup setup_;
 };
 
-bool is_empty(const Args& args) {
-  return args.x.shape[0] == 0 || args.weight.shape[0] == 0 || side_of(args, 1) == 0 ||
-         side_of(args, 2) == 0;
-}
+bool is_empty(const Args& args) { return tiles_of(args) == 0 || args.weight.shape[0] == 0; }
 
 }  // namespace
 
@@ -247,15 +203,19 @@ size_t cpu_workspace(const Args& args, const Context& context) {
 void run_on_cpu(const Args& args, const Context& context) {
   if (is_empty(args)) return;
   Arena arena(context.workspace);
-  const Plan plan(args, context, arena);
-  const PackedWeights weights = is_packed(args.weight)
-                                    ? PackedWeights(args.weight)
-                                    : PackedWeights(args.weight, plan.transformed, context);
+  Plan plan(args, context, arena);
+  const Level& level = active_level();
+  std::optional<PackedWeights> packed;
+  if (is_packed(args.weight)) plan.packed = &packed.emplace(args.weight, level);
+  plan.form = choose_form(args, level);
+  plan.gemm = &gemm::choose(level, {.may_round_to_bf16 = plan.form == conv::Form::direct_bf16});
+  if ((plan.is_direct() ? conv::kTilePixels : kTileStep) % plan.gemm->mr != 0)
+    no_kernel_for("the convolution");
+  plan.kernels = &kernels_for<conv::Kernels>(level.isa);
   fill_padded(args.bias, 0, plan.outputs, plan.bias);
   std::fill_n(plan.zeros, plan.inputs, 0);
-  parallel_with<Worker>(
-      plan, arena, context, plan.workers(), plan.workers(),
-      [&](Worker& worker, int64_t number, int64_t) { worker.run(weights, number); });
+  parallel_with<Worker>(plan, arena, context, plan.workers(), plan.workers(),
+                        [](Worker& worker, int64_t number, int64_t) { worker.run(number); });
 }
 
 }  // namespace latentops::ops::conv2d_3x3

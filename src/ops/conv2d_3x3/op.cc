@@ -3,7 +3,6 @@
 #include "core/builtins.h"
 #include "core/elements.h"
 #include "core/epilogue.h"
-#include "cpu/features.h"
 #include "latentops/check.h"
 #include "latentops/loops.h"
 #include "latentops/numbers.h"
@@ -28,7 +27,7 @@ void check(const Args& args) {
           "a height and a width of at least 2, without padding", args.x.shape);
   const Tensor& weight = args.weight;
   const bool looks_packed =
-      is_packed(weight) && weight.shape[1] > 0 && weight.shape[2] == cpu::kPoints;
+      is_packed(weight) && weight.shape[1] > 0 && weight.shape[2] == conv::kPoints;
   if (!looks_packed) check_taps(weight, "shape [Cout, Cin, 3, 3], or packed weights");
   looks_packed ? check_type("weight", weight, DType::fp32)
                : check_type_or_fp32("weight", weight, args.x.dtype);
@@ -43,32 +42,21 @@ void check(const Args& args) {
   check_shape("bias", args.bias, {weight.shape[0]});
 }
 
-// The multiply-adds of the 36 products, which are a quarter of the direct form's.
+// The multiply-adds that the call's form does.
 Cost cost(const Args& args) {
-  return {.operations = 2 * cpu::kPoints * static_cast<double>(tiles_of(args)) *
-                        static_cast<double>(args.x.shape[3] * args.weight.shape[0])};
-}
-
-std::string why_the_host_is_faster(const Args& args, const Site& /*site*/) {
-  constexpr int64_t kLeastChannels = 32;
-  constexpr int64_t kLeastTiles = 16;
-  if (args.x.dtype == DType::bf16 && cpu::includes(cpu::cpu_features(), cpu::kAmx))
-    return "the host has this CPU's matrix unit";
-  if (args.x.shape[3] < kLeastChannels)
-    return text("the host is faster below ", kLeastChannels, " input channels");
-  if (tiles_of(args) < kLeastTiles)
-    return text("the host is faster below ", kLeastTiles, " tiles of 4 x 4 pixels");
-  return {};
+  using namespace cpu::conv;
+  const bool is_winograd = choose_form(args, cpu::active_level()) == Form::winograd;
+  const int64_t for_a_tile = is_winograd ? kPoints : int64_t{kTaps} * kTilePixels;
+  return {.operations = 2 * static_cast<double>(tiles_of(args)) *
+                        static_cast<double>(for_a_tile * args.x.shape[3] * args.weight.shape[0])};
 }
 
 }  // namespace
 
 int64_t tiles_of(const Args& args) {
-  return args.x.shape[0] * ceil_div(side_of(args, 1), cpu::kTileSide) *
-         ceil_div(side_of(args, 2), cpu::kTileSide);
+  return args.x.shape[0] * ceil_div(side_of(args, 1), conv::kTileSide) *
+         ceil_div(side_of(args, 2), conv::kTileSide);
 }
-
-bool repays_packing(const Args& args) { return tiles_of(args) >= 16; }
 
 // The direct form.
 void reference(const Args& args) {
@@ -126,7 +114,7 @@ Declaration declare_pack() {
   schema.output(
       "out", args.out, DType::fp32,
       {schema.axis(args.weight, 0), schema.axis(args.weight, 1, [](const PackArgs&) { return 1; }),
-       schema.computed_from_widths([](const PackArgs&) { return cpu::kPoints; })});
+       schema.computed_from_widths([](const PackArgs&) { return conv::kPoints; })});
   schema.check([](const PackArgs& given) { check_taps(given.weight, "shape [Cout, Cin, 3, 3]"); });
   schema.cost([](const PackArgs& given) { return for_each_value(given.weight, 10); });
   schema.kernel(DeviceType::cpu, [](const PackArgs& given, const Context& context) {

@@ -1,9 +1,14 @@
 #pragma once
 
+#include <string>
+
+#include "cpu/isa.h"
 #include "latentops/ops.h"
+#include "ops/conv2d_3x3/kernels.h"
 
 namespace latentops::ops::conv2d_3x3 {
 
+namespace conv = cpu::conv;
 using Args = Conv2d3x3Args;
 
 Declaration declare();
@@ -18,6 +23,9 @@ inline int64_t side_of(const Args& args, int axis) {
 
 // Of 4 x 4 pixels, in the whole batch's result.
 int64_t tiles_of(const Args& args);
+
+conv::Form choose_form(const Args& args, const cpu::Level& level);
+std::string why_the_host_is_faster(const Args& args, const Site& site);
 
 // Whether packed weights would make such calls enough faster to be worth four times the memory. It
 // takes unpacked weights, and reads only types and shapes.

@@ -11,6 +11,7 @@ namespace latentops::ops::conv2d_3x3 {
 namespace {
 
 using namespace cpu;
+using conv::kPoints;
 
 // The label is a mark that changes with the layout, the two counts of channels, and the instruction
 // set.
@@ -26,57 +27,49 @@ constexpr int kPanelWidthAt = 4;
 }  // namespace
 
 PackedWeights::PackedWeights(const Tensor& weight, float* to, const Context& context)
-    : data_(to), outputs_(weight.shape[0]), inputs_(weight.shape[1]) {
+    : data_(to), outputs_(weight.shape[0]), inputs_(weight.shape[1]), level_(active_level()) {
   if (outputs_ == 0) return;
-  const int workers = workers_for(panels(), width_ * inputs_ * kPoints * 4, context.threads);
-  parallel_for(context, workers, panels(), [&](int, int64_t begin, int64_t end) {
-    for (; begin < end; ++begin) transform(weight, begin);
+  const int64_t panels = ceil_div(outputs_, width_);
+  const int workers = workers_for(panels, width_ * inputs_ * kPoints * 4, context.threads);
+  parallel_for(context, workers, panels, [&](int, int64_t begin, int64_t end) {
+    for (int64_t panel = begin; panel < end; ++panel) {
+      const int64_t channels = channels_in(panel);
+      kernels_for<conv::Kernels>(level_.isa)
+          .taps({.weight = &weight,
+                 .first_output = panel * width_,
+                 .outputs = channels,
+                 .inputs = inputs_,
+                 .to = at(panel, 0),
+                 .width = channels,
+                 .stride = inputs_ * channels});
+    }
   });
   std::fill_n(label(), outputs_ * kPoints, 0);
-  std::ranges::copy(label_for(outputs_, inputs_, isa()), label());
+  std::ranges::copy(label_for(outputs_, inputs_, level_.isa), label());
   label()[kPanelWidthAt] = static_cast<float>(width_);
 }
 
-PackedWeights::PackedWeights(const Tensor& packed)
+PackedWeights::PackedWeights(const Tensor& packed, const Level& level)
     : data_(static_cast<float*>(packed.data)),
       outputs_(packed.shape[0]),
-      inputs_(packed.shape[1] - 1) {
+      inputs_(packed.shape[1] - 1),
+      level_(level) {
   if (outputs_ == 0) return;
-  const auto expected = label_for(outputs_, inputs_, isa());
+  const auto expected = label_for(outputs_, inputs_, level_.isa);
   require(is_dense(packed) && std::equal(expected.begin(), expected.end() - 1, label()), "weight",
           "a whole result of pack_conv2d_3x3", "a part of one, or other values");
   const float width = label()[kPanelWidthAt];
   // An extension packs as the set that it extends does.
   const auto is_packed_by = [&](Isa other) {
-    return label()[3] == static_cast<float>(other) && base_of(other) == base_of(isa());
+    return label()[3] == static_cast<float>(other) && base_of(other) == base_of(level_.isa);
   };
-  if (std::ranges::none_of(std::array{base_of(isa()), Isa::avx512_bf16, Isa::neon_bf16},
+  if (std::ranges::none_of(std::array{base_of(level_.isa), Isa::avx512_bf16, Isa::neon_bf16},
                            is_packed_by) ||
       (width != 0 && width != static_cast<float>(width_))) {
     refuse(ErrorKind::value, "weight",
            text("weights packed for the instruction set ", latentops::isa()),
            "another's; pack them again");
   }
-}
-
-void PackedWeights::transform(const Tensor& weight, int64_t panel) const {
-  const int64_t channels = channels_in(panel);
-  const auto kernel = kernels_for<WinogradKernels>(isa()).taps;
-  const Dims& strides = weight.strides;
-  std::array<std::array<float, gemm::kMaxPanel>, 9> taps{};
-  visit_float(weight.dtype, [&]<class T>(T) {
-    for (int64_t input = 0; input < inputs_; ++input) {
-      for (int64_t c = 0; c < channels; ++c) {
-        const T* const nine = static_cast<const T*>(weight.data) +
-                              (panel * width_ + c) * strides[0] + input * strides[1];
-#pragma GCC unroll 9
-        for (int i = 0; i < 9; ++i)
-          taps[i][c] = to_float(nine[i / 3 * strides[2] + i % 3 * strides[3]]);
-      }
-      kernel({reinterpret_cast<const float*>(&taps), channels, at(panel, 0) + input * channels,
-              inputs_ * channels});
-    }
-  });
 }
 
 }  // namespace latentops::ops::conv2d_3x3
