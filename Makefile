@@ -19,7 +19,7 @@ VLLM_TESTS ?=
 .PHONY: help demo dev dev-cuda test test-mindspore test-sanitizers test-emulated test-cuda test-package test-full
 .PHONY: test-compilers test-lowest test-wheel test-llama-cpp test-vllm test-vllm-short wheel
 .PHONY: test-gpu lint format bench bench-write bench-attention bench-models bench-diffusion bench-graphs
-.PHONY: bench-build bench-weights bench-whole-model bench-vllm bench-v4 bench-plugins
+.PHONY: bench-build bench-weights bench-whole-model bench-vllm bench-v4 bench-plugins bench-published
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -97,7 +97,7 @@ lint: dev-cuda ## Run clang-format, clang-tidy, ruff and mypy
 format: dev ## Reformat the code
 	@$(WITH_DEV) tools/lint --fix
 
-bench: bench-write bench-attention bench-weights bench-whole-model bench-vllm bench-models bench-v4 bench-diffusion bench-plugins bench-graphs ## Run all the benchmarks
+bench: bench-write bench-attention bench-weights bench-whole-model bench-vllm bench-models bench-v4 bench-diffusion bench-plugins bench-published bench-graphs ## Run all the benchmarks
 
 bench-write: bench-build ## Time the fused write beside the memory floor and torch
 	@$(WITH_DEV) python benchmarks/fused_write.py $(BENCH_FLAGS)
@@ -127,7 +127,10 @@ bench-diffusion: dev ## Time sigmoid, the norms and the convolution beside torch
 bench-plugins: dev ## Follow the tutorial, and time its SwiGLU and softmax beside torch
 	@$(WITH_DEV) python benchmarks/plugins.py $(BENCH_FLAGS)
 
-bench-graphs: dev ## Time optimised models beside eager and compiled ones
+bench-published: dev ## Time BERT, ViT, ResNet and GPT-2 through the graph optimiser
+	@$(WITH_DEV) python benchmarks/published_models.py $(BENCH_FLAGS)
+
+bench-graphs: dev ## Time Stable Diffusion's optimised models beside eager and compiled ones
 	@$(WITH_DEV) python benchmarks/graphs.py $(BENCH_FLAGS)
 
 bench-build: dev

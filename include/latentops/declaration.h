@@ -94,6 +94,8 @@ struct Argument {
   bool is_appended = false;
   // Of an updated tensor: the input that may be the very same view, as the kernel allows for that.
   int may_alias = -1;
+  // An input whose address need not be a multiple of its element's size.
+  bool may_be_misaligned = false;
 
   bool is_tensor() const { return role == Role::input || is_written(); }
   bool is_written() const { return role == Role::updated || role == Role::output; }

@@ -152,6 +152,8 @@ class Schema {
   }
   // For a built-in's table that is too large to copy at each call; see Declaration::check_indices.
   void bounds_in_kernel(const Tensor& index) { declared(index).is_bounded_by_kernel = true; }
+  // For a built-in's input that its kernels read only as bytes or whole vectors.
+  void reads_at_any_address(const Tensor& input) { declared(input).may_be_misaligned = true; }
   template <class... Tensors>
   void autocast(Autocast rule, const Tensors&... fields) {
     ((declared(fields).autocast = rule), ...);

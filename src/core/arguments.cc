@@ -21,9 +21,10 @@ std::string layout_of(const Tensor& tensor) {
   return text("shape ", tensor.shape, " with strides ", tensor.strides);
 }
 
-void check_address(std::string_view name, const Tensor& tensor) {
+void check_address(const Argument& argument, const Tensor& tensor) {
+  const std::string& name = argument.name;
   const auto address = reinterpret_cast<uintptr_t>(tensor.data);
-  const int64_t element = size_of(tensor.dtype);
+  const int64_t element = argument.may_be_misaligned ? 1 : size_of(tensor.dtype);
   if (address == 0) refuse(ErrorKind::value, name, "a tensor with data", "a null pointer");
   if ((address & (element - 1)) != 0) {
     refuse(ErrorKind::value, name, text("an address that is a multiple of ", element),
@@ -144,7 +145,7 @@ void CheckedArguments::check_outputs() {
 void CheckedArguments::check_memory() const {
   for (const Present& present : std::span(tensors_).first(count_)) {
     if (present.extent.empty()) continue;
-    check_address(present.argument->name, *present.tensor);
+    check_address(*present.argument, *present.tensor);
     if (present.argument->is_written()) check_written(present);
   }
 }

@@ -154,9 +154,11 @@ class Run::Replay {
   bool holds(const Checked& checked, std::span<const Tensor> tensors,
              const Context& context) const {
     const auto is_alike = [](const Tensor& now, const Tensor& then) {
-      const auto address = reinterpret_cast<uintptr_t>(now.data);
-      return now.strides == then.strides && now.read_only == then.read_only && address != 0 &&
-             address % size_of(now.dtype) == 0;
+      const auto remainder = [](const Tensor& tensor) {
+        return reinterpret_cast<uintptr_t>(tensor.data) % size_of(tensor.dtype);
+      };
+      return now.strides == then.strides && now.read_only == then.read_only &&
+             now.data != nullptr && remainder(now) == remainder(then);
     };
     return !checked.kernels.empty() && checked.reference == context.reference &&
            std::ranges::equal(tensors, checked.layouts, is_alike) &&

@@ -92,6 +92,32 @@ TEST(Graph, AppliesAPluginsPatternInEitherOrderOfASum) {
   }
 }
 
+TEST(Graph, AsksAPluginWhetherItWantsAMatch) {
+  static const Exported exported(
+      "patterns", {[] {
+        Declaration declared = add_twice("once = add(x, y); out = add(once, y)");
+        declared.declines = [](const void* args, const Site& site) {
+          const int64_t size = static_cast<const AddTwice*>(args)->x.elements();
+          return size > 8 || site.follows_operator ? "" : text("only ", size, " values");
+        };
+        return declared;
+      }});
+  register_plugin(adapt(&exported.info()), true);
+  const auto report_at = [](int64_t size, bool follows, const graph::Options& options = {}) {
+    Graph graph;
+    const Value y = graph.input({kFp32, {size}});
+    const Value x = follows ? graph.call("silu", {{"x", y}})[0] : graph.input({kFp32, {size}});
+    graph.output(add(graph, add(graph, x, y), y));
+    return graph::optimize(graph, options);
+  };
+  EXPECT_EQ(report_at(5, false).near_misses.at(0).reason, "only 5 values");
+  EXPECT_EQ(report_at(5, false).replaced, Counts{});
+  for (const graph::Report& report :
+       {report_at(9, false), report_at(5, true), report_at(5, false, {.force = true})})
+    EXPECT_EQ(report.replaced, (Counts{{"add_twice", 1}}));
+  register_plugin({"patterns", {add_twice("out = twice(x, y)")}}, true);  // for the other tests
+}
+
 TEST(Graph, RefusesAPatternThatIsNotWellFormed) {
   for (const char* pattern :
        {"", "out = add(x, y", "out = add(x, z)", "sum = add(x, y)", "x = add(x, y)",

@@ -40,7 +40,7 @@ def torchs_steps(fast, *inputs):
     return {each.name.removeprefix("aten::") for each in profile.events()}
 
 
-@pytest.mark.parametrize(("product", "store"), zip(PRODUCTS, [*STORES, *STORES], strict=False))
+@pytest.mark.parametrize(("product", "store"), [*zip(PRODUCTS, [*STORES] * 2, strict=False)])
 @pytest.mark.parametrize("passes", [lo.graph.PASSES, []])
 def test_a_product_takes_the_steps_after_it(product, store, passes):
     def model(x):
@@ -116,7 +116,8 @@ def test_packed_weights_with_one_product_for_queries_keys_and_values(weights, bi
     assert report.replaced == {"attention": 2, "layer_norm": 5, "linear": 13 - 2 * 2}
     assert report.native_calls == 2  # The pooler's choice of a token is torch's.
     values = sum(each.weight.numel() for each in model.modules() if isinstance(each, nn.Linear))
-    assert report.bytes_folded == pytest.approx(values * bits / 8, rel=0.15)
+    embeddings_and_biases = (3 * 9 + 2 * 3) * 64 * 4  # of positions and token types; joined
+    assert report.bytes_folded == pytest.approx(values * bits / 8 + embeddings_and_biases, abs=100)
 
 
 def test_packed_weights_follow_the_model():

@@ -107,7 +107,7 @@ def test_sizes_that_the_model_refuses_are_still_refused():
     fast = lo.graph.optimize(model)
     for length in 3, 4:
         fast(torch.ones(length), torch.ones(length))
-    with pytest.raises(ValueError, match="broadcast|must match"):
+    with pytest.raises(ValueError, match=r"broadcast|must match"):
         fast(torch.ones(5), torch.ones(6))
     assert_same(fast(torch.ones(5), torch.ones(1)), model(torch.ones(5), torch.ones(1)))
     fast(torch.ones(7), torch.ones(7))
@@ -119,7 +119,7 @@ def test_strides_and_sizes_in_results():
         rows, columns = x.shape
         return (
             x.T.contiguous(),
-            x.shape,
+            list(x.shape),
             {"half": rows // 2, "root": columns**0.5, "wide": columns > 4},
         )
 
@@ -162,7 +162,8 @@ def test_a_cache_write_of_any_number_of_tokens():
         latents[slots] = rms_norm(kv[:, :16], gamma)
         keys[slots] = rotate_halves(kv[:, 16:], cos, sin)
 
-    gamma, fast = torch.randn(16), lo.graph.optimize(step)
+    gamma = torch.randn(16)
+    fast = lo.graph.optimize(step)
     caches, twins = ((torch.zeros(40, 16), torch.zeros(40, 8)) for _ in "ab")
     for tokens in 3, 5, 16, 8:
         inputs = *(torch.randn(tokens, n) for n in (24, 8, 8)), torch.randperm(40)[:tokens].clone()

@@ -36,8 +36,8 @@ def _fit_to_read(x: Tensor) -> Tensor:
 
 
 def _fit_to_multiply(weight: Tensor) -> Tensor:
-    """`linear` reads a weight by its rows or by its columns."""
-    return aligned(weight if 1 in weight.stride() else weight.contiguous())
+    """`linear` reads a weight by its rows or by its columns, at any address."""
+    return weight if 1 in weight.stride() else weight.contiguous()
 
 
 class NativeRun:

@@ -105,6 +105,8 @@ Declaration declare() {
   const Args& args = schema.args;
   schema.input("x", args.x, kFloatTypes);
   weights::declare_weight(schema, "weight", args.weight);
+  // A matrix that is mapped from a safetensors file may start at any byte, as GPT-2's do.
+  schema.reads_at_any_address(args.weight.data);
   schema.optional_input("bias", args.bias, kFloatTypes);
   schema.option("activations", args.activations, weights::kActivationChoices);
   declare_epilogue(schema);
