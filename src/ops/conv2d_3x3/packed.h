@@ -16,11 +16,7 @@ namespace latentops::ops::conv2d_3x3 {
 
 class PackedWeights {
  public:
-  static Dims shape_for(int64_t outputs, int64_t inputs) {
-    return {outputs, inputs + 1, conv::kPoints};
-  }
-
-  // Transforms `weight` into `to`, which has that shape.
+  // Transforms `weight` into `to`, which is [Cout, Cin + 1, 36].
   PackedWeights(const Tensor& weight, float* to, const Context& context);
   // Throws Error unless its label has this shape and the level's instruction set.
   PackedWeights(const Tensor& packed, const cpu::Level& level);
