@@ -35,9 +35,10 @@ std::string reason_to_decline(const LinearArgs& args, const Site& /*site*/) {
   const bool is_for_the_unit = args.x.dtype == DType::bf16 &&
                                args.weight.format == WeightFormat::plain &&
                                weights::tokens_of(args.x) > kTileTokens;
-  return is_for_the_unit && cpu::includes(cpu::cpu_features(), cpu::kAmx)
-             ? "the host has this CPU's matrix unit"
-             : "";
+  std::string reason;
+  if (is_for_the_unit && cpu::includes(cpu::cpu_features(), cpu::kAmx))
+    reason = "the host has this CPU's matrix unit";
+  return reason;
 }
 
 void check_head_linear(const HeadLinearArgs& args) {
