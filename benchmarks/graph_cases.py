@@ -17,10 +17,11 @@ class Case:
     name: str
     model: torch.nn.Module
     inputs: dict[str, Any]
-    at_least: float  # the target, against each of `peers`
+    at_least: float  # the target for our speed over eager's
     peers: tuple[str, ...] = ("eager", "torch.compile")
     options: dict[str, Any] = field(default_factory=dict)
     is_convolutional: bool = False
+    most_memory: float | None = None  # the target for our peak over eager's
 
 
 def text_encoder() -> Case:
@@ -28,10 +29,7 @@ def text_encoder() -> Case:
         hidden_size=768, intermediate_size=3072, num_attention_heads=12, eos_token_id=2
     )
     inputs = {"input_ids": torch.randint(49408, (2, 77))}
-    # It is nearly all matrix products, whose weights only Inductor packs.
-    return Case(
-        "Text encoder", _TRANSFORMERS.CLIPTextModel(config), inputs, 1, options={"inductor": True}
-    )
+    return Case("Text encoder", _TRANSFORMERS.CLIPTextModel(config), inputs, 1)
 
 
 def unet() -> Case:
@@ -46,8 +44,9 @@ def unet() -> Case:
         "UNet, one step",
         model,
         inputs,
-        1.4,
+        1.7,
         options={"constant": ["encoder_hidden_states"]},
+        most_memory=1.3,
         is_convolutional=True,
     )
 

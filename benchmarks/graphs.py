@@ -22,19 +22,12 @@ from torch.utils import _pytree as pytree
 import machine
 import report
 from graph_cases import CASES, Case
-from latentops.graph import PASSES, optimize
+from latentops.graph import optimize
 from latentops.graph._planner import Planner
 from report import Figure, console
 from turns import Run, Turns, seconds_of, take_turns, timers
 
 GIB = 2**30
-
-
-def variants(case: Case) -> dict[str, dict[str, Any]]:
-    if case.options.get("inductor"):
-        return {"inductor=False": {"inductor": False}}
-    without = {f"without {off}": {"passes": [p for p in PASSES if p != off]} for off in PASSES}
-    return without if case.is_convolutional else {}
 
 
 def resident(field: str) -> int:
@@ -103,10 +96,6 @@ def measure_checks(name: str, options: argparse.Namespace) -> Iterator[Figure]:
     yield Figure("checks", title, 100 * checking_share(run, calls), at_most=2)
 
 
-def optimized(case: Case, **options: Any) -> Callable[[], Any]:
-    return lambda: optimize(case.model, (), case.inputs, **case.options | options)
-
-
 def measure(name: str, options: argparse.Namespace) -> Iterator[Figure]:
     case = CASES[name]()
     case.model.eval()
@@ -117,7 +106,8 @@ def measure(name: str, options: argparse.Namespace) -> Iterator[Figure]:
         each.sum()  # Mapped weights become resident now, and do not count as a contestant's.
     contestants = {"eager": Contestant(case, lambda: case.model)}
     expected = contestants["eager"].result
-    ours = contestants["ours"] = Contestant(case, optimized(case), expected)
+    make = functools.partial(optimize, case.model, (), case.inputs, **case.options)
+    ours = contestants["ours"] = Contestant(case, make, expected)
     if "torch.compile" in case.peers:
         with inductor_config.patch(freezing=True):
             contestants["torch.compile"] = Contestant(
@@ -128,15 +118,8 @@ def measure(name: str, options: argparse.Namespace) -> Iterator[Figure]:
     title = f"{name}, {torch.get_num_threads()} threads"
     table = Table(title, "s", "/ ours", "peak GiB", "first call, s", "error", box=box.SIMPLE_HEAD)
 
-    def add_row(label: str, each: Contestant, timed: Turns) -> None:
-        figures = timed.median(label), timed.ratio(label, "ours"), (weights + each.peak_bytes) / GIB
-        cells = *(f"{figure:.3f}" for figure in figures), f"{each.first_seconds:.0f}"
-        table.add_row(label, *cells, f"{each.error:.0e}")
-
-    def usage(label: str, each: Contestant) -> Figure:
-        return Figure(
-            "graphs", f"{case.name}: peak GiB, {label}", (weights + each.peak_bytes) / GIB
-        )
+    def peak(each: Contestant) -> int:
+        return int(weights + each.peak_bytes)
 
     is_widest = torch.get_num_threads() == max(options.threads)
     for peer in case.peers:
@@ -144,30 +127,28 @@ def measure(name: str, options: argparse.Namespace) -> Iterator[Figure]:
             "graphs",
             f"{case.name}: times the speed of {peer}",
             turns.ratio(peer, "ours"),
-            case.at_least,
+            case.at_least if peer == "eager" else 1,
         )
     if is_widest:
         yield Figure("graphs", f"{case.name}: seconds", turns.median("ours"))
-        yield from (usage(label, each) for label, each in contestants.items())
-    for label in list(contestants):
-        add_row(label, contestants.pop(label), turns)
+        for label, each in contestants.items():
+            yield Figure("graphs", f"{case.name}: peak GiB, {label}", peak(each) / GIB)
+        if case.most_memory is not None:
+            ratio = peak(ours) / peak(contestants["eager"])
+            yield Figure(
+                "graphs", f"{case.name}: times eager's memory", ratio, at_most=case.most_memory
+            )
+    for label, each in contestants.items():
+        figures = turns.median(label), turns.ratio(label, "ours"), peak(each) / GIB
+        cells = *(f"{figure:.3f}" for figure in figures), f"{each.first_seconds:.0f}"
+        table.add_row(label, *cells, f"{each.error:.0e}")
     torch.compiler.reset()
-    for label, changes in variants(case).items() if options.variants and is_widest else ():
-        variant = Contestant(case, optimized(case, **changes), expected)
-        timed = race({label: variant, "ours": ours}, options.rounds)
-        add_row(label, variant, timed)
-        yield Figure(
-            "passes", f"{case.name}, {label}: time over that with all", timed.ratio(label, "ours")
-        )
-        yield Figure("passes", f"{case.name}, {label}: peak GiB", usage(label, variant).value)
-        del variant
     console.print(table, str(ours.model.report))
 
 
 def main() -> None:
     parser = report.parser_for(__doc__, rounds=3)
     parser.add_argument("--only", choices=CASES, nargs="+", default=list(CASES))
-    parser.add_argument("--variants", action="store_true", help="also leave out each pass in turn")
     parser.add_argument("--checks", action="store_true", help="time only the search for changes")
     options = parser.parse_args()
     machine.need_vectorising_compiler()
@@ -184,7 +165,7 @@ def main() -> None:
         dataclasses.replace(each[0], value=geometric_mean(one.value for one in each))
         for each in found.values()
     ]
-    report.finish(means, parser, options, free=["variants"])
+    report.finish(means, parser, options)
 
 
 if __name__ == "__main__":

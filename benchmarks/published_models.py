@@ -14,7 +14,7 @@ import transformers
 
 import machine
 import report
-from latentops.graph import optimize
+from latentops.graph import PASSES, optimize
 from report import Figure, console
 from results import GRID
 from turns import seconds_of, take_turns, timers
@@ -90,6 +90,22 @@ def speeds(options: argparse.Namespace) -> Iterator[Figure]:
         yield Figure(
             "published", f"{name}{GRID}% of the operations ours", 100 * ours["default"].report.share
         )
+
+
+def passes(options: argparse.Namespace) -> Iterator[Figure]:
+    """What each pass is worth. Short calls show the cost of the steps between the kernels."""
+    for name, inputs in ("BERT-base", text(1, 16)), ("ResNet-50", images(1)):
+        model = loaded(*MODELS[name][:2])
+        lists = {off: [each for each in PASSES if each != off] for off in ("nothing", *PASSES)}
+        runs = {
+            off: functools.partial(optimize(model, passes=on), **inputs)
+            for off, on in lists.items()
+        }
+        for off, run in runs.items():
+            check(f"{name} without {off}", run()[0], model(**inputs)[0], 1e-4)
+        turns = take_turns(timers(runs), 3 * options.rounds)
+        for off in PASSES:
+            yield Figure("passes", f"Without `{off}`{GRID}{name}", turns.ratio(off, "nothing"))
 
 
 def new_lengths(options: argparse.Namespace) -> Iterator[Figure]:
@@ -180,7 +196,13 @@ def accuracy(options: argparse.Namespace) -> Iterator[Figure]:
         )
 
 
-SUITES = {"speeds": speeds, "lengths": new_lengths, "generate": generation, "accuracy": accuracy}
+SUITES = {
+    "speeds": speeds,
+    "passes": passes,
+    "lengths": new_lengths,
+    "generate": generation,
+    "accuracy": accuracy,
+}
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ from numbers import Integral
 from typing import Any, Literal, Protocol
 
 from latentops import _dispatch
+from latentops._diffusion import Nonlinearity
 from latentops._ops import T, Tensor, pair
 from latentops._packed import PackedWeight
 
@@ -17,7 +18,6 @@ class PlainWeight(Tensor, Protocol):
 
 Activations = Literal["auto", "exact", "int8"]
 FloatType = Literal["fp32", "fp16", "bf16"]
-Nonlinearity = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
 Weight = PackedWeight | PlainWeight
 
 _embedding = _dispatch.operator("embedding")

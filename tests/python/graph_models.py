@@ -89,7 +89,8 @@ class Block(nn.Module):
 
 
 def block_inputs(side=16):
-    return torch.randn(2, 32, side, side), torch.randn(2, 8)
+    """From a side of 14, the convolutions' weights are worth packing."""
+    return torch.randn(3, 32, side, side), torch.randn(3, 8)
 
 
 def small_text_encoder():

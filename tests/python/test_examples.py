@@ -161,7 +161,7 @@ def test_the_readmes_python_runs():
     ("page", "shape"),
     [
         ("diffusion.md", "(1, 64, "),
-        ("graph.md", "(1, 64, "),
+        ("graph.md", "(1, 9, 384)"),
         ("mla-layer.md", "(1, 2048)"),
         ("deepseek-v4.md", "(1, 64, 512)"),
     ],

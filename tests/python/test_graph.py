@@ -29,11 +29,11 @@ def test_the_report(block):
     report = check(block, *block_inputs())
     assert report.replaced == {"conv2d_3x3": 2, "group_norm_silu": 2, "linear": 1}
     assert (report.operators, report.native_calls, report.folded) == (5, 2, 2)
-    image, projected = 2 * 32 * 16 * 16 * 4, 2 * 32 * 4
+    image, projected = 3 * 32 * 16 * 16 * 4, 3 * 32 * 4
     assert (report.bytes_before, report.bytes_after) == (4 * image + projected, 2 * image)
     assert (report.share, report.bytes_folded) == (1, 2 * 32 * 33 * 36 * 4)
     assert "2 x conv2d_3x3" in str(report)
-    assert "256.2 KiB each on its own, 128.0 KiB as planned" in str(report)
+    assert "384.4 KiB each on its own, 192.0 KiB as planned" in str(report)
     assert report.graphviz.startswith("digraph {")
     assert r'"conv2d_3x3\nconvs.1"' in report.graphviz
 

@@ -30,7 +30,7 @@ from latentops.torch import _compat, _library
 GAIN = 1.0
 
 ROUTES = {
-    "optimize": lambda model, **options: lo.graph.optimize(model, force=True, **options),
+    "optimize": lambda model, **options: lo.graph.optimize(model, **{"force": True, **options}),
     "compile": lambda model, **options: torch.compile(
         model, backend="latentops", options={"force": True, **options}
     ),
@@ -197,13 +197,16 @@ def test_writes_that_torch_does_not_count(route, channels):
     ]
     if channels == 4:
         changes.append(lambda: weight.data[1, 2, 0, 1].add_(9))
-    assert_each_is_followed(route(model), model, (torch.randn(1, channels, 6, 6),), changes)
+    # On so small an image it is torch's, with a channels-last copy of the weight.
+    fast = route(model, force=False)
+    assert_each_is_followed(fast, model, (torch.randn(1, channels, 6, 6),), changes)
 
 
 def test_a_new_plan_takes_no_stale_weights_from_an_old_one():
     with torch.inference_mode():  # where torch counts no write at all
         model = nn.Conv2d(4, 4, 3).eval()
-        fast = lo.graph.optimize(model, torch.randn(1, 4, 8, 8), force=True)
+        fast = lo.graph.optimize(model, torch.randn(1, 4, 8, 8))
+        assert fast.report.bytes_folded == model.weight.nbytes
         model.weight.neg_()
         x = torch.randn(1, 4, 6, 6)
         assert_same(fast(x), model(x))
@@ -227,14 +230,15 @@ def test_pefts_adapters(route):
         lambda: (model.unmerge_adapter(), model.set_adapter("other")),
         lambda: model.merge_adapter(["default", "other"]),
     ]
-    assert_each_is_followed(route(model), model, (torch.randn(1, 4, 8, 8),), changes)
+    fast = route(model, force=False, weights="fp32")  # so that every weight is folded
+    assert_each_is_followed(fast, model, (torch.randn(1, 4, 8, 8),), changes)
 
 
 def test_an_adapter_that_is_merged_and_unloaded_leaves_only_a_write(route):
     model = nn.Sequential(nn.Conv2d(128, 128, 3)).eval()
     config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
     changes = [lambda: peft.get_peft_model(model, config).merge_and_unload().eval()]
-    assert_each_is_followed(route(model), model, (torch.randn(1, 128, 6, 6),), changes)
+    assert_each_is_followed(route(model, force=False), model, (torch.randn(1, 128, 6, 6),), changes)
 
 
 def test_diffusers_freeu_and_processors(route):

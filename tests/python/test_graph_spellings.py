@@ -174,8 +174,8 @@ def test_attention_that_ours_would_change_is_left_alone():
     [
         (32, 16, {"padding": 1}, ""),
         (32, 18, {"padding": "valid", "bias": False}, ""),
-        (4, 16, {"padding": "same"}, "below 32 input channels"),
-        (32, 8, {"padding": 1}, "below 16 tiles"),
+        (4, 16, {"padding": "same"}, "below 16 input channels"),
+        (32, 4, {"padding": 1}, "below 4 tiles"),
         (32, 16, {"stride": 2}, "a stride"),
         (32, 16, {"groups": 2, "padding": "same"}, "a stride"),
     ],

@@ -86,7 +86,8 @@ def test_a_model_with_python_state_is_refused():
 
 def test_a_reset_finds_a_write_that_no_sample_meets():
     model, x = nn.Conv2d(128, 128, 3).eval(), torch.randn(1, 128, 6, 6)
-    fast = lo.graph.optimize(model, x, force=True)
+    fast = lo.graph.optimize(model, x)
+    assert fast.report.bytes_folded == model.weight.nbytes
     model.weight.data[5, 7, 1, 1] = 9
     fast.reset()
     assert_same(fast(x), model(x))

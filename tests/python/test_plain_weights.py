@@ -32,6 +32,17 @@ def test_linear_reads_any_rows_in_place(isa, weight_type, x_type):
         assert error_of(lo.linear(x, weight), expected) < EXACT_ERRORS[x_type]
 
 
+@pytest.mark.parametrize("weight_type", TYPES)
+def test_linear_reads_a_weight_at_any_address(isa, weight_type):
+    random = np.random.default_rng(2)
+    values = random.normal(size=(70, 45)).astype(TYPES[weight_type])
+    moved = np.frombuffer(b"-" + values.tobytes(), values.dtype, offset=1).reshape(values.shape)
+    for weight, tokens in product((moved, moved.T), (1, 40)):
+        x = random.normal(size=(tokens, weight.shape[1])).astype(np.float32)
+        expected = x.astype(np.float64) @ weight.astype(np.float64).T
+        assert error_of(lo.linear(x, weight), expected) < EXACT_ERRORS["fp32"]
+
+
 @pytest.mark.parametrize(("weight_type", "x_type"), list(product(TYPES, TYPES)))
 def test_linear_reads_a_transposed_weight_in_place(isa, weight_type, x_type):
     random = np.random.default_rng(1)

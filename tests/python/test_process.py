@@ -151,14 +151,14 @@ def test_with_little_memory_a_call_runs_whole_or_says_what_it_lacks():
         x = np.ones((2, 256, 256, 64), np.float32)
         x[0, 0, 0, 0], x[1, 0, 0, :] = np.nan, 1e30
         out = np.full_like(x, 7)
-        weight = np.broadcast_to(np.float32(1), (4096, 64, 3, 3))
+        weight = np.broadcast_to(np.float32(1), (4096, 65536, 3, 3))
         result = np.full((1, 4, 4, 4096), 7, np.float32)
         pages = int(open("/proc/self/statm").read().split()[0])
         limits = resource.getrlimit(resource.RLIMIT_AS)
         resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + 2**23, limits[1]))
         lo.group_norm(x, 1, out=out)
         try:
-            lo.conv2d_3x3(x[:1, :4, :4], weight, out=result)
+            lo.conv2d_3x3(x.reshape(-1, 4, 4, 65536)[:1], weight, out=result)
         except MemoryError as error:
             print(error)
         resource.setrlimit(resource.RLIMIT_AS, limits)

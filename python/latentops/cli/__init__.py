@@ -100,7 +100,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"latentops {lo.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
-    demo = commands.add_parser("demo", help="check and time the fused cache write against NumPy")
+    demo = commands.add_parser(
+        "demo", help="check and time a cache write, attention and a linear layer"
+    )
     demo.set_defaults(run=lambda _: run_demo(Console()))
 
     _add_chat(commands.add_parser)
