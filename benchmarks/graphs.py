@@ -102,8 +102,8 @@ def measure(name: str, options: argparse.Namespace) -> Iterator[Figure]:
     if case.is_convolutional:  # torch's best layout
         case.model.to(memory_format=torch.channels_last)
     weights = sum(each.nbytes for each in case.model.parameters())
-    for each in case.model.parameters():
-        each.sum()  # Mapped weights become resident now, and do not count as a contestant's.
+    for weight in case.model.parameters():
+        weight.sum()  # Mapped weights become resident now, and do not count as a contestant's.
     contestants = {"eager": Contestant(case, lambda: case.model)}
     expected = contestants["eager"].result
     make = functools.partial(optimize, case.model, (), case.inputs, **case.options)

@@ -213,7 +213,7 @@ def main() -> None:
     machine.keep_freed_memory()
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    figures = []
+    figures: list[Figure] = []
     for name in options.only:
         torch.set_num_threads(max(options.threads))
         figures += SUITES[name](options)

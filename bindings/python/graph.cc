@@ -106,7 +106,8 @@ nb::tuple describe_value(const Graph& graph, int32_t number) {
   return nb::make_tuple(name_of(spec.dtype), Sizes(spec.shape.begin(), spec.shape.end()), offset);
 }
 
-Graph optimized(Graph graph, bool force, bool host_compiles, const std::vector<std::string>& names,
+Graph optimized(Graph graph, bool force, bool host_compiles,
+                const std::vector<std::string>& excluded, const std::vector<std::string>& names,
                 const std::vector<std::vector<std::string>>& earlier_misses) {
   const std::vector<graph::Pass> known = graph::standard_passes();
   std::vector<graph::Pass> passes;
@@ -116,7 +117,7 @@ Graph optimized(Graph graph, bool force, bool host_compiles, const std::vector<s
             one_of(known, [](const graph::Pass& pass) { return pass.name; }), in_quotes(name));
     passes.push_back(*found);
   }
-  graph.options = {force, host_compiles};
+  graph.options = {force, host_compiles, excluded};
   graph.report = graph::optimize(graph, graph.options, passes);
   for (const auto& miss : earlier_misses)
     graph.report.near_misses.push_back({miss.at(0), miss.at(1), miss.at(2)});

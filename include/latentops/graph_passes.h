@@ -17,6 +17,8 @@ struct Options {
   bool force = false;
   // The host compiles its part, so it fuses activations itself, and owns the values that it reads.
   bool host_compiles = false;
+  // The names of operators that get no work of the host's, even with `force`.
+  std::vector<std::string> excluded{};
 };
 
 struct NearMiss {

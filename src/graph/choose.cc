@@ -15,6 +15,7 @@ std::string reason_for(const Graph& graph, const Decision& decision) {
 }  // namespace
 
 std::string ask_operator(Graph& graph, const Node& node, int producer, const Options& options) {
+  if (contains(options.excluded, node.name)) return "it is excluded";
   if (options.force || !node.op->declines) return {};
   const Kind before = producer < 0 ? Kind::host : graph.nodes[producer].kind;
   Decision decision{.op = node.op,

@@ -27,10 +27,10 @@ Graph resized(const Graph& graph, const Shapes& shapes, const Options& options) 
     old = shape;
     check_size(changed[value].spec);
   }
-  RunLayouts layouts(changed);
+  RunStrides strides(changed);
   for (const Node& node : changed.nodes) {
     infer_shapes(changed, node);
-    if (node.run >= 0 && !layouts.add(node))
+    if (node.run >= 0 && !strides.add(node))
       refuse(ErrorKind::value, "[graph] shapes", "sizes at which a run's reshapes are views",
              text(changed[node.results[0]].spec.shape));
   }

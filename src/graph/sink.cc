@@ -9,7 +9,7 @@ namespace latentops::graph {
 void sink(Graph& graph, const Options& /*options*/, Report& /*report*/) {
   const Flow flow(graph);
   std::vector<int> run_of(graph.values.size(), -1);
-  RunLayouts layouts(graph);
+  RunStrides strides(graph);
   std::vector<Node> nodes;
   std::vector<Node> open;
   int run = 0;
@@ -26,7 +26,7 @@ void sink(Graph& graph, const Options& /*options*/, Report& /*report*/) {
     const bool follows = std::ranges::any_of(
         node.tensors(), [&](Value value) { return run_of[number_of(value)] == run; });
     const bool joins =
-        node.kind == Kind::operation || (node.is_view() && follows && layouts.add(node));
+        node.kind == Kind::operation || (node.is_view() && follows && strides.add(node));
     if (joins && node.stage == Stage::call) {
       const auto is_stale = [&](Value value) {
         return run_of[number_of(value)] != run && value_written_in[number_of(value)] != run &&

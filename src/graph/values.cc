@@ -105,7 +105,7 @@ Tensor view_of(const Graph& graph, const Node& node, Tensor x) {
   return x;
 }
 
-bool RunLayouts::add(const Node& node) {
+bool RunStrides::add(const Node& node) {
   if (!node.is_view()) return true;
   const auto found = views_.find(source_of(node));
   const Tensor x = found != views_.end() ? found->second : dense_tensor(graph_, source_of(node));

@@ -58,9 +58,9 @@ Tensor view_of(const Graph& graph, const Node& node, Tensor x);
 
 // The strides that values have inside runs: those of operators' dense results, and of views of
 // them.
-class RunLayouts {
+class RunStrides {
  public:
-  explicit RunLayouts(const Graph& graph) : graph_(graph) {}
+  explicit RunStrides(const Graph& graph) : graph_(graph) {}
 
   // The node is an operator, or a view of what has been added. Returns false for a reshape that
   // would need a copy.

@@ -30,7 +30,7 @@ def test_the_report(block):
     assert report.replaced == {"conv2d_3x3": 2, "group_norm_silu": 2, "linear": 1}
     assert (report.operators, report.native_calls, report.folded) == (5, 2, 2)
     image, projected = 3 * 32 * 16 * 16 * 4, 3 * 32 * 4
-    assert (report.bytes_before, report.bytes_after) == (4 * image + projected, 2 * image)
+    assert (report.bytes_before, report.bytes_after) == (3 * image + projected, 2 * image)
     assert (report.share, report.bytes_folded) == (1, 2 * 32 * 33 * 36 * 4)
     assert "2 x conv2d_3x3" in str(report)
     assert "384.4 KiB each on its own, 192.0 KiB as planned" in str(report)
@@ -300,7 +300,7 @@ def test_inductor_compiles_the_rest(block):
         ({"constant": "x"}, TypeError, "constant: expected a list of names"),
         ({"constant": ["y"]}, ValueError, "constant: expected one of the model's arguments"),
         ({"weights": "q6_k"}, ValueError, "weights: expected None or one of"),
-        ({"weights": "q8_0", "passes": []}, ValueError, "weights: expected None, without"),
+        ({"weights": "q8_0", "passes": []}, ValueError, "weights: expected None, unless"),
         ({"dynamic_shapes": 3}, TypeError, "dynamic_shapes: expected a dict or a tuple"),
         ({"dynamic_shapes": {"y": None}}, ValueError, "dynamic_shapes: expected one of the model"),
         ({"dynamic_shapes": ({0: "n"},)}, ValueError, "dynamic_shapes: expected a torch.export"),

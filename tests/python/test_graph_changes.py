@@ -30,7 +30,7 @@ from latentops.torch import _compat, _library
 GAIN = 1.0
 
 ROUTES = {
-    "optimize": lambda model, **options: lo.graph.optimize(model, **{"force": True, **options}),
+    "optimize": lambda model, **options: lo.graph.optimize(model, force=True, **options),
     "compile": lambda model, **options: torch.compile(
         model, backend="latentops", options={"force": True, **options}
     ),
@@ -182,7 +182,13 @@ def test_functions_and_arrays(monkeypatch):
     assert_each_is_followed(outer, inner.original, inputs, changes)
 
 
-@pytest.mark.parametrize("channels", [4, 128], ids=["compared whole", "sampled"])
+def image_worth_packing_for(conv):
+    x = torch.randn(1, conv.in_channels, 50, 50)
+    assert lo.graph.optimize(conv, x).report.bytes_folded > 4 * conv.weight.nbytes
+    return x
+
+
+@pytest.mark.parametrize("channels", [32, 128], ids=["compared whole", "sampled"])
 def test_writes_that_torch_does_not_count(route, channels):
     model = nn.Sequential(nn.Conv2d(channels, channels, 3)).eval()
     weight = model[0].weight
@@ -195,20 +201,18 @@ def test_writes_that_torch_does_not_count(route, channels):
         lambda: setattr(weight, "data", weight.data.transpose(2, 3)),
         lambda: setattr(weight, "data", torch.randn_like(weight)),
     ]
-    if channels == 4:
+    if channels == 32:
         changes.append(lambda: weight.data[1, 2, 0, 1].add_(9))
-    # On so small an image it is torch's, with a channels-last copy of the weight.
-    fast = route(model, force=False)
-    assert_each_is_followed(fast, model, (torch.randn(1, channels, 6, 6),), changes)
+    assert_each_is_followed(route(model), model, (image_worth_packing_for(model[0]),), changes)
 
 
 def test_a_new_plan_takes_no_stale_weights_from_an_old_one():
     with torch.inference_mode():  # where torch counts no write at all
-        model = nn.Conv2d(4, 4, 3).eval()
-        fast = lo.graph.optimize(model, torch.randn(1, 4, 8, 8))
+        model = nn.Linear(32, 32).eval()
+        fast = lo.graph.optimize(model, torch.randn(8, 32), weights="fp32")
         assert fast.report.bytes_folded == model.weight.nbytes
         model.weight.neg_()
-        x = torch.randn(1, 4, 6, 6)
+        x = torch.randn(6, 32)
         assert_same(fast(x), model(x))
 
 
@@ -219,7 +223,7 @@ def test_pefts_adapters(route):
     def layers():
         return [each for each in model.modules() if isinstance(each, peft.tuners.lora.LoraLayer)]
 
-    model = peft.get_peft_model(nn.Sequential(nn.Conv2d(4, 4, 3), nn.Linear(6, 6)), config())
+    model = peft.get_peft_model(nn.Sequential(nn.Conv2d(32, 32, 3), nn.Linear(24, 6)), config())
     model.add_adapter("other", config())
     changes = [
         model.eval().disable_adapter_layers,
@@ -230,15 +234,15 @@ def test_pefts_adapters(route):
         lambda: (model.unmerge_adapter(), model.set_adapter("other")),
         lambda: model.merge_adapter(["default", "other"]),
     ]
-    fast = route(model, force=False, weights="fp32")  # so that every weight is folded
-    assert_each_is_followed(fast, model, (torch.randn(1, 4, 8, 8),), changes)
+    fast = route(model, weights="fp32")  # so that every weight is folded
+    assert_each_is_followed(fast, model, (torch.randn(1, 32, 26, 26),), changes)
 
 
 def test_an_adapter_that_is_merged_and_unloaded_leaves_only_a_write(route):
     model = nn.Sequential(nn.Conv2d(128, 128, 3)).eval()
     config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
     changes = [lambda: peft.get_peft_model(model, config).merge_and_unload().eval()]
-    assert_each_is_followed(route(model, force=False), model, (torch.randn(1, 128, 6, 6),), changes)
+    assert_each_is_followed(route(model), model, (image_worth_packing_for(model[0]),), changes)
 
 
 def test_diffusers_freeu_and_processors(route):

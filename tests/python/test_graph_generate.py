@@ -48,7 +48,7 @@ def assert_generates(fast, batch, length, **options):
     [
         (gpt2, {}, (1, 1), 9),
         (small_llama, {}, (2, 3), 15),
-        (gpt2, {"num_beams": 2}, (1, 2), 9),
+        (gpt2, {"num_beams": 2}, (2, 3), 9),
     ],
 )
 def test_two_plans_serve_every_prompt(make, options, batches, products):
@@ -79,6 +79,13 @@ def test_the_callers_cache_and_its_layers_are_filled():
         assert_same(got.logits, model(ids, past_key_values=twin).logits)
         assert got.past_key_values is cache
         assert_same(vars(layer), vars(twin.layers[1]))
+
+
+def test_a_generate_that_is_another_modules_is_a_warning():
+    wrapper, ids = torch.nn.Sequential(model := small_llama()).eval(), torch.ones(1, 2).long()
+    wrapper.generate = model.generate
+    with pytest.warns(UserWarning, match="its generate calls another module"):
+        assert lo.graph.optimize(wrapper).generate(ids, max_new_tokens=1).shape == (1, 3)
 
 
 def test_a_model_that_cannot_be_exported_still_generates():

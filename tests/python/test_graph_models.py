@@ -53,8 +53,7 @@ def test_stable_diffusions_unet():
         "linear": count(model, torch.nn.Linear) + count(model, torch.nn.Conv2d, is_1x1),
         "silu": resnets,
     }
-    # The weights of each convolution, and the prompt's keys and values.
-    assert report.folded >= report.replaced["conv2d_3x3"] + 2 * blocks
+    assert report.folded >= 2 * blocks  # the prompt's keys and values
     assert report.native_calls < report.operators
     assert report.bytes_after < report.bytes_before / 5
 

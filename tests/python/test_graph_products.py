@@ -120,6 +120,20 @@ def test_packed_weights_with_one_product_for_queries_keys_and_values(weights, bi
     assert report.bytes_folded == pytest.approx(values * bits / 8 + embeddings_and_biases, abs=100)
 
 
+def test_a_bias_that_the_call_computes_keeps_its_product_apart():
+    def model(x):
+        first = functional.linear(x, W, B)
+        return first, functional.linear(x, W.T, first.mean(0))
+
+    assert check(model, torch.randn(3, 32), weights="fp32").replaced == {"linear": 2}
+
+
+def test_a_pointwise_convolution_is_ours_before_an_argmax():
+    layers = randomised(nn.Sequential(nn.Conv2d(8, 5, 1), nn.BatchNorm2d(5)))
+    report = check(lambda x: layers(x).argmax(1), torch.randn(2, 8, 3, 3))
+    assert report.replaced == {"linear": 1}
+
+
 def test_packed_weights_follow_the_model():
     model, x = nn.Linear(64, 32).eval(), torch.randn(3, 64)
     fast = lo.graph.optimize(model, x, weights="q8_0")

@@ -157,6 +157,29 @@ def test_a_constant_argument_may_change_its_size():
         assert operators_run(lambda: fast(x, prompt)) == ["attention"]  # noqa: B023
 
 
+@pytest.mark.parametrize("is_weight", [False, True])
+def test_what_a_size_shapes_is_not_folded(is_weight):
+    def model(x, given):
+        return x + (weight if is_weight else given).view(x.shape[0], -1).exp().sum(0).max()
+
+    weight, given = torch.randn(2, 24)
+    given = given.clone()
+    fast = lo.graph.optimize(model, constant=["given"])
+    for batch in 2, 3, 4, 6:
+        x = torch.randn(batch, 5)
+        assert_same(fast(x, given), model(x, given))
+
+
+def test_a_slice_of_a_longer_buffer_and_a_call_of_int_need_no_plan():
+    def model(x):
+        return x * int(2.0 if isinstance(x, torch.Tensor) else 3.0)
+
+    fast, buffer = lo.graph.optimize(model), torch.randn(1, 64)
+    for x in torch.randn(1, 3), torch.randn(1, 4), buffer[:, :5], buffer[:, :9]:
+        assert_same(fast(x), model(x))
+    assert plans_of(fast) == 2
+
+
 def test_a_cache_write_of_any_number_of_tokens():
     def step(latents, keys, kv, cos, sin, slots):
         latents[slots] = rms_norm(kv[:, :16], gamma)
@@ -201,11 +224,20 @@ def _attend(a, b, **options):
     return attended.transpose(1, 2).flatten(2)
 
 
+def _convolve(a):
+    image = functional.pad(a.permute(2, 0, 1)[None], (0, 1, 0, 1))  # torch takes no empty one
+    return functional.conv2d(image, TAPS, BIAS, padding=1).relu()[0, :, 1:, 1:].permute(1, 2, 0)
+
+
 def _positions(a):
     return torch.arange(a.shape[1])[:, None] * torch.linspace(0, 1, 8)
 
 
 WEIGHT, BIAS = torch.arange(64.0).sin().view(8, 8) / 2, torch.arange(8.0).cos()
+TABLE, TAPS = (
+    torch.arange(8.0 * 40).sin().view(40, 8),
+    torch.arange(576.0).sin().view(8, 8, 3, 3) / 8,
+)
 # Each takes two values of [batch, length, 8], and gives another.
 STEPS = [
     lambda a, b: a + b,
@@ -222,6 +254,8 @@ STEPS = [
     lambda a, b: (b + torch.addmm(BIAS, a.reshape(-1, 8), WEIGHT).view(a.shape)).relu(),
     lambda a, b: functional.linear(a.transpose(0, 1), WEIGHT).transpose(0, 1) + b,
     lambda a, b: functional.silu(a),
+    lambda a, b: a + TABLE[: a.shape[1]].exp() + TABLE[: a.shape[0], None],
+    lambda a, b: _convolve(a),
     lambda a, b: functional.gelu(functional.layer_norm(a, [8], eps=1)),
     lambda a, b: rms_norm(a + b, BIAS),
     lambda a, b: rotate_halves(a, _positions(a).cos(), _positions(a).sin()),

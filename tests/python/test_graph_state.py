@@ -85,10 +85,10 @@ def test_a_model_with_python_state_is_refused():
 
 
 def test_a_reset_finds_a_write_that_no_sample_meets():
-    model, x = nn.Conv2d(128, 128, 3).eval(), torch.randn(1, 128, 6, 6)
-    fast = lo.graph.optimize(model, x)
+    model, x = nn.Linear(512, 512).eval(), torch.randn(6, 512)
+    fast = lo.graph.optimize(model, x, weights="fp32")
     assert fast.report.bytes_folded == model.weight.nbytes
-    model.weight.data[5, 7, 1, 1] = 9
+    model.weight.data[5, 7] = 9
     fast.reset()
     assert_same(fast(x), model(x))
 

@@ -61,7 +61,7 @@ class Recorder:
 
     def finish(self, result: Value) -> "Recording":
         self.graph.output(*result)
-        self.graph.optimize(False, False, ["sink", "reuse_memory"], [])
+        self.graph = self.graph.optimized(False, False, [], ["sink", "reuse_memory"], [])
         return Recording(self)
 
     def _add(self, like: Any) -> int:

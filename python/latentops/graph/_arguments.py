@@ -67,7 +67,7 @@ class Arguments:
     """
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        self.given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
         self.tensors: list[torch.Tensor] = []
         self.names: list[int | str] = []
         self.counts: list[int] = []  # positions in `tensors`

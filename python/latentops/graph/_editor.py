@@ -119,12 +119,7 @@ class Editor:
         while left:
             inputs = left[-1].all_input_nodes
             self.graph.erase_node(left.pop())
-            left += [
-                each
-                for each in inputs
-                if each.op == "call_function"
-                and not (each.users or _nodes.written(each) or _nodes.has_effects(each))
-            ]
+            left += filter(_nodes.is_idle, inputs)
 
     def permute(self, x: Node, axes: Sequence[int]) -> Node:
         return self.add(aten.permute.default, x, list(axes))

@@ -23,8 +23,11 @@ def optimised_generate(model: torch.nn.Module, planner: Planner) -> Callable[...
     @functools.wraps(method)
     def generate(*args: Any, **kwargs: Any) -> Any:
         most_plans = planner.plans_made + _MOST_PLANS_FOR_ONE_TEXT
+        has_stepped = False
 
         def step(*args: Any, **kwargs: Any) -> Any:
+            nonlocal has_stepped
+            has_stepped = True
             original = functools.partial(model, *args, **kwargs)
             if planner.plans_made > most_plans:
                 planner.why_not_generate = "each of its steps needs a plan of its own"
@@ -43,6 +46,9 @@ def optimised_generate(model: torch.nn.Module, planner: Planner) -> Callable[...
         # by the attribute that `Module.compile` sets.
         stand_in: Any = copy.copy(model)
         stand_in._compiled_call_impl = step
-        return stand_in.generate(*args, **kwargs)
+        result = stand_in.generate(*args, **kwargs)
+        if not has_stepped:
+            warn_of_original("its generate calls another module; optimise that one instead")
+        return result
 
     return generate

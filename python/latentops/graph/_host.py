@@ -42,11 +42,7 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, options: Sequence[Any
     """On channels-last images. `options` are the stride, padding, dilation and groups."""
     x = x.contiguous().permute(0, 3, 1, 2)
     bias = None if bias is None else bias.to(x.dtype)
-    return functional.conv2d(x, weight.to(x.dtype), bias, *options).permute(0, 2, 3, 1)
-
-
-def pack_for_conv2d(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return weight.to(dtype).contiguous(memory_format=torch.channels_last)
+    return functional.conv2d(x, weight, bias, *options).permute(0, 2, 3, 1)
 
 
 def _finished(sums: Tensor, residual: Tensor | None, nonlinearity: str) -> Tensor:
@@ -78,7 +74,7 @@ def linear(
 ) -> Tensor:
     """torch cannot read packed weights, so those are ours in any case."""
     if weight_format == "plain":
-        sums = functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        sums = functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
     else:
         sums = torch.ops.latentops.linear(
             x, weight, weight_format, weight_rows, weight_columns, bias, activations

@@ -33,8 +33,12 @@ class Lowered:
         self.sources: dict[int, Node] = {}
         self._values: dict[Node, int] = {}
         # A step with a size that varies among its arguments reads this, and so is never folded.
-        self.sizes = self.core.input("", [], CALL)
+        self._call_sizes = self.core.input("", [], CALL)
+        self._never_folded: set[Node] = set()
         for node in editor.graph.nodes:
+            is_argument = node.op == "placeholder" and stage_of(node) == CALL
+            if is_argument or not self._never_folded.isdisjoint(node.all_input_nodes):
+                self._never_folded.add(node)
             if node.op == "output":
                 for result in _nodes.leaves(node):
                     self.core.output(self._values[result])
@@ -61,15 +65,18 @@ class Lowered:
     def _operand(self, value: Any) -> Any:
         return (self._values[value],) if isinstance(value, Node) else value
 
+    def _is_free_reshape(self, node: Node) -> bool:
+        """The core's reshape may be a view or a copy, and is folded if its source is."""
+        source = node.all_input_nodes[0]
+        if not is_sized(node) or is_rigid(node) or is_rigid(source):
+            return False
+        return source in self._never_folded or not _nodes.reads_sizes(node)
+
     def _add_known(self, node: Node) -> bool:
         if not all(map(self._is_plain, node.all_input_nodes)):
             return False
         args: Any = node.args
-        if (
-            node.target is aten.reshape.default
-            and is_sized(node)
-            and not (is_rigid(node) or is_rigid(args[0]))
-        ):
+        if node.target is aten.reshape.default and self._is_free_reshape(node):
             self._values[node] = self.core.reshape(self._values[args[0]], self._spec(node)[1])
             self.sources[self._values[node]] = node
         elif varies([args, node.kwargs]):
@@ -125,7 +132,10 @@ class Lowered:
             name, operands = f"torch.{name}", list(_nodes.leaves(node))
         (self._values[node],) = self.core.host(
             name,
-            [*map(self._operand, operands), *[(self.sizes,)] * varies([node.args, node.kwargs])],
+            [
+                *map(self._operand, operands),
+                *[(self._call_sizes,)] * varies([node.args, node.kwargs]),
+            ],
             [self._spec(node)],
             [self._values[each] for each in _nodes.written(node)],
             [self._values[each] for each in _nodes.viewed(node)],

@@ -7,6 +7,7 @@ other threads' work.
 """
 
 import contextlib
+import dis
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
@@ -29,6 +30,14 @@ def _strings(constants: Iterable[Any]) -> Iterator[str]:
             yield constant
         elif isinstance(constant, (tuple, frozenset)):
             yield from _strings(constant)
+
+
+def _may_test_for_int(code: CodeType) -> bool:
+    """Whether it tests a type, and names int other than to call it (which `dis` shows by NULL)."""
+    return not _TYPE_TESTS.isdisjoint(code.co_names) and any(
+        step.opcode in dis.hasname and step.argval in _INTEGERS and "NULL" not in step.argrepr
+        for step in dis.get_instructions(code)
+    )
 
 
 class Names:
@@ -66,9 +75,7 @@ class Names:
         self._spelt.update(code.co_names, _strings(code.co_consts))
         if not _reach.is_in_a_library(code):
             self.are_complete &= _REFLECTION.isdisjoint(code.co_names)
-            self.has_test_for_int |= not (
-                _TYPE_TESTS.isdisjoint(code.co_names) or _INTEGERS.isdisjoint(code.co_names)
-            )
+            self.has_test_for_int |= _may_test_for_int(code)
         if module.partition(".")[0] not in ("torch", "latentops"):
             self.has_requires_grad |= "requires_grad" in code.co_names
 

@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from latentops.graph import _host
-from latentops.graph._sizes import Size, follows_the_call, size_of, varies
+from latentops.graph._sizes import Size, follows_the_call, size_of, symbols_in, varies
 
 aten = torch.ops.aten
 
@@ -149,16 +149,29 @@ def has_effects(node: Node) -> bool:
     return any(map(has_effects, inner_nodes(node)))
 
 
+def is_idle(node: Node) -> bool:
+    """Whether it is a step that nothing would miss."""
+    return node.op == "call_function" and not (node.users or written(node) or has_effects(node))
+
+
 def stage_of(node: Node) -> int:
     return int(node.meta.get("stage", CALL))
 
 
+def reads_sizes(node: Node) -> bool:
+    """Whether a step needs a size of the call that its tensors' shapes do not give."""
+    if node.target is aten.reshape.default and is_sized(source := node.all_input_nodes[0]):
+        return not symbols_in(node.args[1]) <= set(shape(source))
+    return varies([node.args, node.kwargs])
+
+
 def note_stage(node: Node) -> None:
-    """Record the earliest stage of a step, from those of its arguments."""
+    """Record the stage that the core's `fold` pass will be able to give a step.
+
+    Rewrites read it to tell weights from other values. What is really folded is that pass's choice.
+    """
     is_each_call = has_effects(node) or bool(written(node)) or node.meta.get("is_rigid")
-    if is_each_call or (
-        node.target is not aten.reshape.default and varies([node.args, node.kwargs])
-    ):
+    if is_each_call or reads_sizes(node):
         node.meta["stage"] = CALL
     else:
         node.meta["stage"] = max(map(stage_of, node.all_input_nodes), default=WEIGHTS)

@@ -92,13 +92,8 @@ class Recognised:
         self.lowered.core.inputs_may_overlap = len(set(changing)) < len(changing)
 
     def optimised(self, core: _native.Graph) -> _native.Graph:
-        force, _, inductor, passes, *_ = settings = self.settings
-        result = core.optimized(force, inductor, passes, self._misses)
-        if settings.exclude and settings.exclude & result.report()["replaced"].keys():
-            # An excluded operator is never offered, so a pattern has brought this one in.
-            passes = tuple(name for name in passes if name != "fuse")
-            result = core.optimized(force, inductor, passes, self._misses)
-        return result
+        options = self.settings.force, self.settings.inductor, list(self.settings.exclude)
+        return core.optimized(*options, self.settings.passes, self._misses)
 
 
 class Variant:
@@ -107,9 +102,9 @@ class Variant:
     def __init__(self, source: Recognised, core: _native.Graph) -> None:
         captured, settings, shared = source.captured, source.settings, source.shared
         self.source, self.core = source, source.optimised(core)
-        rebuilt = Rebuilt(source.lowered, self.core, settings.inductor, "fold" in settings.passes)
+        rebuilt = Rebuilt(source.lowered, self.core, settings.inductor)
         self.runs, self.steps = rebuilt.runs, rebuilt.steps
-        self.sizes = source.symbols.compile(list(rebuilt.sizes))
+        self.sizes_for = source.symbols.compile(list(rebuilt.sizes))
         state = {
             new: captured.state[old]
             if old in captured.state
@@ -129,7 +124,7 @@ class Layout:
         runs = variant.runs
         if core is not variant.core:
             runs = [run if run.stage == WEIGHTS else run.resized(core) for run in runs]
-        self._context = runs, variant.sizes(*values)
+        self._context = runs, variant.sizes_for(*values)
         self._arena_size = 0 if variant.source.settings.inductor else core.arena_size
 
     @functools.cached_property

@@ -178,7 +178,8 @@ class Planner:
                 " tensors.",
                 stacklevel=1,
             )
-        return _Entry(*self._keys(arguments), sizes, plan), plan and plan.layout_for(arguments)
+        layout = plan.layout_for(arguments) if plan else None
+        return _Entry(*self._keys(arguments), sizes, plan), layout
 
     def plan_for(
         self, arguments: Arguments, all_vary: bool = False

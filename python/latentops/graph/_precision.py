@@ -14,12 +14,16 @@ from torch.fx import Node
 from latentops.graph import _host
 from latentops.graph._editor import Editor
 from latentops.graph._nodes import arguments, aten, fake, shape
-from latentops.graph._products import PRODUCTS, terms_of
+from latentops.graph._products import PRODUCTS, is_product, terms_of
 from latentops.graph._tidy import aten_name, is_rigid
 
 _MATRIX_PRODUCTS = (aten.matmul.default, aten.mm.default, aten.bmm.default)
-# The arguments to narrow. A convolution's weights are packed from fp32.
-_OFFERS = {_host.attention: ("q", "k", "v"), _host.conv2d_3x3: ("x",), _host.conv2d: ("x",)}
+# The arguments to narrow.
+_OFFERS = {
+    _host.attention: ("q", "k", "v"),
+    _host.conv2d_3x3: ("x", "weight"),
+    _host.conv2d: ("x", "weight"),
+}
 _PASSED = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, _host.gelu, _host.silu)
 _TO_SOFTMAX = (*_PASSED, aten.to.dtype, aten.masked_fill.Scalar, aten.softmax.int)
 _SCORING = (*_MATRIX_PRODUCTS, aten.baddbmm.default, aten.einsum.default)
@@ -46,10 +50,6 @@ def _is_periodic(node: Node) -> bool:
     return name in _PERIODIC or (name == "exp" and fake(node).is_complex())
 
 
-def _is_product(node: Node) -> bool:
-    return node.target in PRODUCTS or node.target in (_host.conv2d, _host.conv2d_3x3)
-
-
 def _has_a_window(node: Node) -> bool:
     """Such a convolution filters a signal, as before a vocoder's sines. It encodes no position."""
     weight = arguments(node).get("weight")
@@ -65,8 +65,8 @@ def mark_exact(editor: Editor) -> None:
     nodes = list(editor.graph.nodes)
     softmaxes = [node for node in nodes if node.target is aten.softmax.int]
     scores = _steps_before(softmaxes, _leads_to_softmax)
-    angles = _steps_before(list(filter(_is_periodic, nodes)), lambda node: not _is_product(node))
-    for node in filter(_is_product, nodes):
+    angles = _steps_before(list(filter(_is_periodic, nodes)), lambda node: not is_product(node))
+    for node in filter(is_product, nodes):
         is_score = node in scores and node.target in _SCORING
         if is_score or (node in angles and not _has_a_window(node)) or terms_of(node) == 1:
             node.meta["keeps_precision"] = True

@@ -32,10 +32,13 @@ def _einsum_terms(equation: str, operands: Sequence[Node]) -> Size:
     )
 
 
+def is_product(node: Node) -> bool:
+    return node.target in PRODUCTS or node.target in (*_CONVOLUTIONS, _host.linear)
+
+
 def terms_of(node: Node) -> Size:
     """Return the number of products that each value of its result sums, or 0 for another step."""
-    is_product = node.target in PRODUCTS or node.target in (*_CONVOLUTIONS, _host.linear)
-    if not (is_product and all(map(is_sized, (node, *node.all_input_nodes)))):
+    if not (is_product(node) and all(map(is_sized, (node, *node.all_input_nodes)))):
         return 0
     given = arguments(node)
     if node.target is _host.linear:

@@ -6,12 +6,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from latentops import _native
-from latentops._results import long_name
 from latentops.graph import _host
 from latentops.graph._editor import schema_of
 from latentops.graph._lower import Lowered
@@ -41,6 +39,10 @@ class Step(NamedTuple):
     def is_ours(self) -> bool:
         return self.kind == _OPERATION
 
+    @property
+    def is_view(self) -> bool:
+        return self.kind > _HOST
+
 
 class Rebuilt:
     """`placeholders` maps the exported graph's inputs to this one's.
@@ -50,11 +52,8 @@ class Rebuilt:
     `meta["steps"]` are those of the core that it carries out.
     """
 
-    def __init__(
-        self, lowered: Lowered, core: _native.Graph, for_inductor: bool, folds: bool
-    ) -> None:
+    def __init__(self, lowered: Lowered, core: _native.Graph, for_inductor: bool) -> None:
         self._core, self._sources, self._for_inductor = core, lowered.sources, for_inductor
-        self._folds = folds
         self.graph = Graph()
         self.context = [self._staged(self.graph.placeholder(n), WEIGHTS) for n in ("runs", "sizes")]
         self.arena = self._staged(self.graph.placeholder("arena"), CALL)
@@ -84,21 +83,20 @@ class Rebuilt:
             if at == 0 or step.run < 0 or step.run != steps[at - 1].run:
                 groups.append([])
             groups[-1].append(at)
-        # What anything but its own run reads: backwards, as a view needs its source.
+        # Find the values that are read outside their own run. Go backwards, because a needed view
+        # needs its source.
         needed = set(self._core.outputs())
         for group in reversed(groups):
             own = {value for at in group for value in steps[at].results}
             for step in (steps[at] for at in reversed(group)):
-                is_needed_view = step.kind > _HOST and step.results[0] in needed
+                is_needed_view = step.is_view and step.results[0] in needed
                 needed.update(v for v in step.tensors() if is_needed_view or v not in own)
         for group in groups:
             members = [steps[at] for at in group]
             if members[0].is_ours:
                 self._add_run(group[0], members, needed)
             for step in members:
-                if step.kind in (_OFFER, _HOST) or (
-                    step.kind > _HOST and step.results[0] in needed
-                ):
+                if step.kind in (_OFFER, _HOST) or (step.is_view and step.results[0] in needed):
                     node = self._nodes[step.results[0]] = self._host_node(step)
                     node.meta["steps"] = [step]
 
@@ -151,7 +149,8 @@ class Rebuilt:
         if step.kind == _HOST:
             source = self._sources[step.results[0]]
             given = map_arg((source.args, source.kwargs), lambda _: next(tensors))
-            return self._call(step, source.target, *self._with_sizes(step.stage, given))
+            args, kwargs = self._with_sizes(step.stage, given)
+            return self._add(step.stage, source.target, *args, **kwargs)
         operands = [next(tensors) if isinstance(each, tuple) else each for each in step.operands]
         if step.kind == _PERMUTE:
             return self._add(step.stage, aten.permute.default, operands[0], operands[1:])
@@ -164,14 +163,4 @@ class Rebuilt:
         taken = inspect.signature(target).parameters
         pairs = zip(schema_of(step.name).inputs, operands, strict=True)
         kwargs = {a.name: bool(v) if a.role == "flag" else v for a, v in pairs if a.name in taken}
-        return self._call(step, target, (), kwargs)
-
-    def _call(self, step: Step, target: Any, args: Any, kwargs: Any) -> Node:
-        """torch's own convolutions get channels-last weights, if anything is folded."""
-        if target in (_host.conv2d, _host.conv2d_3x3) and self._folds and not self._for_inductor:
-            weight, name = kwargs["weight"], self._core.value(step.results[0])[0]
-            if stage_of(weight) < step.stage and name != "no tensor":
-                dtype = getattr(torch, long_name(name))
-                weight = self._add(stage_of(weight), _host.pack_for_conv2d, weight, dtype)
-            kwargs = {**kwargs, "weight": weight}
-        return self._add(step.stage, target, *args, **kwargs)
+        return self._add(step.stage, target, **kwargs)

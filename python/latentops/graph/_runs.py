@@ -99,7 +99,11 @@ class NativeRun:
         return results
 
     def as_operator(self, *inputs: Tensor) -> list[Tensor]:
-        """The same, for Inductor. `sizes` is there for its cache, which outlives the numbers."""
+        """The same, for Inductor.
+
+        Its cache on disk is keyed on the arguments, and runs' numbers repeat between processes. So
+        the results' shapes are passed too.
+        """
         read = [x for i, x in enumerate(inputs) if i not in self.written]
         if not self.written:
             return list(torch.ops.latentops._run(self.number, repr(self._fresh), read))

@@ -50,14 +50,19 @@ def settings_for(
         if not isinstance(flag, bool):
             refuse(TypeError, name, "True or False", repr(flag))
     names = names_in("passes", passes)
-    _native.Graph(None).optimized(force, inductor, names, [])  # refuses an unknown name
+    _native.Graph(None).optimized(force, inductor, [], names, [])  # refuses an unknown name
     excluded = frozenset(names_in("exclude", exclude))
     for name in excluded - _native.backends().keys():
         refuse(ValueError, "exclude", "names of operators, as in lo.list_ops()", repr(name))
     if weights is not None and weights not in _WEIGHT_FORMATS:
         refuse(ValueError, "weights", f"None or one of {list(_WEIGHT_FORMATS)}", repr(weights))
     if weights is not None and ("fold" not in names or "linear" in excluded):
-        refuse(ValueError, "weights", 'None, without the "fold" pass or "linear"', repr(weights))
+        refuse(
+            ValueError,
+            "weights",
+            'None, unless "fold" is among the passes and "linear" is not excluded',
+            repr(weights),
+        )
     low = _PRECISIONS.get(precision or "")
     return Settings(force, low, inductor, names, exclude=excluded, weights=weights)
 

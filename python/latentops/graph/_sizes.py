@@ -8,7 +8,7 @@ compares two expressions' forms and adds no guard, so a rewrite that relies on i
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
@@ -27,11 +27,16 @@ def size_of(value: Any) -> Size:
     return int(value) if isinstance(value, sympy.Integer) else value
 
 
+def symbols_in(value: Any) -> set[Any]:
+    """Return those of a size, or of the sizes in nested lists and dicts."""
+    leaves: list[Any] = []
+    map_aggregate(value, leaves.append)
+    sizes = (each for each in map(size_of, leaves) if isinstance(each, sympy.Expr))
+    return {symbol for size in sizes for symbol in size.free_symbols}
+
+
 def varies(value: Any) -> bool:
-    """Whether it is an expression, or lists or dicts that hold one."""
-    found: list[Any] = []
-    map_aggregate(value, found.append)
-    return any(isinstance(size_of(each), sympy.Expr) for each in found)
+    return bool(symbols_in(value))
 
 
 def follows_the_call(value: Any) -> bool:
@@ -54,18 +59,21 @@ class Symbols:
         symbolic = [each for each in measures if isinstance(each, torch.SymInt)]
         self._environment = symbolic[0].node.shape_env if symbolic else None
         self._measures = list(map(size_of, measures))
-        # Each symbol takes its value from one of a call's measures.
-        self._positions = {
-            each: at for at, each in enumerate(self._measures) if isinstance(each, sympy.Symbol)
-        }
-        self._example = self._values_in(measures_of(examples))
-        self._expected = self.compile(self._measures)
         # The stride of an axis of one element leads nowhere, and varies with a tensor's history.
         self._matters = [
             matters
             for each in examples
             for matters in (*[True] * each.ndim, *(size != 1 for size in each.shape))
         ]
+        # Each symbol takes its value from one of a call's measures: one that matters, if it can.
+        self._positions: dict[Any, int] = {}
+        for at, measure in enumerate(self._measures):
+            if isinstance(measure, sympy.Symbol) and (
+                self._matters[at] or measure not in self._positions
+            ):
+                self._positions[measure] = at
+        self._example = self._values_in(measures_of(examples))
+        self._expected = self.compile(self._measures)
         self._guards = self.compile([*self._inline(graph), *self._guards_of_trace()])
 
     def _guards_of_trace(self) -> list[Any]:
@@ -85,7 +93,8 @@ class Symbols:
         """
         checks = []
         for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
-            if follows_the_call(condition := getattr(node.args[0], "meta", {}).get("val")):
+            condition: Any = getattr(node.args[0], "meta", {}).get("val")
+            if follows_the_call(condition):
                 checks.append(condition.node.expr)
                 graph.erase_node(node)
 
@@ -119,9 +128,11 @@ class Symbols:
         def source(value: Any) -> str:
             if isinstance(value, (list, tuple)):
                 return f"[{', '.join(map(source, value))}]"
-            if unknown := getattr(value, "free_symbols", set()) - self._positions.keys():
+            if not isinstance(value, sympy.Basic):
+                return str(value)
+            if unknown := value.free_symbols - self._positions.keys():
                 raise NotImplementedError(f"no argument's size gives {unknown.pop()}")
-            return str(printer.doprint(value) if isinstance(value, sympy.Basic) else value)
+            return str(printer.doprint(value))
 
         parameters = ", ".join(map(str, self._positions))
         function: Callable[..., Any] = eval(

@@ -63,7 +63,7 @@ def pointwise_convolution(editor: Editor, node: Node) -> Node | None:
 
 def _open_product(value: Any) -> tuple[Node, list[Node]] | None:
     """Return the product that only this value shows, and the views from the value back to it."""
-    views = []
+    views: list[Node] = []
     while isinstance(value, Node) and len(value.users) == 1 and not is_rigid(value):
         if value.target in (_host.linear, _host.conv2d_3x3):
             # It will move down to its last step, perhaps past a write.
@@ -94,7 +94,8 @@ def _undo(editor: Editor, view: Any, value: Node) -> Node:
 def added_to_product(editor: Editor, node: Node) -> Node | None:
     if node.target is not aten.add.Tensor or arguments(node)["alpha"] != 1:
         return None
-    for sums, other in node.args[:2], node.args[1::-1]:
+    a, b, _ = arguments(node).values()
+    for sums, other in (a, b), (b, a):
         found = _open_product(sums)
         if found is None or not isinstance(other, Node) or other is sums:
             continue

@@ -131,7 +131,7 @@ def convolution(editor: Editor, node: Node) -> Node | None:
         value if isinstance(value, str) else (list(value) * 2)[:2]
         for value in (given["stride"], given["padding"], given["dilation"])
     )
-    if step := node.meta.get("magnified_by"):
+    if (step := node.meta.get("magnified_by")) and shape(given["weight"])[2:] != [1, 1]:
         if shape(given["weight"])[2:] == [3, 3]:
             raise DeclinedError("conv2d_3x3", f"{step} would magnify its rounding")
         return None  # Even another layout would change the order of torch's sums.

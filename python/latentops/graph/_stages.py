@@ -164,7 +164,7 @@ class Stages:
         found = {node: self._memo.get(keys[node]) for node in self._steps[WEIGHTS]}
         known = {
             **self._state,
-            self._context[0]: self._runs,  # No size of a weight varies.
+            self._context[0]: self._runs,  # A step that reads a size is never folded.
             **{node: value for node, value in found.items() if value is not None},
         }
         missing = [node for node in self._kept[WEIGHTS] if node not in known]

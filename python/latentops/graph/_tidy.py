@@ -178,7 +178,7 @@ def _canonical(editor: Editor, node: Node) -> Node | None:
     if (axes := _axes(node)) is not None:
         return editor.permute(x, axes)
     if name in ("slice", "narrow") and varies([given, shape(x)[given["dim"]]]):
-        return None
+        return x if shape(x) == shape(node) else None
     if name == "slice" and given["step"] == 1:
         begin, end, _ = slice(given["start"], given["end"]).indices(shape(x)[given["dim"]])
         return editor.slice(x, given["dim"], begin, max(begin, end))
@@ -235,7 +235,6 @@ def tidy(editor: Editor, storages: Mapping[Node, int]) -> None:
     _split_into_slices(editor)
     editor.sweep(_canonical)
     for node in reversed(list(graph.nodes)):
-        is_idle = not (node.users or _nodes.written(node) or _nodes.has_effects(node))
-        if node.op == "call_function" and is_idle and not node._erased:
+        if not node._erased and _nodes.is_idle(node):
             editor.erase(node)
     merge_repeats(editor)

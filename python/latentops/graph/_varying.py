@@ -8,6 +8,7 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 from latentops.graph._arguments import Arguments
+from latentops.graph._settings import refuse
 
 Axes = frozenset[tuple[int, int]]  # the position of one of a call's tensors, and an axis of it
 
@@ -19,10 +20,6 @@ class Sizes(NamedTuple):
     varying: Axes
 
 
-def _refused(expected: str, got: object) -> ValueError:
-    return ValueError(f"[optimize] dynamic_shapes: expected {expected}, got {got}")
-
-
 def as_flags(declared: Any) -> Any:
     """Return torch.export's `dynamic_shapes` with True for each axis that varies, and else None."""
 
@@ -30,7 +27,9 @@ def as_flags(declared: Any) -> Any:
         if leaf is None or type(leaf) is int or leaf == Dim.STATIC:
             return None
         if not isinstance(leaf, (Dim, type(Dim.AUTO))):
-            raise _refused("a torch.export.Dim or None for each axis", repr(leaf))
+            refuse(
+                ValueError, "dynamic_shapes", "a torch.export.Dim or None for each axis", repr(leaf)
+            )
         return True
 
     return pytree.tree_map(flag, declared)
@@ -40,13 +39,23 @@ def _flagged(name: int | str, value: Any, flags: Any) -> Iterator[tuple[torch.Te
     if flags is None or not isinstance(value, (torch.Tensor, Mapping, list, tuple)):
         return
     if flags is True:
-        raise _refused(f"a dict or a tuple of axes for argument {name}", "one Dim")
+        refuse(
+            ValueError,
+            "dynamic_shapes",
+            f"a dict or a tuple of axes for argument {name}",
+            "one Dim",
+        )
     for key, flag in flags.items() if isinstance(flags, Mapping) else enumerate(flags):
         if not isinstance(value, torch.Tensor):
             parts = value if isinstance(value, Mapping) else dict(enumerate(value))
             yield from _flagged(name, parts.get(key), flag)
         elif not (isinstance(key, int) and -value.ndim <= key < value.ndim):
-            raise _refused(f"one of the {value.ndim} axes of argument {name}", repr(key))
+            refuse(
+                ValueError,
+                "dynamic_shapes",
+                f"one of the {value.ndim} axes of argument {name}",
+                repr(key),
+            )
         elif flag:
             yield value, key % value.ndim
 

@@ -24,7 +24,7 @@ def batch_norm(editor: Editor, node: Node) -> Node | None:
         return None
     given = arguments(conv)
     parameters = *conv.all_input_nodes[1:], *node.all_input_nodes[1:]
-    if len(conv.users) > 1 or fake(conv).ndim != 4 or "magnified_by" in conv.meta:
+    if len(conv.users) > 1 or fake(conv).ndim != 4:
         return None
     if is_rigid(given["input"]) or any(stage_of(each) == CALL for each in parameters):
         return None
@@ -48,15 +48,17 @@ def batch_norm(editor: Editor, node: Node) -> Node | None:
     weight = editor.add(aten.mul.Tensor, wide(given["weight"]), scale)
     given |= {"weight": editor.cast(weight, dtype), "bias": editor.cast(bias, dtype)}
     folded = editor.add(conv.target, *given.values())
-    folded.meta["nn_module_stack"] = conv.meta.get("nn_module_stack", {})
+    folded.meta |= {
+        key: conv.meta[key] for key in conv.meta.keys() & {"nn_module_stack", "magnified_by"}
+    }
     return folded
 
 
 def _format_for(product: Node, wanted: str | None) -> str | None:
     """Return the format to pack its weight in, or None to read that where it lies.
 
-    Packed floats are about a tenth faster. That does not repay a second copy of a model, whose
-    changes could also be missed. But a weight that is computed is a copy in any case.
+    Packing is about a tenth faster, but doubles the weights' memory, and the copy can go stale
+    after a write that torch does not count. A weight that is computed is a copy in any case.
     """
     given = arguments(product)
     if wanted is not None and given["activations"] == "auto":
@@ -71,8 +73,8 @@ def _pack(editor: Editor, products: list[Node], format: str) -> None:
     """Replace products of one x with a single one, whose weight has all their rows."""
     given, rows = arguments(products[0]), [shape(each)[-1] for each in products]
     for name in ("weight", "bias") if len(products) > 1 else ():
-        parts = [each.kwargs[name] for each in products]
-        given[name] = parts[0] and editor.add(aten.cat.default, parts)
+        if given[name] is not None:
+            given[name] = editor.add(aten.cat.default, [each.kwargs[name] for each in products])
     packed = editor.add(torch.ops.latentops.pack_weight.default, given["weight"], format)
     given |= {"weight": packed, "weight_format": format, "weight_rows": sum(rows)}
     whole = editor.offer(_host.linear, **given)
@@ -95,7 +97,8 @@ def pack_matrices(editor: Editor, wanted: str | None) -> None:
             if node.target is _host.linear and (format := _format_for(node, wanted)):
                 given = arguments(node)
                 is_alone = given.keys() & {"residual", "nonlinearity"} or is_rigid(given["x"])
-                is_alone = is_alone or stage_of(node) < CALL
+                has_late_bias = given["bias"] is not None and stage_of(given["bias"]) == CALL
+                is_alone = is_alone or has_late_bias or stage_of(node) < CALL
                 kind = given["x"], given["activations"], given["bias"] is None
                 groups[format, node if is_alone else kind].append(node)
     for (format, _), products in groups.items():

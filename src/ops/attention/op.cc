@@ -4,8 +4,8 @@
 #include "core/builtins.h"
 
 #include "attention/attention.h"
-#include "cpu/features.h"
 #include "latentops/check.h"
+#include "ops/host_rules.h"
 
 namespace latentops::ops::attention {
 namespace {
@@ -45,11 +45,9 @@ void check(const Args& args) {
   check_window(args.window, args.causal);
 }
 
-std::string declines(const Args& args, const Site& /*site*/) {
+std::string why_the_host_is_faster(const Args& args, const Site& /*site*/) {
   constexpr int64_t kWidestHead = 192;
-  // Our AMX kernel is no faster than torch's at most of Stable Diffusion's widths.
-  if (args.q.dtype == DType::bf16 && cpu::includes(cpu::cpu_features(), cpu::kAmx))
-    return "the host has this CPU's matrix unit";
+  if (host_has_matrix_unit_for(args.q)) return kHostHasMatrixUnit;
   if (args.q.shape[3] > kWidestHead)
     return text("the host is faster on heads wider than ", kWidestHead);
   return {};
@@ -94,7 +92,7 @@ Declaration declare() {
   schema.output("lse", args.lse, DType::fp32, {of_q(0), of_q(1), of_q(2)}, &args.return_lse);
   schema.autocast(Autocast::low, args.q, args.k, args.v);
   schema.check(check);
-  schema.declines(declines);
+  schema.declines(why_the_host_is_faster);
   add_attention_kernels<as_attention>(schema, 512);
   return schema.finish();
 }

@@ -1,10 +1,10 @@
 // Which form a call takes, whether its weights are worth packing, and where the host is faster. The
 // rules read no clock, so the same call gives the same bits every time. Their thresholds were timed
 // on Zen 5, with avx2 and with avx512_bf16.
-#include "cpu/features.h"
 #include "cpu/gemm.h"
 #include "latentops/check.h"
 #include "ops/conv2d_3x3/op.h"
+#include "ops/host_rules.h"
 
 namespace latentops::ops::conv2d_3x3 {
 namespace {
@@ -45,9 +45,7 @@ bool repays_packing(const Args& args) {
 std::string why_the_host_is_faster(const Args& args, const Site& /*site*/) {
   constexpr int64_t kLeastChannels = 16;
   constexpr int64_t kLeastTiles = 4;
-  // Our direct form has not been timed on the unit.
-  if (args.x.dtype == DType::bf16 && cpu::includes(cpu::cpu_features(), cpu::kAmx))
-    return "the host has this CPU's matrix unit";
+  if (host_has_matrix_unit_for(args.x)) return kHostHasMatrixUnit;
   if (args.x.shape[3] < kLeastChannels)
     return text("the host is faster below ", kLeastChannels, " input channels");
   if (tiles_of(args) < kLeastTiles)

@@ -2,7 +2,7 @@
 
 #include "core/builtins.h"
 #include "core/epilogue.h"
-#include "cpu/isa.h"
+#include "ops/host_rules.h"
 #include "weights/reference.h"
 
 namespace latentops::ops::linear {
@@ -30,15 +30,11 @@ void check_linear(const LinearArgs& args) {
 }
 
 // With more tokens than fill one AMX tile, torch's own kernels for that unit are the safer choice.
-std::string reason_to_decline(const LinearArgs& args, const Site& /*site*/) {
+std::string why_the_host_is_faster(const LinearArgs& args, const Site& /*site*/) {
   constexpr int64_t kTileTokens = 16;
-  const bool is_for_the_unit = args.x.dtype == DType::bf16 &&
-                               args.weight.format == WeightFormat::plain &&
-                               weights::tokens_of(args.x) > kTileTokens;
-  std::string reason;
-  if (is_for_the_unit && cpu::includes(cpu::cpu_features(), cpu::kAmx))
-    reason = "the host has this CPU's matrix unit";
-  return reason;
+  const bool is_for_the_unit =
+      args.weight.format == WeightFormat::plain && weights::tokens_of(args.x) > kTileTokens;
+  return is_for_the_unit && host_has_matrix_unit_for(args.x) ? kHostHasMatrixUnit : "";
 }
 
 void check_head_linear(const HeadLinearArgs& args) {
@@ -117,7 +113,7 @@ Declaration declare() {
   schema.autocast(Autocast::low, args.x);
   schema.autocast(Autocast::weight, args.bias);
   schema.check(check_linear);
-  schema.declines(reason_to_decline);
+  schema.declines(why_the_host_is_faster);
   schema.cost(cost_of<Args>);
   schema.reference([](const Args& given) { reference_of(heads_of(given), false); });
   schema.kernel(

@@ -5,11 +5,8 @@
 #include <utility>
 
 namespace latentops::weights {
-namespace {
 
 namespace gemm = cpu::gemm;
-
-}  // namespace
 
 Multiplier::Multiplier(const Product& product, int most_tokens, Arena& arena) : product_(product) {
   sums_ = arena.take<float>(most_tokens * kSumsPitch);
