@@ -33,7 +33,7 @@ def test_the_report(block):
     assert (report.bytes_before, report.bytes_after) == (3 * image + projected, 2 * image)
     assert (report.share, report.bytes_folded) == (1, 2 * 32 * 33 * 36 * 4)
     assert "2 x conv2d_3x3" in str(report)
-    assert "384.4 KiB each on its own, 192.0 KiB as planned" in str(report)
+    assert "288.4 KiB each on its own, 192.0 KiB as planned" in str(report)
     assert report.graphviz.startswith("digraph {")
     assert r'"conv2d_3x3\nconvs.1"' in report.graphviz
 

@@ -58,13 +58,10 @@ def test_two_plans_serve_every_prompt(make, options, batches, products):
         assert plans_of(fast) == 2
 
 
-@pytest.mark.parametrize(
-    ("make", "options"),
-    [(windowed, {}), (t5, {}), (small_llama, {"cache_implementation": "static"})],
-)
-def test_other_kinds_of_cache(make, options):
+@pytest.mark.parametrize("make", [windowed, t5])
+def test_other_kinds_of_cache(make):
     fast = lo.graph.optimize(make())
-    assert assert_generates(fast, 1, 6, **options) >= 70
+    assert assert_generates(fast, 1, 6) >= 70
     assert plans_of(fast) <= 5
 
 
@@ -79,6 +76,35 @@ def test_the_callers_cache_and_its_layers_are_filled():
         assert_same(got.logits, model(ids, past_key_values=twin).logits)
         assert got.past_key_values is cache
         assert_same(vars(layer), vars(twin.layers[1]))
+
+
+def test_a_static_cache_of_any_length():
+    fast, plans = lo.graph.optimize(small_llama()), []
+    for length in 6, 5, 4:
+        assert assert_generates(fast, 1, length, cache_implementation="static") == 150
+        plans.append(plans_of(fast))
+    assert plans[1] == plans[2]
+
+
+def test_a_models_own_generate_sets_the_models_attributes():
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.scale
+
+        def generate(self, x, scale):
+            self.scale = scale
+            return self(x)
+
+    model, x = Model(4, 4).eval(), torch.randn(2, 4)
+    assert_same(lo.graph.optimize(model).generate(x, 3), torch.nn.Linear.forward(model, x) * 3)
+    assert model.scale == 3
+
+
+def test_a_bad_request_spoils_no_later_one():
+    fast = lo.graph.optimize(gpt2())
+    with pytest.raises(RuntimeError, match="must match"):
+        fast.generate(inputs_embeds=torch.ones(1, 5, 63), max_new_tokens=1, pad_token_id=0)
+    assert assert_generates(fast, 1, 5) == 90
 
 
 def test_a_generate_that_is_another_modules_is_a_warning():

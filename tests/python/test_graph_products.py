@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional
+from torchao import quantization
 
 import latentops as lo
 from graph_models import assert_same, check, operators_run, randomised, reasons, small_bert
@@ -96,6 +97,12 @@ def test_a_step_that_a_store_cannot_take_stays_right(model):
 )
 def test_other_products_are_torchs(model):
     assert check(model, torch.randn(4, 32), tolerance=0).replaced == {}
+
+
+def test_a_weight_that_torchao_has_quantised_is_torchs():
+    model = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32)).eval()
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    assert check(model, torch.randn(3, 32)).replaced == {"layer_norm": 1}
 
 
 def test_by_default_no_write_to_a_matrix_can_be_missed():

@@ -133,7 +133,10 @@ def test_strides_and_sizes_in_results():
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (lambda x: x * (2 if isinstance(x.shape[0], int) else 3), "whether a value is an int"),
+        (lambda x: x * (2 if isinstance(x.shape[0], int) else 3), "whether a size is a number"),
+        (lambda x: x * (2 if isinstance(x.shape[0] ** 0.5, float) else 3), "is a number"),
+        (lambda x: x * {"3": 5.0}.get(str(x.shape[0]), 1.0), "<lambda> turns a size into text"),
+        (lambda x: (x, f"{x.shape[0]} values"), "turns a size into text"),
         (lambda x: x * {2: 1.0, 3: 5.0, 4: 7.0}[x.shape[0]], "unhashable"),
     ],
 )
@@ -142,6 +145,27 @@ def test_code_that_needs_real_ints_gets_a_plan_for_each_size(model, reason):
     with pytest.warns(UserWarning, match=f"plans each size on its own.*{reason}"):
         assert_same(fast(torch.ones(3)), model(torch.ones(3)))
     assert_same(fast(torch.ones(4)), model(torch.ones(4)))
+
+
+def test_a_size_that_becomes_a_plain_number_is_a_warning():
+    fast = lo.graph.optimize(lambda x: x / int(x.shape[0]))
+    with pytest.warns(UserWarning, match="keeps planning for new sizes"):
+        assert [fast(torch.full([n], 60.0))[0] for n in (2, 3, 4, 5, 6, 10)] == [
+            30,
+            20,
+            15,
+            12,
+            10,
+            6,
+        ]
+
+
+def test_strides_may_vary_alone():
+    fast = lo.graph.optimize(head := nn.Linear(8, 2).eval())
+    for length in 3, 4, 5, 6:
+        last = torch.randn(4, length, 8)[:, -1]
+        assert_same(fast(last), head(last))
+    assert plans_of(fast) == 2
 
 
 def test_a_constant_argument_may_change_its_size():
@@ -194,6 +218,8 @@ def test_a_cache_write_of_any_number_of_tokens():
         step(*twins, *inputs)
         assert_same(caches, twins)
     assert (plans_of(fast), fast.report.replaced) == (2, {"cache_write": 1})
+    with pytest.raises(RuntimeError, match="shape mismatch"):
+        fast(*caches, *inputs[:3], torch.arange(7))
 
 
 def resident_bytes():

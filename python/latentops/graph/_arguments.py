@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from latentops._cache import Fields, LatentCache
 from latentops.graph._caches import Count, is_cache, put_together, take_apart
@@ -25,7 +26,8 @@ pytree.register_pytree_node(LatentCache, lambda cache: (list(cache.fields), None
 
 
 def storage_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+    has_storage = tensor.layout == torch.strided and not is_traceable_wrapper_subclass(tensor)
+    return tensor.untyped_storage().data_ptr() if has_storage else id(tensor)
 
 
 def has_plain_memory(value: object) -> bool:

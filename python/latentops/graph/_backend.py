@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule
 
 from latentops.graph._arguments import has_plain_memory
-from latentops.graph._caches import Count
+from latentops.graph._caches import Count, can_be_count
 from latentops.graph._capture import CaptureError
 from latentops.graph._planner import Planner, has_global_hooks, warn_of_original
 from latentops.graph._settings import Settings, refuse, settings_for
@@ -115,7 +115,9 @@ class _Compiled:
         if not self._is_refused:
             planner = self._planner({i: arguments[i] for i in self._weights})
             others = [
-                Count(arguments[i]) if i in self._counts and arguments[i] >= 0 else arguments[i]
+                Count(arguments[i])
+                if i in self._counts and can_be_count(arguments[i])
+                else arguments[i]
                 for i in self._others
             ]
             try:

@@ -18,6 +18,10 @@ class Count(int):
     """An int that varies as a size does, such as the number of tokens that a cache has seen."""
 
 
+def can_be_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 1 << 40
+
+
 def is_cache(value: object) -> bool:
     """Whether it is a cache, or a layer of one."""
     module = sys.modules.get("transformers.cache_utils")
@@ -29,7 +33,7 @@ def take_apart(value: Any, leaves: list[Any], check: Callable[[Any], None], name
 
     `check` sees each other value in it, and `name` is that of the attribute that holds this one.
     """
-    is_count = type(value) is int and value >= 0 and str(name).startswith("cumulative_length")
+    is_count = can_be_count(value) and str(name).startswith(("cumulative_length", "max_cache_len"))
     if is_count or isinstance(value, (torch.Tensor, torch.SymInt)):
         leaves.append(Count(value) if is_count else value)
         return _LEAF

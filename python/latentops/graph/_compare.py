@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
+from torch.utils import _pytree as pytree
 
 from latentops._profile import profile
 from latentops.graph._arguments import Arguments
+from latentops.graph._caches import is_cache
 from latentops.graph._optimized import Optimized, example_of
 from latentops.graph._settings import refuse
 
@@ -133,7 +135,11 @@ def compare(
         refuse(TypeError, "fast", "a result of optimize", type(fast).__name__)
     if type(rounds) is not int or rounds < 1:
         refuse(ValueError, "rounds", "a whole number from 1", repr(rounds))
-    example = example_of(example_inputs, example_kwargs)
+    if fast._planner.state.is_training():
+        refuse(ValueError, "fast", "one in eval() mode", "one in training mode")
+    example = pytree.tree_map_only(
+        torch.Tensor, torch.Tensor.detach, example_of(example_inputs, example_kwargs), is_cache
+    )
     for tensor in Arguments(*example).tensors:
         if not tensor.is_cpu:
             refuse(ValueError, "example_inputs", "tensors on the CPU", f"one on {tensor.device}")

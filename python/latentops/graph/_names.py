@@ -21,7 +21,8 @@ from latentops.graph import _reach
 _REFLECTION = {"getattr", "hasattr", "vars", "dir", "__dict__", "__getattribute__", "getmembers"}
 _REFLECTION |= {"attrgetter", "methodcaller", "asdict", "astuple", "dumps", "format", "eval"}
 _TYPE_TESTS = {"isinstance", "type"}
-_INTEGERS = {"int", "Integral", "Real", "Number"}
+_NUMBERS = {"int", "float", "bool", "Integral", "Real", "Number"}
+_TO_TEXT = {id(kind.__repr__.__code__) for kind in (torch.SymInt, torch.SymFloat, torch.SymBool)}
 
 
 def _strings(constants: Iterable[Any]) -> Iterator[str]:
@@ -32,10 +33,10 @@ def _strings(constants: Iterable[Any]) -> Iterator[str]:
             yield from _strings(constant)
 
 
-def _may_test_for_int(code: CodeType) -> bool:
-    """Whether it tests a type, and names int other than to call it (which `dis` shows by NULL)."""
+def _may_test_for_number(code: CodeType) -> bool:
+    """Whether it tests a type, and names one of numbers without calling it (`dis` shows a NULL)."""
     return not _TYPE_TESTS.isdisjoint(code.co_names) and any(
-        step.opcode in dis.hasname and step.argval in _INTEGERS and "NULL" not in step.argrepr
+        step.opcode in dis.hasname and step.argval in _NUMBERS and "NULL" not in step.argrepr
         for step in dis.get_instructions(code)
     )
 
@@ -45,8 +46,8 @@ class Names:
         self._spelt = set(_reach.EVERY_MODULES)
         self.are_complete = True  # False once the user's code may have read other attributes
         self.has_requires_grad = False  # in code other than torch's own
-        # In the user's code. To such a test, a traced size that varies is no int.
-        self.has_test_for_int = False
+        # What a function of the user's does that could tell a traced size from a real int.
+        self.use_of_real_size: str | None = None
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -56,6 +57,9 @@ class Names:
         def note(frame: FrameType, event: str, argument: Any) -> None:
             if id(frame.f_code) not in called:
                 called[id(frame.f_code)] = frame.f_code, str(frame.f_globals.get("__name__"))
+            caller = frame.f_back if id(frame.f_code) in _TO_TEXT else None
+            if caller is not None and not _reach.is_in_a_library(caller.f_code):
+                self.use_of_real_size = f"{caller.f_code.co_name} turns a size into text"
 
         previous = sys.gettrace()
         sys.settrace(note)
@@ -75,7 +79,8 @@ class Names:
         self._spelt.update(code.co_names, _strings(code.co_consts))
         if not _reach.is_in_a_library(code):
             self.are_complete &= _REFLECTION.isdisjoint(code.co_names)
-            self.has_test_for_int |= _may_test_for_int(code)
+            if _may_test_for_number(code):
+                self.use_of_real_size = f"{code.co_name} may test whether a size is a number"
         if module.partition(".")[0] not in ("torch", "latentops"):
             self.has_requires_grad |= "requires_grad" in code.co_names
 

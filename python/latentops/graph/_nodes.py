@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
@@ -35,7 +36,8 @@ def numel(node: Node) -> Size:
 def is_sized(node: Any) -> bool:
     """Whether it is a strided tensor whose sizes do not depend on data."""
     value = fake(node)
-    is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    # A subclass, such as a quantised weight of torchao's, is traced as itself.
+    is_strided = isinstance(value, FakeTensor) and value.layout == torch.strided
     return is_strided and all(isinstance(n, int) or follows_the_call(n) for n in value.shape)
 
 

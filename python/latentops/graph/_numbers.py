@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from latentops.graph._arguments import has_plain_memory
 from latentops.graph._nodes import aten
 
 
@@ -56,7 +57,7 @@ class Numbers:
 
     def record(self, state: Mapping[Node, Any]) -> None:
         """`state` has the model's tensors that the traced graph takes."""
-        taken = {each.data_ptr() for each in state.values() if type(each) is torch.Tensor}
+        taken = {each.data_ptr() for each in state.values() if has_plain_memory(each)}
         # The dispatch mode cannot tell which scalar was read, so after any read all are watched.
         # `torch.tensor([x])` bypasses the mode, so scalars that the graph does not take are too.
         self._copied = [

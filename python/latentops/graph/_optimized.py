@@ -1,5 +1,6 @@
 """The optimised model."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from latentops import _native
 from latentops.graph._arguments import Arguments
-from latentops.graph._generate import optimised_generate
+from latentops.graph._generate import generate
 from latentops.graph._planner import Planner
 from latentops.graph._report import Report
 from latentops.graph._settings import Settings, by_name_and_position, names_in, refuse, settings_for
@@ -56,7 +57,7 @@ class Optimized(torch.nn.Module):
             raise AttributeError(name)
         value = getattr(self.original, name)
         if name == "generate" and isinstance(self.original, torch.nn.Module) and callable(value):
-            return optimised_generate(self.original, self._planner)
+            return functools.update_wrapper(functools.partial(generate, self), value)
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:

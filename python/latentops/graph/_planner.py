@@ -20,6 +20,7 @@ from latentops.graph._walk import every_attribute
 
 _MOST_PLANS = 32
 _MOST_PLANS_IN_A_ROW = 4  # that changes to the model cause, before a warning
+_MOST_PLANS_OF_SIZES = 4  # in which the same axes should have varied, before a warning
 
 
 def warn_of_original(reason: str) -> None:
@@ -103,18 +104,13 @@ class Planner:
 
     def _new_plan(self, arguments: Arguments, varying: Axes) -> Plan | None:
         """Return one in which those axes vary if they can, and otherwise one for these sizes."""
-        # torch treats the sizes 0 and 1 as constants, since they broadcast and have no strides.
-        varying = frozenset(
-            each for each in varying if arguments.tensors[each[0]].shape[each[1]] > 1
-        )
         if not (varying and self._sizes_can_vary):
             return self._trace(arguments, frozenset())
         try:
             plan = self._trace(arguments, varying)
-            if self._names.has_test_for_int:
-                reason = (
-                    "the model's code tests whether a value is an int, which a size then is not"
-                )
+            # Whoever declares the sizes takes torch.export's rules for them.
+            if self._names.use_of_real_size and not self.settings.dynamic:
+                reason = self._names.use_of_real_size
             elif plan is None or plan.layout_for(arguments) is not None:
                 return plan
             else:
@@ -166,10 +162,19 @@ class Planner:
 
     def _make(self, arguments: Arguments, all_vary: bool) -> tuple[_Entry, Layout | None]:
         call = self._keys(arguments)[1]
-        earlier = (entry.sizes for entry in self._entries if entry.call == call)
+        earlier = [entry.sizes for entry in self._entries if entry.call == call]
         varying = axes_to_vary(arguments, self.settings.dynamic, earlier)
-        sizes = Sizes([each.shape for each in arguments.tensors], varying)
-        plan = self._new_plan(arguments, every_axis(arguments) if all_vary else varying)
+        sizes = Sizes.of(arguments, every_axis(arguments) if all_vary else varying)
+        plan = self._new_plan(arguments, sizes.symbolic)
+        alike = {each.layouts for each in earlier if each.symbolic == sizes.symbolic} - {
+            sizes.layouts
+        }
+        if len(alike) == _MOST_PLANS_OF_SIZES and self._sizes_can_vary:
+            warnings.warn(
+                "[optimize] keeps planning for new sizes, which takes seconds. The model may turn a"
+                " size into a plain number, as int(n), range(n) and math.sqrt(n) do.",
+                stacklevel=1,
+            )
         if len(self._entries) == _MOST_PLANS:
             del self._entries[0]
             warnings.warn(

@@ -15,6 +15,11 @@ PRODUCTS = {
 }
 PRODUCTS |= {aten.conv_transpose2d.input, aten.einsum.default}
 _CONVOLUTIONS = (aten.conv2d.default, aten.conv2d.padding, _host.conv2d, _host.conv2d_3x3)
+_TRANSPOSED = (
+    aten.conv_transpose1d.default,
+    aten.conv_transpose2d.input,
+    aten.conv_transpose3d.input,
+)
 
 
 def _einsum_terms(equation: str, operands: Sequence[Node]) -> Size:
@@ -33,7 +38,7 @@ def _einsum_terms(equation: str, operands: Sequence[Node]) -> Size:
 
 
 def is_product(node: Node) -> bool:
-    return node.target in PRODUCTS or node.target in (*_CONVOLUTIONS, _host.linear)
+    return node.target in PRODUCTS or node.target in (*_CONVOLUTIONS, *_TRANSPOSED, _host.linear)
 
 
 def terms_of(node: Node) -> Size:
@@ -45,9 +50,9 @@ def terms_of(node: Node) -> Size:
         return given["weight_columns"]
     if node.target is aten.einsum.default:
         return _einsum_terms(given["equation"], given["tensors"])
-    if node.target is aten.conv_transpose2d.input:  # on average
-        channels, _, height, width = shape(given["weight"])
-        return max(channels * height * width // given["groups"] // math.prod(given["stride"]), 1)
+    if node.target in _TRANSPOSED:  # on average
+        channels, _, *window = shape(given["weight"])
+        return max(channels * math.prod(window) // given["groups"] // math.prod(given["stride"]), 1)
     if "weight" in given:  # Its first axis is the result's channels, unless it is a vector.
         return math.prod(shape(given["weight"])[1:] or shape(given["weight"]))
     return shape(given.get("mat1") or given.get("batch1") or given["self"])[-1]

@@ -74,7 +74,8 @@ class Symbols:
                 self._positions[measure] = at
         self._example = self._values_in(measures_of(examples))
         self._expected = self.compile(self._measures)
-        self._guards = self.compile([*self._inline(graph), *self._guards_of_trace()])
+        self._conditions = [*self._inline(graph), *self._guards_of_trace()]
+        self._guards = self.compile(self._conditions)
 
     def _guards_of_trace(self) -> list[Any]:
         if (environment := self._environment) is None:
@@ -107,6 +108,16 @@ class Symbols:
             if node.op == "call_function":
                 node.args, node.kwargs = torch.fx.node.map_arg((node.args, node.kwargs), inlined)
         return checks
+
+    def assume_equal(self, first: Sequence[Size], second: Sequence[Size]) -> bool:
+        """Whether two shapes are equal in the example. If so, a guard keeps them equal."""
+        if list(map(self.evaluate, first)) != list(map(self.evaluate, second)):
+            return False
+        new = [sympy.Eq(a, b) for a, b in zip(first, second, strict=True) if a != b]
+        if new := [each for each in new if each not in self._conditions]:
+            self._conditions += new
+            self._guards = self.compile(self._conditions)
+        return True
 
     def _values_in(self, measures: Sequence[int]) -> Values:
         return tuple(measures[at] for at in self._positions.values())

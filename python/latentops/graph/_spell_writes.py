@@ -145,9 +145,10 @@ def _write(editor: Editor, node: Node, known_slots: dict[Any, Node]) -> None:
         return
     paged = editor.reshape(cache, [*outer, width])
     picked = _picked(paged, indices)
-    if picked is None or [n for n in shape(value) if n != 1] != [
-        n for n in (*picked, width) if n != 1
-    ]:
+    # A trace does not compare the sizes of an index and of the values that it places.
+    if picked is None or not editor.symbols.assume_equal(
+        [n for n in shape(value) if n != 1], [n for n in (*picked, width) if n != 1]
+    ):
         return
     if shape(value)[-1:] != [width] or varies(width):
         return

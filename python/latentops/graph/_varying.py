@@ -16,8 +16,23 @@ Axes = frozenset[tuple[int, int]]  # the position of one of a call's tensors, an
 class Sizes(NamedTuple):
     """Those of the call that a plan was made for."""
 
-    shapes: list[torch.Size]
+    layouts: tuple[tuple[torch.Size, tuple[int, ...]], ...]  # each tensor's shape and strides
     varying: Axes
+
+    @classmethod
+    def of(cls, arguments: Arguments, varying: Axes) -> "Sizes":
+        return cls(tuple((each.shape, each.stride()) for each in arguments.tensors), varying)
+
+    @property
+    def symbolic(self) -> Axes:
+        """torch treats the sizes 0 and 1 as constants, as they broadcast and need no stride."""
+        return frozenset((i, axis) for i, axis in self.varying if self.layouts[i][0][axis] > 1)
+
+    def shows_to_vary(self, i: int, axis: int, tensor: torch.Tensor) -> bool:
+        """Strides vary only with their sizes, so if they alone have changed, every axis varies."""
+        shape, strides = self.layouts[i]
+        has_new_strides = shape == tensor.shape and strides != tensor.stride()
+        return (i, axis) in self.varying or shape[axis] != tensor.shape[axis] or has_new_strides
 
 
 def as_flags(declared: Any) -> Any:
@@ -79,8 +94,5 @@ def axes_to_vary(
         for i, axis in every_axis(arguments)
         if (id(tensors[i]), axis) in flagged
         or i in arguments.counts
-        or any(
-            (i, axis) in each.varying or each.shapes[i][axis] != tensors[i].shape[axis]
-            for each in earlier
-        )
+        or any(each.shows_to_vary(i, axis, tensors[i]) for each in earlier)
     )
