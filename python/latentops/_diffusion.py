@@ -6,7 +6,7 @@ from latentops import _dispatch
 from latentops._ops import T, Tensor, pair
 
 Approximation = Literal["none", "tanh"]
-Nonlinearity = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
+Nonlinearity = Literal["relu", "gelu", "gelu_tanh", "silu"]
 
 _add_rms_norm = _dispatch.operator("add_rms_norm")
 _conv2d_3x3 = _dispatch.operator("conv2d_3x3")
@@ -113,7 +113,7 @@ def conv2d_3x3(
     padding: int = 1,
     out: T | None = None,
     residual: Tensor | None = None,
-    nonlinearity: Nonlinearity = "none",
+    nonlinearity: Nonlinearity | None = None,
 ) -> T:
     """Return nonlinearity(convolution + bias + residual), for channels-last images and stride 1.
 
@@ -126,5 +126,5 @@ def conv2d_3x3(
         residual: With the result's shape and type.
         nonlinearity: Applied last, before the one rounding.
     """
-    result: T = _conv2d_3x3(x, weight, bias, padding, residual, nonlinearity, out)
+    result: T = _conv2d_3x3(x, weight, bias, padding, residual, nonlinearity or "none", out)
     return result

@@ -53,7 +53,7 @@ def linear(
     *,
     activations: Activations = "auto",
     residual: Tensor | None = None,
-    nonlinearity: Nonlinearity = "none",
+    nonlinearity: Nonlinearity | None = None,
     out: T | None = None,
 ) -> T:
     """Return nonlinearity(x weight^T + bias + residual), rounded once to x's type.
@@ -69,7 +69,7 @@ def linear(
         out: A tensor to fill, [..., N].
     """
     operands = operands_of("linear", "weight", weight, x)
-    result: T = _linear(x, *operands, bias, activations, residual, nonlinearity, out)
+    result: T = _linear(x, *operands, bias, activations, residual, nonlinearity or "none", out)
     return result
 
 

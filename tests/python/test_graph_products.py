@@ -7,7 +7,6 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional
-from torchao import quantization
 
 import latentops as lo
 from graph_models import assert_same, check, operators_run, randomised, reasons, small_bert
@@ -100,6 +99,8 @@ def test_other_products_are_torchs(model):
 
 
 def test_a_weight_that_torchao_has_quantised_is_torchs():
+    from torchao import quantization
+
     model = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32)).eval()
     quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
     assert check(model, torch.randn(3, 32)).replaced == {"layer_norm": 1}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
@@ -76,7 +77,8 @@ class Editor:
         fake_args, fake_kwargs = map_aggregate(
             (args, kwargs), lambda x: fake(x) if isinstance(x, Node) else self.symbols.for_torch(x)
         )
-        with self._mode:
+        # In torch 2.8, only the Python dispatcher gives a view symbolic sizes.
+        with self._mode, enable_python_dispatcher():
             value = target(*fake_args, **fake_kwargs)
         node = self.graph.call_function(target, args, kwargs)
         node.meta.update(val=value, nn_module_stack=self._origin)

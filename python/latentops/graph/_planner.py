@@ -9,7 +9,7 @@ from torch.nn.modules import module as modules
 
 from latentops import _native
 from latentops.graph._arguments import Arguments
-from latentops.graph._capture import CaptureError, SideEffectError
+from latentops.graph._capture import SideEffectError
 from latentops.graph._lock import TRACING
 from latentops.graph._names import Names
 from latentops.graph._plan import Layout, Plan, Shared
@@ -115,7 +115,7 @@ class Planner:
                 return plan
             else:
                 reason = "torch's guards do not admit their own example"
-        except (CaptureError, NotImplementedError) as error:
+        except Exception as error:  # If the sizes were not the cause, the next trace raises too.
             reason = getattr(error, "reason", str(error))
         plan = self._trace(arguments, frozenset())
         self._sizes_can_vary = False
@@ -166,10 +166,8 @@ class Planner:
         varying = axes_to_vary(arguments, self.settings.dynamic, earlier)
         sizes = Sizes.of(arguments, every_axis(arguments) if all_vary else varying)
         plan = self._new_plan(arguments, sizes.symbolic)
-        alike = {each.layouts for each in earlier if each.symbolic == sizes.symbolic} - {
-            sizes.layouts
-        }
-        if len(alike) == _MOST_PLANS_OF_SIZES and self._sizes_can_vary:
+        alike = {each.layouts for each in earlier if each.symbolic == sizes.symbolic}
+        if len(alike - {sizes.layouts}) == _MOST_PLANS_OF_SIZES and self._sizes_can_vary:
             warnings.warn(
                 "[optimize] keeps planning for new sizes, which takes seconds. The model may turn a"
                 " size into a plain number, as int(n), range(n) and math.sqrt(n) do.",
