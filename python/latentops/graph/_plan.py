@@ -36,7 +36,7 @@ from latentops.graph._state import State
 from latentops.graph._varying import Axes
 
 _MOST_VARIANTS = 8
-_MOST_LAYOUTS = 8  # One takes a millisecond or two to make again.
+_MOST_LAYOUTS = 8  # One takes a few milliseconds to make again.
 
 
 class Shared:

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from latentops import _native
 from latentops.graph import _host
 from latentops.graph._editor import DeclinedError, Editor
 from latentops.graph._nodes import CALL, arguments, aten, fake, shape, stage_of
 from latentops.graph._tidy import is_rigid, root_of
-
-_BLOCK = 32  # the columns that share a scale in q8_0 and q4_0
 
 
 def batch_norm(editor: Editor, node: Node) -> Node | None:
@@ -62,8 +61,9 @@ def _format_for(product: Node, wanted: str | None) -> str | None:
     """
     given = arguments(product)
     if wanted is not None and given["activations"] == "auto":
-        if wanted.startswith("q") and given["weight_columns"] % _BLOCK != 0:
-            raise DeclinedError("pack_weight", f"{wanted} needs a multiple of {_BLOCK} columns")
+        block, _ = _native.GGUF_BLOCKS.get(wanted, (1, 0))  # the columns that share a scale
+        if given["weight_columns"] % block != 0:
+            raise DeclinedError("pack_weight", f"{wanted} needs a multiple of {block} columns")
         return wanted
     is_copy = root_of(given["weight"]).op == "call_function"
     return "fp32" if is_copy and fake(given["x"]).dtype == torch.float32 else None
